@@ -1,0 +1,1 @@
+"""Scheduling, inference and text handling. Internal."""

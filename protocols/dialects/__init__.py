@@ -1,0 +1,1 @@
+"""Pure translations between HTTP APIs and the native messages. Internal."""

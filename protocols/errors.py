@@ -1,0 +1,74 @@
+"""The exceptions, and how they map to and from `Failed` events."""
+
+from .events import ErrorCode, Failed, Usage
+from .replies import Reply
+
+
+class CallboardError(Exception):
+    """The base of every error that Callboard raises. `code` is what the protocol calls it."""
+
+    code: ErrorCode = "internal"
+
+    def __init__(self, message: str, code: ErrorCode | None = None) -> None:
+        super().__init__(message)
+        if code is not None:
+            self.code = code
+
+
+class ModelError(CallboardError):
+    """The model could not be found, converted or loaded."""
+
+    code: ErrorCode = "unavailable"
+
+
+class InvalidRequestError(CallboardError, ValueError):
+    """The request cannot be served as it is."""
+
+    code: ErrorCode = "invalid_request"
+
+
+class ContextOverflowError(InvalidRequestError):
+    """The prompt is longer than the context."""
+
+    code: ErrorCode = "context_overflow"
+
+
+class OverloadedError(CallboardError):
+    """The queue is full. The same request may succeed later."""
+
+    code: ErrorCode = "overloaded"
+
+
+class UnavailableError(CallboardError):
+    """The engine has not started, has closed or broken, or cannot be reached."""
+
+    code: ErrorCode = "unavailable"
+
+
+class RequestTimeoutError(CallboardError, TimeoutError):
+    """The request's `timeout` ran out. `partial` holds what it had produced."""
+
+    code: ErrorCode = "timeout"
+    partial = Reply(choices=[], usage=Usage())
+
+
+_BY_CODE: dict[ErrorCode, type[CallboardError]] = {
+    "invalid_request": InvalidRequestError,
+    "unsupported": InvalidRequestError,
+    "too_large": InvalidRequestError,
+    "context_overflow": ContextOverflowError,
+    "overloaded": OverloadedError,
+    "unavailable": UnavailableError,
+    "timeout": RequestTimeoutError,
+}
+
+
+def error_from(failure: Failed, partial: Reply | None = None) -> CallboardError:
+    error = _BY_CODE.get(failure.code, CallboardError)(failure.message, failure.code)
+    if isinstance(error, RequestTimeoutError) and partial is not None:
+        error.partial = partial
+    return error
+
+
+def failure_from(error: CallboardError, request_id: str | None) -> Failed:
+    return Failed(id=request_id, code=error.code, message=str(error))

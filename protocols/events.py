@@ -1,0 +1,217 @@
+"""What the engine sends back.
+
+A request that is refused gets one `Failed`. Any other gets `Accepted`, then for each choice any number of
+`Delta`s and exactly one `Finished`, and at last one `Done` or `Failed`.
+"""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from .requests import Tagged
+
+FinishReason = Literal["stop", "length", "tool_calls", "cancelled", "timeout", "error"]
+ErrorCode = Literal[
+    "invalid_request",
+    "context_overflow",
+    "unsupported",
+    "too_large",
+    "unauthorized",
+    "overloaded",
+    "timeout",
+    "unavailable",
+    "internal",
+]
+Phase = Literal["idle", "decoding", "aborting"]
+ModelTask = Literal["generate", "infill", "embed", "rerank"]
+MemoryKind = Literal["attention", "sliding_window", "hybrid", "recurrent", "none"]
+
+
+class Record(Struct, frozen=True, kw_only=True):
+    """A part of an event."""
+
+
+class ModelInfo(Record, frozen=True, kw_only=True):
+    """The loaded model. `ctx_size` is the shared pool, and `max_length` the most that one choice may span."""
+
+    name: str
+    tasks: list[ModelTask]
+    memory: MemoryKind
+    slots: int
+    ctx_size: int
+    max_length: int
+    vocab_size: int
+    embedding_size: int
+    chat_template: str | None = None
+    bos_token: str = ""
+    eos_token: str = ""
+    sampling_defaults: dict[str, float] = field(default_factory=dict)
+
+
+class Usage(Record, frozen=True, kw_only=True):
+    """Token counts, with each prompt counted once, and where the time went."""
+
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    queue_seconds: float = 0.0
+    prompt_seconds: float = 0.0
+    generation_seconds: float = 0.0
+
+
+class Logprob(Record, frozen=True, kw_only=True):
+    """A token's log probability before sampling settings apply. A prompt's first token has none."""
+
+    token: int
+    text: str
+    bytes: list[int]
+    logprob: float | None
+    top: "list[Logprob]" = field(default_factory=list)
+
+
+class ToolCall(Record, frozen=True, kw_only=True):
+    """A call, or in a `Delta` a piece of one: `id` and `name` come once, and `arguments` are to be joined."""
+
+    index: int
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
+
+
+class Welcome(Tagged, frozen=True, kw_only=True):
+    """Answers `hello`."""
+
+    version: int
+    model: ModelInfo
+
+
+class Accepted(Tagged, frozen=True, kw_only=True):
+    """The request is valid and has this many choices."""
+
+    id: str
+    choices: int
+    prompt_tokens: int
+
+
+class Progress(Tagged, frozen=True, kw_only=True):
+    """How much of a choice's prompt is in memory. `processed` includes `cached`."""
+
+    id: str
+    index: int
+    total: int
+    cached: int
+    processed: int
+
+
+class Delta(Tagged, frozen=True, kw_only=True):
+    """More of one choice. A reader that falls behind gets several merged into one."""
+
+    id: str
+    index: int
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+
+
+class Finished(Tagged, frozen=True, kw_only=True):
+    """The end of one choice, with that choice's own usage."""
+
+    id: str
+    index: int
+    finish_reason: FinishReason
+    usage: Usage = Usage()
+    stop_string: str | None = None
+    embedding: list[float] | None = None
+    score: float | None = None
+
+
+class Tokenized(Tagged, frozen=True, kw_only=True):
+    """Answers `tokenize` and `detokenize`. `pieces` are the tokens' bytes."""
+
+    id: str
+    text: str
+    tokens: list[int]
+    pieces: list[bytes]
+
+
+class Done(Tagged, frozen=True, kw_only=True):
+    """The last event of a request that ran to its end or was cancelled."""
+
+    id: str
+    usage: Usage = Usage()
+
+
+class Failed(Tagged, frozen=True, kw_only=True):
+    """The last event of a request that was refused, expired or broke. Without `id`, no request ended."""
+
+    id: str | None
+    code: ErrorCode
+    message: str
+    usage: Usage = Usage()
+
+
+class Acknowledged(Tagged, frozen=True, kw_only=True):
+    """Answers `cancel`. If the request was `found` still open, its last event follows."""
+
+    id: str
+    found: bool
+
+
+class SlotStatus(Record, frozen=True, kw_only=True):
+    """One slot. `job` is a serial number that tells occupants apart and says nothing else of them."""
+
+    id: int
+    state: Literal["idle", "waiting", "prefill", "generating"] = "idle"
+    job: int | None = None
+    priority: int = 0
+    prompt_tokens: int = 0
+    computed_tokens: int = 0
+    generated_tokens: int = 0
+
+
+class CacheStatus(Record, frozen=True, kw_only=True):
+    """The pool: `active` cells belong to running requests, and `cached` ones can be evicted."""
+
+    cells: int = 0
+    active: int = 0
+    cached: int = 0
+    host_bytes: int = 0
+
+
+class Status(Tagged, frozen=True, kw_only=True):
+    """The engine now. `queue` counts prompts without a slot, of which `paused` once had one."""
+
+    phase: Phase
+    slots: list[SlotStatus]
+    queue: int
+    paused: int
+    cache: CacheStatus
+
+
+class StepPart(Record, frozen=True, kw_only=True):
+    """What one slot had in a step's batch. Of `drafted` tokens, `accepted` were right."""
+
+    slot: int
+    job: int
+    kind: Literal["prefill", "generate"]
+    tokens: int
+    drafted: int = 0
+    accepted: int = 0
+
+
+class Step(Tagged, frozen=True, kw_only=True):
+    """One decode. `cached_tokens` and `pauses` count what happened since the step before."""
+
+    number: int
+    started: float
+    seconds: float
+    outcome: Literal["ok", "aborted", "failed"]
+    parts: list[StepPart]
+    cached_tokens: int = 0
+    pauses: int = 0
+
+
+RequestEvent = Accepted | Progress | Delta | Finished | Tokenized | Done | Failed
+Event = Welcome | Acknowledged | Status | Step | RequestEvent

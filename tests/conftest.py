@@ -1,0 +1,23 @@
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+RERANK_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
+
+
+@pytest.fixture(scope="module", params=["asyncio", "trio"])
+def anyio_backend(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+async def engine(anyio_backend):
+    """The real chat model, shared by one module's tests."""
+    from callboard import Engine
+
+    async with Engine(CHAT_MODEL, slots=4, ctx_size=2048, threads=1) as engine:
+        yield engine
