@@ -1,0 +1,193 @@
+"""How each family of models writes reasoning and tool calls. The parser and the grammars read this table."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from callboard.protocols.requests import JsonObject
+
+
+@dataclass(frozen=True)
+class ReasoningFormat:
+    opener: str
+    closer: str
+    gap: str = ""
+    """What the model writes between the closer and its answer."""
+
+
+@dataclass(frozen=True)
+class Tags:
+    """Arguments written as tagged text, one after another."""
+
+    key_start: str
+    key_end: str
+    value_start: str
+    value_end: str
+    padding: str = ""
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """After an opener comes JSON with a name and arguments, a list of such, or a name and then arguments."""
+
+    name: str
+    sign: str
+    """A pattern for the way that a template of this family renders a call to `probe`."""
+    spelling: tuple[str, str, str]
+    """What a grammar writes before the name, before the arguments (always JSON) and after them."""
+    separator: str | None = "\n"
+    """What a grammar writes between calls. None if a turn holds only one."""
+    ending: str = ""
+    """What a grammar writes after the last call."""
+    openers: tuple[str, ...] = ()
+    closers: tuple[str, ...] = ()
+    bare: bool = False
+    """Whether an answer may be a call with no opener."""
+    name_start: str | None = None
+    name_ends: tuple[str, ...] = ()
+    arguments_start: str = ""
+    tags: Tags | None = None
+    other_markers: tuple[str, ...] = ()
+    short_ids: bool = False
+    """Whether the template insists on ids of nine letters and digits."""
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        tags = vars(self.tags).values() if self.tags else ()
+        inner = (self.name_start or "", *self.name_ends, self.arguments_start, *tags)
+        return (*self.openers, *self.closers, *inner, *self.other_markers)
+
+
+RAW_QUOTE = '<|"|>'
+
+CHANNEL = "<|channel|>"
+MESSAGE = "<|message|>"
+START = "<|start|>"
+MESSAGE_ENDS = ("<|end|>", "<|call|>", "<|return|>")
+FINAL_HEADER = f"{CHANNEL}final{MESSAGE}"
+ANALYSIS = ReasoningFormat(f"{CHANNEL}analysis{MESSAGE}", "<|end|>", f"{START}assistant")
+
+REASONING_FORMATS = (
+    ReasoningFormat("<think>", "</think>", "\n\n"),
+    ReasoningFormat("[THINK]", "[/THINK]"),
+    ReasoningFormat("<|channel>thought", "<channel|>"),
+    ReasoningFormat("<seed:think>", "</seed:think>"),
+    ReasoningFormat("<mm:think>", "</mm:think>"),
+    ReasoningFormat("<ifm|think>", "</ifm|think>"),
+    ReasoningFormat("<|START_THINKING|>", "<|END_THINKING|>"),
+)
+
+_HERMES_SPELLING = ('<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>")
+
+GPT_OSS = CallFormat(
+    "gpt-oss",
+    sign=r"to=functions\.probe.*<\|message\|>",
+    spelling=(f"{CHANNEL}commentary to=functions.", f" <|constrain|>json{MESSAGE}", ""),
+    separator=None,
+    closers=MESSAGE_ENDS,
+    other_markers=(CHANNEL, MESSAGE, START, "<|constrain|>"),
+)
+GENERIC = CallFormat(
+    "generic",
+    sign="",
+    spelling=_HERMES_SPELLING,
+    openers=("<tool_call>",),
+    closers=("</tool_call>",),
+    bare=True,
+)
+CALL_FORMATS = (
+    GPT_OSS,
+    CallFormat(
+        "Hermes",
+        sign=r'<tool_call>\s*\{"name": ?"probe"',
+        spelling=_HERMES_SPELLING,
+        openers=("<tool_call>",),
+        closers=("</tool_call>",),
+    ),
+    CallFormat(
+        "Qwen XML",
+        sign=r"<tool_call>\s*<function=probe>",
+        spelling=_HERMES_SPELLING,
+        openers=("<tool_call>",),
+        closers=("</function>", "</tool_call>"),
+        name_start="<function=",
+        name_ends=(">",),
+        tags=Tags("<parameter=", ">", "", "</parameter>", padding="\n"),
+    ),
+    CallFormat(
+        "GLM",
+        sign=r"<tool_call>probe\s*<arg_key>",
+        spelling=_HERMES_SPELLING,
+        openers=("<tool_call>",),
+        closers=("</tool_call>",),
+        name_start="",
+        tags=Tags("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    ),
+    CallFormat(
+        "Llama 3",
+        sign=r'<\|end_header_id\|>\s*\{"name": "probe", "parameters"',
+        spelling=('{"name": "', '", "parameters": ', "}"),
+        separator=None,
+        openers=("<|python_tag|>",),
+        bare=True,
+    ),
+    CallFormat(
+        "Mistral list",
+        sign=r'\[TOOL_CALLS\] ?\[\{"name": "probe"',
+        spelling=('[TOOL_CALLS][{"name": "', '", "arguments": ', "}"),
+        separator=", ",
+        ending="]",
+        openers=("[TOOL_CALLS]",),
+        short_ids=True,
+    ),
+    CallFormat(
+        "Mistral",
+        sign=r"\[TOOL_CALLS\]probe\[",
+        spelling=("[TOOL_CALLS]", "[ARGS]", ""),
+        separator="",
+        openers=("[TOOL_CALLS]",),
+        name_start="",
+        name_ends=("[CALL_ID]",),
+        arguments_start="[ARGS]",
+        short_ids=True,
+    ),
+    CallFormat(
+        "Gemma 4",
+        sign=r"<\|tool_call>call:probe\{",
+        spelling=("<|tool_call>call:", "", "<tool_call|>"),
+        separator="",
+        openers=("<|tool_call>",),
+        closers=("<tool_call|>",),
+        name_start="call:",
+        other_markers=(RAW_QUOTE,),
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What the output that follows one prompt may hold."""
+
+    calls: CallFormat = GENERIC
+    tools: dict[str, JsonObject] = field(default_factory=dict)
+    """The parameters of each tool that may be called."""
+    must_call: bool = False
+    parallel: bool = True
+    reasoning: ReasoningFormat | None = None
+    start: Literal["turn", "reasoning", "answer"] = "turn"
+    """Where the prompt leaves off: before any reasoning, inside it, or past it."""
+    continued: bool = False
+    """Whether the output carries on from the caller's text, so that its first spaces count."""
+    verbatim: bool = False
+    """Whether a constraint shapes the answer, so that it must come through untouched."""
+
+    @property
+    def channels(self) -> bool:
+        return self.calls is GPT_OSS
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """All that the parser looks for. Empty if the output is plain text."""
+        calls = self.calls.markers if self.tools or self.channels else ()
+        if self.reasoning is None or self.start == "answer":
+            return calls
+        return (*calls, self.reasoning.opener, self.reasoning.closer)

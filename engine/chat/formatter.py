@@ -1,0 +1,150 @@
+"""Turns a chat request into a prompt."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from callboard.protocols.errors import InvalidRequestError
+from callboard.protocols.requests import Chat, JsonObject
+
+from ..text.vocabulary import Role, Vocabulary
+from .adapt import fit_system, fit_tools
+from .control import ControlTokens, new_mark
+from .formats import GENERIC, Layout
+from .messages import read_messages, read_tool_choice, read_tools
+from .parser import OutputParser
+from .template import CHATML, Template
+
+_RESERVED = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
+# Templates build control tokens out of roles, so these must reach them as they are.
+_ROLES = ("system", "user", "assistant", "tool")
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    text: str
+    tokens: list[int]
+    new_parser: Callable[[], OutputParser] | None
+    """Makes the parser for one choice. None when the output is plain text."""
+    visible_tokens: frozenset[int]
+    """The control tokens whose text the parser needs to see."""
+    layout: Layout
+
+
+class ChatFormatter:
+    """Safe to use from any thread. Without a template it writes ChatML."""
+
+    def __init__(self, vocabulary: Vocabulary, template: str | None) -> None:
+        self.source = CHATML if template is None else template.removeprefix("\ufeff")
+        self._vocabulary = vocabulary
+        self._template = Template(
+            self.source, {"bos_token": self._name("bos"), "eos_token": self._name("eos")}
+        )
+        quoted_words = re.findall(r"""(?<=['".])\w\w+""", self.source)
+        self._control = ControlTokens(vocabulary, [*_ROLES, *quoted_words])
+        self._end_mark = new_mark()
+
+    def format(self, request: Chat) -> ChatPrompt:
+        try:
+            return self._format(request)
+        except RecursionError:
+            raise InvalidRequestError("The messages, tools or template arguments nest too deeply") from None
+
+    def _name(self, role: Role) -> str:
+        token = self._vocabulary.roles.get(role)
+        return "" if token is None else self._vocabulary.pieces[token].decode(errors="replace")
+
+    def _format(self, request: Chat) -> ChatPrompt:
+        messages = read_messages(request.messages)
+        tools = read_tools(request.tools)
+        names, must_call = read_tool_choice(request.tool_choice, tools)
+        final = _message_to_continue(messages, request.continue_final_message)
+        if final is not None:
+            messages.pop()
+            final = final if final["content"] or "reasoning_content" in final else None
+        if final is not None:
+            field = "content" if final["content"] else "reasoning_content"
+            messages.append(final | {field: final[field] + self._end_mark})
+        variables = self._variables(messages, list(tools.values()) if names else [], request)
+        parts = self._render(variables | {"add_generation_prompt": final is None})
+        text = "".join(parts)
+        shaped = any(each is not None for each in (request.grammar, request.regex, request.choice))
+        layout = Layout(
+            calls=self._template.calls,
+            tools={name: tools[name]["function"]["parameters"] for name in names},
+            must_call=must_call,
+            parallel=request.parallel_tool_calls and isinstance(request.tool_choice, str),
+            reasoning=self._template.reasoning,
+            continued=final is not None,
+            verbatim=request.json_schema is not None or (shaped and not names),
+        )
+        return self._prompt(text, self._control.tokenize(parts), _placed(layout, text, final))
+
+    def _variables(self, messages: list[JsonObject], tools: list[JsonObject], request: Chat) -> JsonObject:
+        template = self._template
+        if not messages:
+            raise InvalidRequestError("messages must hold more than an empty assistant message")
+        for name in _RESERVED:
+            if name in request.chat_template_kwargs:
+                raise InvalidRequestError(f"chat_template_kwargs must not set {name!r}")
+        messages = fit_tools(messages, tools, template.calls)
+        messages = fit_system(messages, first=template.shows_first_system, later=template.shows_later_system)
+        variables = {name: value for name, value in request.chat_template_kwargs.items() if value is not None}
+        if tools and template.calls is not GENERIC:
+            variables["tools"] = tools
+        return variables | {"messages": messages}
+
+    def _render(self, variables: JsonObject) -> list[str]:
+        """The prompt, split at the template's own control tokens."""
+        parts = self._render_once(variables)
+        marked = {name: self._control.marked(value) for name, value in variables.items()}
+        if marked == variables:
+            return parts
+        # Marks can hide text that a template looks for, such as `</think>`, so they stay only if needed.
+        guarded = self._render_once(marked)
+        return parts if parts[1::2] == guarded[1::2] else guarded
+
+    def _render_once(self, variables: JsonObject) -> list[str]:
+        text = self._template.render(variables)
+        if not variables["add_generation_prompt"]:
+            text, found, _ = text.partition(self._end_mark)
+            if not found:
+                raise InvalidRequestError(
+                    "The chat template leaves out the final message, so it cannot go on"
+                )
+        return self._control.split(text)
+
+    def _prompt(self, text: str, tokens: list[int], layout: Layout) -> ChatPrompt:
+        bos = self._vocabulary.roles.get("bos")
+        if bos is not None and "bos" in self._vocabulary.adds and tokens[:1] != [bos]:
+            tokens = [bos, *tokens]
+        if not text:
+            raise InvalidRequestError("The chat template made an empty prompt of these messages")
+        names = (name for marker in layout.markers for name in self._control.split(marker)[1::2])
+        visible = frozenset(self._control.ids[name] for name in names)
+        return ChatPrompt(
+            text, tokens, partial(OutputParser, layout) if layout.markers else None, visible, layout
+        )
+
+
+def _message_to_continue(messages: list[JsonObject], wanted: bool | None) -> JsonObject | None:
+    last = messages[-1]
+    possible = last["role"] == "assistant" and "tool_calls" not in last
+    if wanted and not possible:
+        raise InvalidRequestError("continue_final_message needs a final assistant message without tool calls")
+    return last if possible and wanted is not False else None
+
+
+def _placed(layout: Layout, prompt: str, final: JsonObject | None) -> Layout:
+    """The layout, with where the prompt leaves off."""
+    form = layout.reasoning
+    if form is None:
+        return layout
+    if final is not None:
+        content = final["content"].lstrip()
+        thinking = not final["content"] or (content.startswith(form.opener) and form.closer not in content)
+        return replace(layout, start="reasoning" if thinking else "answer")
+    if prompt.rstrip().endswith(form.opener):
+        return replace(layout, start="reasoning")
+    return replace(layout, start="answer") if prompt.rstrip().endswith(form.closer) else layout
