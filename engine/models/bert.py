@@ -1,4 +1,10 @@
-"""BERT embedders and rerankers, from transformers' terms to llama.cpp's."""
+"""BERT embedders and rerankers, from transformers' terms to llama.cpp's.
+
+A reranker tells the document from the query by a second token type, and llama.cpp has only the first. So a
+reranker's vocabulary is written twice, and the second copy's embeddings include the difference between the
+types. Adding `DOCUMENT_OFFSET_KEY`'s value to the document's ids, and to its closing separator's, gives the
+model's true scores. Without that the file still works as any other reranker's does.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,9 +12,10 @@ from typing import Any
 import msgspec
 from gguf import GGMLQuantizationType, GGUFWriter, PoolingType
 
+from . import DOCUMENT_OFFSET_KEY
 from .checkpoint import Checkpoint, Positive, Size
 from .tokenizer import add_wordpiece_tokenizer
-from .weights import Weights
+from .weights import Floats, StoredTensor, Weights
 from .writing import Tensor, storage_for
 
 _RERANKER = "BertForSequenceClassification"
@@ -56,6 +63,7 @@ class Bert:
         self._checkpoint = checkpoint
         self._config = config = checkpoint.read("config.json", _Config)
         self._reranks = _RERANKER in (config.architectures or [])
+        self._copies = 2 if self._reranks and config.type_vocab_size > 1 else 1
         self._sentence = checkpoint.read_optional("sentence_bert_config.json", _SentenceConfig)
         # A sentence model is often trained on shorter texts than its position table allows.
         positions = config.max_position_embeddings
@@ -85,7 +93,10 @@ class Bert:
         writer.add_causal_attention(False)
         writer.add_token_type_count(config.type_vocab_size)
         writer.add_pooling_type(PoolingType.RANK if self._reranks else self._pooling())
-        add_wordpiece_tokenizer(writer, self._checkpoint, config.vocab_size, self._sentence.do_lower_case)
+        size = config.vocab_size * self._copies
+        add_wordpiece_tokenizer(writer, self._checkpoint, size, self._sentence.do_lower_case)
+        if self._copies == 2:
+            writer.add_uint32(DOCUMENT_OFFSET_KEY, config.vocab_size)
 
     def _pooling(self) -> PoolingType:
         pooling = PoolingType.MEAN  # what sentence-transformers gives a plain BERT
@@ -113,14 +124,20 @@ class Bert:
                 yield Tensor(f"{target}.{part}", size, chunks, storage_for(size, self.storage))
 
     def _tables(self, weights: Weights) -> Iterator[Tensor]:
-        config, float32 = self._config, GGMLQuantizationType.F32
-        for source, target, stored_rows, rows, kind in (
-            ("word", "token_embd", config.vocab_size, config.vocab_size, self.storage),
-            ("position", "position_embd", config.max_position_embeddings, self._length, float32),
-            ("token_type", "token_types", config.type_vocab_size, config.type_vocab_size, float32),
-        ):
-            table = weights.get(f"embeddings.{source}_embeddings.weight", (stored_rows, config.hidden_size))
-            yield Tensor(f"{target}.weight", (rows, config.hidden_size), table.chunks(rows), kind)
+        config, width = self._config, self._config.hidden_size
+        words = weights.get("embeddings.word_embeddings.weight", (config.vocab_size, width))
+        places = weights.get("embeddings.position_embeddings.weight", (config.max_position_embeddings, width))
+        types = weights.get("embeddings.token_type_embeddings.weight", (config.type_vocab_size, width))
+        shape = (config.vocab_size * self._copies, width)
+        yield Tensor("token_embd.weight", shape, self._words(words, types), self.storage)
+        yield Tensor("position_embd.weight", (self._length, width), places.chunks(self._length))
+        yield Tensor("token_types.weight", types.shape, types.chunks(config.type_vocab_size))
+
+    def _words(self, words: StoredTensor, types: StoredTensor) -> Iterator[Floats]:
+        yield from words.chunks(words.shape[0])
+        if self._copies == 2:
+            query, document = next(types.chunks(2, group=2))
+            yield from (rows + (document - query) for rows in words.chunks(words.shape[0]))
 
     def _modules(self) -> Iterator[tuple[str, str, tuple[int, ...]]]:
         width, inner = self._config.hidden_size, self._config.intermediate_size

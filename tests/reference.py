@@ -1,0 +1,39 @@
+"""Expected values, computed by transformers 5.27.1 in float32, which shares no code with llama.cpp."""
+
+# HuggingFaceTB/SmolLM2-135M-Instruct
+CHAT_MESSAGES = [{"role": "user", "content": "What is the capital of Italy?"}]
+CHAT_PROMPT = (
+    "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>\n"
+    "<|im_start|>user\nWhat is the capital of Italy?<|im_end|>\n"
+    "<|im_start|>assistant\n"
+)
+CHAT_PROMPT_TOKENS = [
+    1, 9690, 198, 2683, 359, 253, 5356, 5646, 11173, 3365, 3511, 308, 34519, 28, 7018, 411, 407, 19712,
+    8182, 2, 198, 1, 4093, 198, 1780, 314, 260, 3575, 282, 7158, 47, 2, 198, 1, 520, 9531, 198,
+]  # fmt: skip
+GREEDY_TOKENS = [504, 3575, 282, 7158, 314, 7268, 30]
+GREEDY_TEXT = "The capital of Italy is Rome."
+TOKENIZED = {
+    "Hello, world!": [19556, 28, 905, 17],
+    "naïve café 2048 日本": [3546, 46494, 37366, 216, 34, 32, 36, 40, 17097, 241, 115, 40993],
+    " two  spaces\n\nand a line": [827, 216, 5600, 198, 198, 397, 253, 1761],
+}
+SCORED_TEXT = "Water boils at one hundred degrees"
+SCORED_TOKENS = [12615, 36411, 418, 582, 3822, 5027]
+PROMPT_LOGPROBS = [None, -14.392, -7.506, -5.274, -5.699, -1.817]
+# Q8_0 moves these logprobs by up to 0.29. The same conversion in float16 is within 0.005.
+LOGPROB_TOLERANCE = 0.5
+
+# sentence-transformers/all-MiniLM-L6-v2: the first 8 values of the normalised mean embedding
+EMBEDDINGS = {
+    "The train leaves at noon.": [-0.0042, 0.0683, 0.0199, 0.1277, 0.0552, 0.0877, -0.0054, 0.0362],
+    "Bread needs flour and water.": [-0.0019, 0.0422, 0.0126, 0.0383, -0.0452, -0.0064, 0.0037, 0.0255],
+}
+
+# cross-encoder/ms-marco-MiniLM-L6-v2: raw scores, best first
+RERANK_QUERY = "How many legs does a spider have?"
+RERANK_SCORES = {
+    "Spiders have eight legs.": 9.581,
+    "A table usually has four legs.": -0.723,
+    "Rain is expected on Monday.": -11.231,
+}
