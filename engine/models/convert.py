@@ -38,7 +38,10 @@ def convert(checkpoint: Checkpoint, destination: Path, progress: Progress) -> No
     model.describe(writer)
     tensors = list(model.tensors(Weights(checkpoint)))
     path = destination / f"{checkpoint.name}-{model.storage.name}.gguf"
-    write_gguf(path, writer, tensors, f"Converting {checkpoint.name}", progress)
+    try:
+        write_gguf(path, writer, tensors, f"Converting {checkpoint.name}", progress)
+    except UnicodeEncodeError as error:
+        checkpoint.fail(f"its name, vocabulary or chat template is not valid Unicode ({error})")
 
 
 def _recognise(checkpoint: Checkpoint) -> Llama | Bert:

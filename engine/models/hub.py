@@ -11,8 +11,7 @@ from typing import BinaryIO
 from urllib.parse import quote
 
 import msgspec
-from huggingface_hub import constants, get_session
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+from huggingface_hub import constants, get_session, get_token
 
 from callboard.protocols.errors import ModelError
 
@@ -37,6 +36,11 @@ class _Listing(msgspec.Struct):
     siblings: list[_File] = []
 
 
+def _credentials() -> dict[str, str]:
+    token = None if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN else get_token()
+    return {"Authorization": f"Bearer {token}"} if token else {}
+
+
 class Repository:
     """One commit of a repository, so that files fetched one by one belong together."""
 
@@ -57,7 +61,7 @@ class Repository:
     def _list(self) -> _Listing:
         url = f"{constants.ENDPOINT}/api/models/{self.name}?blobs=true"
         try:
-            response = get_session().get(url, headers=build_hf_headers(), timeout=_LISTING_TIMEOUT)
+            response = get_session().get(url, headers=_credentials(), timeout=_LISTING_TIMEOUT)
         except Exception as error:  # the HTTP library, and so its errors, depends on the hub's version
             raise ModelError(
                 f"{self.name} is not a local path, is not in the cache, and {constants.ENDPOINT} "
@@ -97,7 +101,7 @@ class Repository:
         stage = f"Downloading {file.rfilename}"
         progress(stage, stream.tell(), file.size or 0)
         url = f"{constants.ENDPOINT}/{self.name}/resolve/{self._revision}/{quote(file.rfilename)}"
-        headers = build_hf_headers() | {"Accept-Encoding": "identity"}
+        headers = _credentials() | {"Accept-Encoding": "identity"}
         if stream.tell():
             headers["Range"] = f"bytes={stream.tell()}-"
         timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT

@@ -1,7 +1,5 @@
 """Writing a model's vocabulary, special tokens and chat template into a GGUF."""
 
-import re
-
 from gguf import GGUFWriter, TokenType
 
 from .checkpoint import Checkpoint
@@ -10,7 +8,6 @@ from .tokenizer_files import AddedToken, Pipeline, Settings, TokenName, flatten,
 
 _BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 _LARGEST_VOCABULARY = 1 << 22
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class _Vocabulary:
@@ -27,8 +24,6 @@ class _Vocabulary:
     def put(self, index: int, text: str, kind: int) -> None:
         if not 0 <= index < len(self.texts):
             self._checkpoint.fail(f"the tokenizer has token {index}, and vocab_size is {len(self.texts)}")
-        if _SURROGATE.search(text):
-            self._checkpoint.fail(f"token {index} is not valid Unicode")
         self.texts[index], self.kinds[index], self.ids[text] = text, kind, index
 
     def put_pipeline(self, pipeline: Pipeline) -> None:
