@@ -1,1 +1,40 @@
-"""Callboard."""
+"""Share one llama.cpp model between many callers, on asyncio or trio.
+
+What this module, `callboard.protocols` and `callboard.testing` export is public. The rest is internal.
+"""
+
+from .actors.channel import Channel
+from .calls import Ranked
+from .engine.scheduling.policy import Job, Policy
+from .local import Engine
+from .protocols.errors import (
+    CallboardError,
+    ContextOverflowError,
+    InvalidRequestError,
+    ModelError,
+    OverloadedError,
+    RequestTimeoutError,
+    UnavailableError,
+)
+from .protocols.limits import Limits
+from .protocols.replies import Choice, Reply
+from .streams import Stream
+
+__all__ = [
+    "CallboardError",
+    "Channel",
+    "Choice",
+    "ContextOverflowError",
+    "Engine",
+    "InvalidRequestError",
+    "Job",
+    "Limits",
+    "ModelError",
+    "OverloadedError",
+    "Policy",
+    "Ranked",
+    "Reply",
+    "RequestTimeoutError",
+    "Stream",
+    "UnavailableError",
+]

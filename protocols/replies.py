@@ -7,7 +7,18 @@ from typing import Any
 
 from msgspec import field
 
-from .events import Delta, Done, Failed, Finished, FinishReason, Logprob, Record, RequestEvent, ToolCall, Usage
+from .events import (
+    Delta,
+    Done,
+    Failed,
+    Finished,
+    FinishReason,
+    Logprob,
+    Record,
+    RequestEvent,
+    ToolCall,
+    Usage,
+)
 
 
 class Choice(Record, frozen=True, kw_only=True):

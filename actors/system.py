@@ -1,0 +1,225 @@
+"""Wires the five actors together, and supervises them."""
+
+import time
+from typing import Any
+
+import anyio
+
+from callboard.engine.log import get_logger
+from callboard.engine.runtime import Loader, Runtime
+from callboard.engine.scheduling.backlog import Backlog
+from callboard.engine.scheduling.messages import Route, ToTaskDispatcher, ToTaskQueue
+from callboard.engine.scheduling.placement import SlotTable
+from callboard.engine.scheduling.router import Router
+from callboard.engine.settings import Settings
+from callboard.protocols.errors import CallboardError, ModelError, UnavailableError
+from callboard.protocols.events import ModelInfo, Status, Step
+
+from .base import Actor, HostLoop, Inbox
+from .channel import Channel
+from .decode_thread import DecodeThread
+from .ingress import Ingress, IngressMessage
+from .metrics import Metrics
+from .result_queue import ResultQueue, ResultQueueMessage, Steps
+from .slot_dispatcher import SlotDispatcher, SlotDispatcherMessage
+from .task_dispatcher import TaskDispatcher
+from .task_queue import TaskQueue
+
+log = get_logger(__name__)
+
+# More than any one inbox gets for one admitted prompt between two of its turns.
+_MESSAGES_PER_PROMPT = 8
+# Subscriptions belong to connections, not to prompts. A capacity is only a number: nothing is allocated.
+_OTHER_MESSAGES = 65_536
+_DRAIN_POLL_SECONDS = 0.02
+
+
+class Actors:
+    """The five actors of a loaded engine."""
+
+    def __init__(self, settings: Settings, runtime: Runtime, thread: DecodeThread, loop: HostLoop) -> None:
+        capacity = _MESSAGES_PER_PROMPT * settings.limits.max_queue + _OTHER_MESSAGES
+        ingress = Inbox[IngressMessage](capacity)
+        queue = Inbox[ToTaskQueue](capacity)
+        dispatcher = Inbox[ToTaskDispatcher](capacity)
+        slots = Inbox[SlotDispatcherMessage](capacity)
+        results = Inbox[ResultQueueMessage](capacity)
+        self.info, policy = runtime.info, settings.scheduling_policy()
+        self.metrics = Metrics(self.status)
+        self.ingress = Ingress(
+            ingress,
+            runtime.preparer,
+            thread.workers,
+            loop,
+            settings.limits,
+            self.metrics,
+            queue.send,
+            results.send,
+        )
+        self.task_queue = TaskQueue(
+            queue, Backlog(self.info.slots, policy, time.monotonic, dispatcher.send, results.send)
+        )
+        self.task_dispatcher = TaskDispatcher(
+            dispatcher, SlotTable(self.info.slots, policy, queue.send, slots.send)
+        )
+        self.slot_dispatcher = SlotDispatcher(
+            slots, thread, runtime, dispatcher.send, results.send, self._on_steps
+        )
+        self.result_queue = ResultQueue(results, Router(results.send, queue.send, ingress.send), self.status)
+        self.all: list[Actor[Any]] = [
+            self.ingress,
+            self.task_queue,
+            self.task_dispatcher,
+            self.slot_dispatcher,
+            self.result_queue,
+        ]
+
+    def status(self) -> Status:
+        queue, paused = self.task_queue.counts
+        backend = self.slot_dispatcher
+        return Status(
+            phase=backend.phase, slots=list(backend.slots), queue=queue, paused=paused, cache=backend.cache
+        )
+
+    def end_every_request(self, reason: str) -> None:
+        """Runs once the actors have stopped, so that each open choice and request still gets its last event."""
+        router, unread = self.result_queue.router, self.result_queue.inbox.receiver
+        routes = [unread.receive_nowait() for _ in range(unread.statistics().current_buffer_used)]
+        for actor in self.all:
+            actor.inbox.close()
+        try:
+            for message in routes:
+                if isinstance(message, Route):
+                    router.handle(message)
+            router.end_all(reason)
+        except Exception:
+            log.exception("could not end every choice")
+        self.ingress.fail_all(reason)
+
+    def _on_steps(self, steps: list[Step]) -> None:
+        for step in steps:
+            self.metrics.observe_step(step)
+        if self.result_queue.step_watchers:
+            self.result_queue.inbox.send(Steps(steps))
+
+
+class ActorSystem:
+    """Runs in a task of its own, so a failure here never cancels the host, and any task may close it."""
+
+    def __init__(self, settings: Settings, load: Loader) -> None:
+        self.settings = settings
+        self._load = load
+        self._thread: DecodeThread | None = None
+        self._actors: Actors | None = None
+        self._channels: set[Channel] = set()
+        self._ended: str | None = None
+
+    @property
+    def actors(self) -> Actors:
+        if self._actors is None:
+            raise UnavailableError(self._ended or "the engine has not started")
+        return self._actors
+
+    @property
+    def info(self) -> ModelInfo:
+        return self.actors.info
+
+    def status(self) -> Status:
+        return self.actors.status()
+
+    def problem(self) -> str | None:
+        """Why the engine should get no traffic, or None if it is healthy."""
+        if self._actors is None or self._thread is None:
+            return self._ended or "the engine has not started"
+        return self._actors.ingress.refusal or ("the decode thread is stuck" if self._thread.stuck else None)
+
+    def connect(self) -> Channel:
+        actors = self.actors
+        if self._ended:
+            raise UnavailableError(self._ended)
+        channel = Channel(
+            actors.ingress, actors.info, actors.status, actors.result_queue.inbox.send, self._channels.discard
+        )
+        self._channels.add(channel)
+        return channel
+
+    async def start(self) -> None:
+        if self._thread:
+            raise RuntimeError("an engine can be started only once")
+        loop = HostLoop()
+        thread = self._thread = DecodeThread(self.settings, self._load, loop)
+        self._scope, self._supervisor_done = anyio.CancelScope(), anyio.Event()
+        thread.start()
+        try:
+            await thread.loaded.wait()
+        except BaseException:
+            # The thread frees what it has loaded by itself, and a download may take a while to notice.
+            self._ended = "the engine's start was cancelled"
+            thread.stop()
+            raise
+        runtime = thread.runtime
+        if runtime is None or self._ended:
+            self._ended = self._ended or f"the engine failed to start: {thread.error}"
+            if isinstance(thread.error, CallboardError):
+                raise thread.error
+            raise ModelError(self._ended) from thread.error
+        self._actors = Actors(self.settings, runtime, thread, loop)
+        loop.spawn(lambda: self._supervise(thread))
+        log.info(
+            "engine started",
+            model=runtime.info.name,
+            slots=runtime.info.slots,
+            ctx_size=runtime.info.ctx_size,
+        )
+
+    async def drain(self) -> None:
+        """Refuses new requests, and returns when the open ones have ended."""
+        ingress = self.actors.ingress
+        ingress.refusal = ingress.refusal or "the engine is shutting down"
+        while ingress.calls:  # noqa: ASYNC110
+            await anyio.sleep(_DRAIN_POLL_SECONDS)
+
+    async def aclose(self) -> None:
+        """Ends open requests with an error, and waits until the model is freed."""
+        if (thread := self._thread) is None:
+            return
+        self._ended = self._ended or "the engine is closed"
+        self._scope.cancel()
+        thread.stop()
+        with anyio.CancelScope(shield=True):
+            if self._actors:
+                await self._supervisor_done.wait()
+            while not thread.freed.is_set() and not thread.stuck:
+                with anyio.move_on_after(1):
+                    await thread.freed.wait()
+        if thread.freed.is_set():
+            thread.join()
+
+    async def _supervise(self, thread: DecodeThread) -> None:
+        """State that an actor's death has left half changed cannot be trusted, so one death ends them all."""
+        try:
+            with self._scope:
+                async with anyio.create_task_group() as tasks:
+                    for actor in self.actors.all:
+                        tasks.start_soon(self._watch, actor)
+                    await thread.stopped_stepping.wait()
+                    self._fail("decode thread", thread.error)
+        finally:
+            self._ended = self._ended or "the engine's event loop has ended"
+            thread.stop()
+            self.actors.end_every_request(self._ended)
+            for channel in list(self._channels):
+                channel.close()
+            self._supervisor_done.set()
+
+    async def _watch(self, actor: Actor[Any]) -> None:
+        try:
+            await actor.run()
+        except Exception as error:
+            self._fail(type(actor).__name__, error)
+
+    def _fail(self, part: str, error: BaseException | None) -> None:
+        if not self._ended:
+            self._ended = f"the engine has stopped, because its {part} failed: {error!r}"
+            log.error("engine failed", part=part, exc_info=error)
+        self._scope.cancel()

@@ -1,0 +1,117 @@
+"""The engine, inside the caller's process."""
+
+from typing import Self
+
+from callboard.actors.channel import Channel
+from callboard.actors.system import ActorSystem
+from callboard.engine.runtime import Loader, load_llama
+from callboard.engine.scheduling.policy import Policy
+from callboard.engine.settings import (
+    DEFAULT_MODEL,
+    DEFAULT_STEP_BUDGET,
+    CacheType,
+    ModelSource,
+    ProgressCallback,
+    Settings,
+)
+from callboard.protocols.events import ModelInfo, Status
+from callboard.protocols.limits import Limits
+from callboard.protocols.requests import Request
+
+from .calls import Calls
+
+
+class Engine(Calls):
+    """One model, shared by any number of tasks on one asyncio or trio event loop.
+
+    Args:
+        model: A GGUF file, a safetensors folder, or a Hugging Face repo as `org/repo[:quant]`.
+        slots: How many choices run at once. By default 8, or 128 inputs for a model that embeds or reranks.
+        ctx_size: The tokens in the pool that all slots share. By default sized to the model and to memory.
+        threads: Compute threads. By default the physical cores that this process may use.
+        gpu_layers: Layers to offload, if the build has a GPU backend. By default all.
+        cache_type: The number format of the pool.
+        cache_ram: MiB of host memory for evicted sequences. By default an eighth of what is free, up to 2048.
+        step_budget: Seconds that a step may spend on prompts while streams wait. More gives throughput.
+        policy: Replaces the order of waiting requests and the choice of which to pause.
+        chat_template: Jinja source to use in place of the model's own.
+        speculation: Whether to guess tokens ahead where that pays.
+        draft_model: A smaller model to guess with, in place of n-grams.
+        limits: The bounds on requests.
+        on_progress: Called while loading, from another thread, with a stage, the work done and its total.
+    """
+
+    def __init__(
+        self,
+        model: ModelSource = DEFAULT_MODEL,
+        *,
+        slots: int | None = None,
+        ctx_size: int | None = None,
+        threads: int | None = None,
+        gpu_layers: int | None = None,
+        cache_type: CacheType = "f16",
+        cache_ram: int | None = None,
+        step_budget: float = DEFAULT_STEP_BUDGET,
+        policy: Policy | None = None,
+        chat_template: str | None = None,
+        speculation: bool = True,
+        draft_model: ModelSource | None = None,
+        limits: Limits | None = None,
+        on_progress: ProgressCallback | None = None,
+    ) -> None:
+        settings = Settings(
+            model=model,
+            slots=slots,
+            ctx_size=ctx_size,
+            threads=threads,
+            gpu_layers=gpu_layers,
+            cache_type=cache_type,
+            cache_ram=cache_ram,
+            step_budget=step_budget,
+            policy=policy,
+            chat_template=chat_template,
+            speculation=speculation,
+            draft_model=draft_model,
+            limits=limits or Limits(),
+            on_progress=on_progress,
+        )
+        self._system = ActorSystem(settings, self._loader())
+
+    async def start(self) -> None:
+        """Loads the model, for where `async with` does not fit, such as a notebook."""
+        await self._system.start()
+
+    async def aclose(self) -> None:
+        """Ends open requests with `UnavailableError` and frees the model. Any task may call it."""
+        await self._system.aclose()
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    @property
+    def model(self) -> ModelInfo:
+        return self._system.info
+
+    def status(self) -> Status:
+        """A snapshot. It never waits for a decode."""
+        return self._system.status()
+
+    def connect(self) -> Channel:
+        """A channel for protocol messages. Use it in `async with`."""
+        return self._system.connect()
+
+    def _loader(self) -> Loader:
+        return load_llama
+
+    async def _send(self, request: Request) -> Channel:
+        channel = self.connect()
+        try:
+            await channel.send(request)
+        except BaseException:
+            channel.close()
+            raise
+        return channel

@@ -1,0 +1,204 @@
+"""A llama context, as the scheduler's backend. One thread creates it, uses it and frees it."""
+
+import ctypes
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from callboard.protocols.errors import ModelError
+
+from ..sampling import Logits
+from ..scheduling.backend import Outcome, Row, Traits
+from ..settings import CacheType
+from . import library
+from .library import llama
+from .log import hold_complaints, release_complaints
+from .model import Model
+from .turns import cores
+
+_GGML_TYPES: dict[CacheType, int] = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}
+_OUTCOMES: dict[int, Outcome] = {0: "ok", 2: "aborted"}
+
+
+class ContextPlan(Struct, frozen=True, kw_only=True):
+    traits: Traits
+    ctx_size: int
+    threads: int
+    cache_type: CacheType
+    pooling: int | None = None
+    """The library's pooling type, for a context that embeds."""
+
+
+class _Batch:
+    """Arrays that the library reads in place, so that a step is one call whatever its size."""
+
+    def __init__(self, size: int, sequence_ids: int) -> None:
+        self._tokens, self._positions = (ctypes.c_int32 * size)(), (ctypes.c_int32 * size)()
+        self._id_counts = (ctypes.c_int32 * size)(*[1] * size)
+        self._ids = (ctypes.c_int32 * sequence_ids)(*range(sequence_ids))
+        self._id_addresses = [ctypes.addressof(self._ids) + 4 * seq for seq in range(sequence_ids)]
+        self._id_pointers, self._outputs = (ctypes.c_void_p * (size + 1))(), (ctypes.c_int8 * size)()
+        self.native = llama.llama_batch(
+            token=self._tokens,
+            pos=self._positions,
+            n_seq_id=self._id_counts,
+            seq_id=ctypes.cast(self._id_pointers, ctypes.POINTER(ctypes.POINTER(ctypes.c_int32))),
+            logits=self._outputs,
+        )
+
+    def fill(self, rows: Sequence[Row]) -> None:
+        """Raises if the rows do not fit, where the library would end the process."""
+        end = 0
+        for seq, position, tokens, outputs in rows:
+            count = len(tokens)
+            start, end = end, end + count
+            self._tokens[start:end] = tokens
+            self._positions[start:end] = range(position, position + count)
+            self._id_pointers[start:end] = [self._id_addresses[seq]] * count
+            self._outputs[start:end] = [0] * (count - outputs) + [1] * outputs
+        self.native.n_tokens = end
+
+
+class LlamaContext:
+    def __init__(self, model: Model, plan: ContextPlan, pointer: int, abort_flag: int) -> None:
+        self.traits = plan.traits
+        self.pointer = pointer
+        self.last_error = ""
+        self._model = model
+        self._threads = 0 if model.on_gpu else plan.threads
+        self._abort_flag = abort_flag
+        self._memory = llama.llama_get_memory(pointer)
+        self._compute = llama.llama_decode if self._memory else llama.llama_encode
+        self._batch = _Batch(plan.traits.max_batch, plan.traits.sequence_ids)
+        self._logits_type = ctypes.c_float * model.vocab_size
+        self._ranks = plan.pooling == llama.LLAMA_POOLING_TYPE_RANK
+        self._pooled_type = ctypes.c_float * llama.llama_model_n_embd_out(model.pointer)
+
+    def decode(self, rows: Sequence[Row]) -> tuple[Outcome, float]:
+        self._batch.fill(rows)
+        hold_complaints()
+        cores.take(self._threads)
+        try:
+            started = time.perf_counter()
+            code = self._compute(self.pointer, self._batch.native)
+            if self._model.on_gpu:
+                # Otherwise the first getter would wait for the GPU, holding the GIL.
+                llama.llama_synchronize(self.pointer)
+            seconds = time.perf_counter() - started
+        finally:
+            cores.give_back(self._threads)
+        outcome = _OUTCOMES.get(code, "failed")
+        reason = release_complaints(expected=outcome == "aborted")
+        if outcome == "failed":
+            self.last_error = reason or f"llama.cpp returned {code}"
+        return outcome, seconds
+
+    def set_abort(self, raised: bool) -> None:
+        library.ggml_set_no_alloc(self._abort_flag, raised)
+
+    def logits(self, row: int) -> Logits:
+        """Valid until the next decode."""
+        address = library.get_logits(self.pointer, row)
+        if not address:
+            raise RuntimeError(f"position {row} of the batch has no logits")
+        return np.frombuffer(self._logits_type.from_address(address), np.float32)
+
+    def pooled(self, seq: int, normalize: bool) -> list[float] | float:
+        address = library.get_pooled(self.pointer, seq)
+        if not address:
+            raise RuntimeError(f"sequence {seq} has no pooled output")
+        if self._ranks:
+            return ctypes.c_float.from_address(address).value
+        vector = np.frombuffer(self._pooled_type.from_address(address), np.float32)
+        values: list[float] = (
+            vector / (math.sqrt(vector.dot(vector)) or 1.0) if normalize else vector
+        ).tolist()
+        return values
+
+    def can_resume(self, seq: int, length: int) -> bool:
+        if self.traits.trims or library.seq_last_position(self._memory, seq) == length - 1:
+            return True
+        # A sliding window's cells are recycled once they fall out of it. Recurrent state exists only at the end.
+        window_start = max(0, length - self._model.window)
+        return self.traits.rewinds and 0 <= library.seq_first_position(self._memory, seq) <= window_start
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        library.seq_copy(self._memory, source, target, 0, length)
+
+    def truncate(self, seq: int, length: int) -> None:
+        if not self.try_truncate(seq, length):
+            raise RuntimeError(f"sequence {seq} cannot be cut to {length} tokens")
+
+    def try_truncate(self, seq: int, length: int) -> bool:
+        return bool(library.seq_remove(self._memory, seq, length or -1, -1))
+
+    def clear(self) -> None:
+        if self._memory:
+            llama.llama_memory_clear(self._memory, False)
+
+    def state_size(self, seq: int) -> int:
+        return int(llama.llama_state_seq_get_size(self.pointer, seq))
+
+    def save(self, seq: int) -> object | None:
+        try:
+            # Unlike a ctypes array, this is not filled with zeros first, under the GIL.
+            state = np.empty(self.state_size(seq), np.uint8)
+        except MemoryError:
+            return None
+        return (
+            state if llama.llama_state_seq_get_data(self.pointer, _bytes_of(state), state.size, seq) else None
+        )
+
+    def restore(self, seq: int, state: Any) -> bool:
+        if llama.llama_state_seq_set_data(self.pointer, _bytes_of(state), state.size, seq):
+            return True
+        self.truncate(seq, 0)
+        return False
+
+
+def _bytes_of(state: Any) -> Any:
+    return ctypes.cast(state.ctypes.data, ctypes.POINTER(ctypes.c_uint8))
+
+
+@contextmanager
+def open_context(model: Model, plan: ContextPlan) -> Iterator[LlamaContext]:
+    with ExitStack() as cleanup:
+        # The abort callback runs hundreds of times a step, so it must not need the GIL. `ggml_get_no_alloc`
+        # returns a boolean field of a ggml context and does nothing else: an empty context is our flag.
+        abort_flag = library.ggml_init(library.GgmlInitParams())
+        cleanup.callback(library.ggml_free, abort_flag)
+        if threadpool := library.new_threadpool(plan.threads):
+            cleanup.callback(threadpool[1])
+        hold_complaints()
+        pointer = llama.llama_init_from_model(model.pointer, _parameters(plan, abort_flag))
+        reason = release_complaints(expected=True)
+        if not pointer:
+            raise ModelError(f"cannot create a context of {plan.ctx_size} tokens for {model.path}: {reason}")
+        cleanup.callback(llama.llama_free, pointer)
+        if threadpool:
+            library.attach_threadpool(pointer, threadpool[0], threadpool[0])
+        yield LlamaContext(model, plan, pointer, abort_flag)
+
+
+def _parameters(plan: ContextPlan, abort_flag: int) -> Any:
+    traits, params = plan.traits, llama.llama_context_default_params()
+    params.n_ctx = max(plan.ctx_size, traits.max_batch)
+    # With one micro-batch a decode, an abort is all or nothing, and pooling sees whole inputs.
+    params.n_batch = params.n_ubatch = traits.max_batch
+    params.n_seq_max = traits.sequence_ids
+    params.n_outputs_max = traits.max_outputs
+    params.n_threads = params.n_threads_batch = plan.threads
+    params.type_k = params.type_v = _GGML_TYPES[plan.cache_type]
+    params.kv_unified = params.no_perf = True
+    # A reduced window cache can be pinned whole by forks, and then fails decodes that our count says fit.
+    params.swa_full = True
+    params.abort_callback = ctypes.cast(library.address_of("ggml_get_no_alloc"), llama.ggml_abort_callback)
+    params.abort_callback_data = abort_flag
+    if plan.pooling is not None:
+        params.embeddings, params.pooling_type = True, plan.pooling
+    return params

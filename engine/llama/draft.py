@@ -1,0 +1,80 @@
+"""Drafts with a second, smaller model."""
+
+from callboard.protocols.errors import ModelError
+
+from ..scheduling.backend import Row
+from ..scheduling.prefix_tree import common_length
+from ..scheduling.speculation import Guess
+from ..text.vocabulary import Vocabulary
+from .context import LlamaContext
+
+MAX_DRAFT = 8
+# A long prompt is read over several steps, so that no stream stalls for it.
+_CATCH_UP_TOKENS = 64
+# Models of one family pad their vocabularies to different sizes.
+_MAX_PADDING = 1024
+
+
+def check_vocabularies(target: Vocabulary, draft: Vocabulary) -> None:
+    sizes = len(target.pieces), len(draft.pieces)
+    if abs(sizes[0] - sizes[1]) > _MAX_PADDING:
+        raise ModelError(
+            f"the draft model's vocabulary has {sizes[1]} tokens, but the model's has {sizes[0]}"
+        )
+    for token, (ours, theirs) in enumerate(zip(target.pieces, draft.pieces, strict=False)):
+        if ours != theirs and ours and theirs and not (token in target.control and token in draft.control):
+            raise ModelError(
+                f"the draft model's vocabulary differs: token {token} is {theirs!r}, not {ours!r}"
+            )
+
+
+class ModelDrafter:
+    """Has a context of its own, in which each slot's sequence is kept in step with the real one."""
+
+    def __init__(self, context: LlamaContext, vocab_size: int, max_length: int) -> None:
+        self._context = context
+        self._vocab_size = vocab_size
+        self._max_length = max_length
+        self._held: dict[int, list[int]] = {}
+        self._reading = False
+        # Not zero, which would say that drafts are free.
+        self.seconds_per_token = 1e-6
+
+    def guess(self, slot: int, tokens: list[int]) -> Guess | None:
+        self._reading = False
+        others = sum(len(held) for other, held in self._held.items() if other != slot)
+        fits = len(tokens) + MAX_DRAFT <= min(self._max_length, self._context.traits.cells - others)
+        return Guess(0, MAX_DRAFT) if fits else None
+
+    def draft(self, slot: int, tokens: list[int], count: int) -> list[int]:
+        held = self._held.setdefault(slot, [])
+        del held[min(common_length(held, tokens), len(tokens) - 1) :]
+        self._context.truncate(slot, len(held))
+        if len(tokens) - len(held) > MAX_DRAFT:
+            if self._reading:
+                return []
+            self._reading = True
+        pending = [
+            min(token, self._vocab_size - 1) for token in tokens[len(held) : len(held) + _CATCH_UP_TOKENS]
+        ]
+        drafted: list[int] = []
+        known = tokens[len(held) : len(held) + len(pending)]
+        while len(drafted) < count and self._feed(slot, pending):
+            held += known
+            if len(held) < len(tokens):
+                break
+            known = pending = [int(self._context.logits(len(pending) - 1)[: self._vocab_size].argmax())]
+            drafted += pending
+        return drafted
+
+    def forget(self, slot: int) -> None:
+        self._held.pop(slot, None)
+        self._context.truncate(slot, 0)
+
+    def _feed(self, slot: int, tokens: list[int]) -> bool:
+        outcome, seconds = self._context.decode([Row(slot, len(self._held[slot]), tokens, 1)])
+        if outcome != "ok":
+            self.forget(slot)
+        elif len(tokens) <= 2:
+            self.seconds_per_token += (seconds - self.seconds_per_token) / 4
+        return outcome == "ok"

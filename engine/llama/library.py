@@ -1,0 +1,105 @@
+"""Handles on the library that the binding does not offer."""
+
+import ctypes
+import sys
+from collections.abc import Callable
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_int32, c_size_t, c_uint32, c_void_p
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+
+# The binding's annotations describe ctypes arguments too loosely to check against.
+llama: Any = llama_cpp.llama_cpp
+
+
+@cache
+def _libraries() -> list[ctypes.CDLL]:
+    # On POSIX, a look-up also searches the library's dependencies, and opening those by path can load a copy.
+    others = ["ggml-base.dll", "ggml-cpu.dll"] if sys.platform == "win32" else []
+    return [llama._lib, *(ctypes.CDLL(str(Path(llama._base_path) / name)) for name in others)]
+
+
+def address_of(name: str) -> int:
+    library = next(library for library in _libraries() if hasattr(library, name))
+    return ctypes.cast(getattr(library, name), c_void_p).value or 0
+
+
+def _quick(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
+    """Binds a call that keeps the GIL. Getting it back from a busy host would take 5 ms each time."""
+    return ctypes.PYFUNCTYPE(result, *arguments)(address_of(name))
+
+
+def _slow(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
+    return ctypes.CFUNCTYPE(result, *arguments)(address_of(name))
+
+
+class GgmlInitParams(ctypes.Structure):
+    _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
+
+
+class GgufInitParams(ctypes.Structure):
+    _fields_ = (("no_alloc", c_bool), ("ctx", c_void_p))
+
+
+class ThreadpoolParams(ctypes.Structure):
+    _fields_ = (
+        ("cpumask", c_bool * 512),
+        ("n_threads", c_int),
+        ("prio", c_int),
+        ("poll", c_uint32),
+        ("strict_cpu", c_bool),
+        ("paused", c_bool),
+    )
+
+
+class Candidates(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("size", c_size_t), ("selected", ctypes.c_int64), ("sorted", c_bool))
+
+
+ggml_init = _quick("ggml_init", c_void_p, GgmlInitParams)
+ggml_free = _quick("ggml_free", None, c_void_p)
+ggml_set_no_alloc = _quick("ggml_set_no_alloc", None, c_void_p, c_bool)
+gguf_open = _slow("gguf_init_from_file", c_void_p, c_char_p, GgufInitParams)
+gguf_find_tensor = _quick("gguf_find_tensor", ctypes.c_int64, c_void_p, c_char_p)
+gguf_free = _slow("gguf_free", None, c_void_p)
+threadpool_params_init = _quick("ggml_threadpool_params_init", None, POINTER(ThreadpoolParams), c_int)
+attach_threadpool = _quick("llama_attach_threadpool", None, c_void_p, c_void_p, c_void_p)
+
+get_logits = _quick("llama_get_logits_ith", c_void_p, c_void_p, c_int32)
+get_pooled = _quick("llama_get_embeddings_seq", c_void_p, c_void_p, c_int32)
+seq_copy = _quick("llama_memory_seq_cp", None, c_void_p, c_int32, c_int32, c_int32, c_int32)
+seq_remove = _quick("llama_memory_seq_rm", c_bool, c_void_p, c_int32, c_int32, c_int32)
+seq_first_position = _quick("llama_memory_seq_pos_min", c_int32, c_void_p, c_int32)
+seq_last_position = _quick("llama_memory_seq_pos_max", c_int32, c_void_p, c_int32)
+
+token_to_piece = _quick(
+    "llama_token_to_piece", c_int32, c_void_p, c_int32, c_char_p, c_int32, c_int32, c_bool
+)
+token_attributes = _quick("llama_vocab_get_attr", c_int, c_void_p, c_int32)
+token_ends_generation = _quick("llama_vocab_is_eog", c_bool, c_void_p, c_int32)
+
+sampler_sample = _quick("llama_sampler_sample", c_int32, c_void_p, c_void_p, c_int32)
+sampler_apply = _quick("llama_sampler_apply", None, c_void_p, POINTER(Candidates))
+sampler_accept = _quick("llama_sampler_accept", None, c_void_p, c_int32)
+sampler_clone = _quick("llama_sampler_clone", c_void_p, c_void_p)
+sampler_free = _quick("llama_sampler_free", None, c_void_p)
+chain_init = _quick("llama_sampler_chain_init", c_void_p, llama.llama_sampler_chain_params)
+chain_add = _quick("llama_sampler_chain_add", None, c_void_p, c_void_p)
+
+
+@cache
+def sampler_constructor(name: str) -> Callable[..., int]:
+    full_name = f"llama_sampler_init_{name}"
+    return _quick(full_name, c_void_p, *getattr(llama._lib, full_name).argtypes)
+
+
+def new_threadpool(threads: int) -> tuple[int, Callable[[], None]] | None:
+    """A pool and the way to free it. A build that loads its backends as plug-ins has none to offer."""
+    if not any(hasattr(library, "ggml_threadpool_new") for library in _libraries()):
+        return None
+    params = ThreadpoolParams()
+    threadpool_params_init(params, threads)
+    pool = _slow("ggml_threadpool_new", c_void_p, POINTER(ThreadpoolParams))(params)
+    return pool, lambda: _slow("ggml_threadpool_free", None, c_void_p)(pool)

@@ -1,0 +1,153 @@
+"""Puts a model, its context, the scheduler and the preparer together."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from callboard.protocols.errors import ModelError
+from callboard.protocols.events import ModelInfo, ModelTask
+
+from ..chat import ChatFormatter
+from ..machine import available_memory
+from ..models.resolve import resolve_model
+from ..preparation import Preparer
+from ..runtime import Runtime
+from ..scheduling.backend import Row
+from ..scheduling.generating import GeneratingStepper
+from ..scheduling.ngrams import NgramDrafter
+from ..scheduling.pooling import PoolingStepper
+from ..scheduling.speculation import Drafter
+from ..scheduling.stepper import Stepper
+from ..settings import ModelSource, ProgressCallback, Settings
+from ..text.layouts import FIM_ROLES
+from . import sizing
+from .context import ContextPlan, LlamaContext, open_context
+from .draft import ModelDrafter, check_vocabularies
+from .library import llama
+from .model import Model, open_model
+from .samplers import LlamaSamplers
+from .vocabulary import LlamaVocabulary
+
+MAX_DEFAULT_HOST_CACHE = 2 * 2**30
+
+
+@contextmanager
+def load(settings: Settings, progress: ProgressCallback) -> Iterator[Runtime]:
+    with ExitStack() as cleanup:
+        model = _open(settings.model, settings, progress, cleanup)
+        vocabulary = LlamaVocabulary(model)
+        if settings.chat_template is not None:
+            ChatFormatter(vocabulary, settings.chat_template)
+        nature = sizing.examine(model, settings)
+        generates = nature.pooling is None
+        slots = settings.slots or (sizing.DEFAULT_SLOTS if generates else sizing.DEFAULT_POOLING_SLOTS)
+        context, plan = _open_context(model, nature, settings, slots, cleanup)
+        info = _describe(model, vocabulary, nature, plan, settings, slots)
+        stepper: Stepper
+        if generates:
+            drafter = _drafter(vocabulary, plan, settings, slots, progress, cleanup)
+            stepper = GeneratingStepper(
+                context, settings.for_stepper(slots, _host_cache(settings)), time.monotonic, drafter
+            )
+        else:
+            stepper = PoolingStepper(context, settings.for_stepper(slots), time.monotonic)
+        _warm_up(context, stepper)
+        samplers = LlamaSamplers(context, vocabulary, model.sampling_defaults(), info.max_length)
+        yield Runtime(
+            info, Preparer(info, vocabulary, samplers, settings.limits, model.template("rerank")), stepper
+        )
+
+
+def _open(source: ModelSource, settings: Settings, progress: ProgressCallback, cleanup: ExitStack) -> Model:
+    return cleanup.enter_context(open_model(resolve_model(source, progress), settings.gpu_layers, progress))
+
+
+def _open_context(
+    model: Model, nature: sizing.Nature, settings: Settings, slots: int, cleanup: ExitStack
+) -> tuple[LlamaContext, ContextPlan]:
+    make_plan = sizing.plan_generation if nature.pooling is None else sizing.plan_pooling
+    plan = make_plan(model, nature, settings, slots)
+    while True:
+        try:
+            return cleanup.enter_context(open_context(model, plan)), plan
+        except ModelError:
+            # A size that we chose may be too much for a GPU, whose free memory we do not know.
+            if settings.ctx_size or plan.ctx_size <= 2 * sizing.MAX_BATCH:
+                raise
+            plan = make_plan(model, nature, replace(settings, ctx_size=plan.ctx_size // 2), slots)
+
+
+def _drafter(
+    vocabulary: LlamaVocabulary,
+    plan: ContextPlan,
+    settings: Settings,
+    slots: int,
+    progress: ProgressCallback,
+    cleanup: ExitStack,
+) -> Drafter | None:
+    if settings.draft_model is None:
+        return NgramDrafter() if settings.speculation else None
+    model = _open(settings.draft_model, settings, progress, cleanup)
+    check_vocabularies(vocabulary, LlamaVocabulary(model))
+    nature = sizing.examine(model, settings)
+    if not plan.traits.rewinds or nature.memory not in ("attention", "sliding_window"):
+        raise ModelError("a draft model needs both models to take tokens back, which recurrent state cannot")
+    context, _ = _open_context(model, nature, replace(settings, ctx_size=plan.ctx_size), slots, cleanup)
+    return ModelDrafter(context, min(model.vocab_size, len(vocabulary.pieces)), model.trained_length)
+
+
+def _host_cache(settings: Settings) -> int:
+    if settings.cache_ram is not None:
+        return settings.cache_ram * 2**20
+    return min(MAX_DEFAULT_HOST_CACHE, available_memory() // 8)
+
+
+def _warm_up(context: LlamaContext, stepper: Stepper) -> None:
+    """Touches the weights and starts the compute threads, then gives the scheduler its first cost."""
+    for _ in range(2):
+        outcome, seconds = context.decode([Row(0, 0, [0], 1)])
+        if outcome != "ok":
+            raise ModelError(f"the model does not run: {context.last_error}")
+        context.clear()
+    stepper.costs.observe(1, 0, seconds)
+
+
+def _describe(
+    model: Model,
+    vocabulary: LlamaVocabulary,
+    nature: sizing.Nature,
+    plan: ContextPlan,
+    settings: Settings,
+    slots: int,
+) -> ModelInfo:
+    tasks: list[ModelTask]
+    if nature.pooling is None:
+        tasks = (
+            ["generate", "infill"] if all(role in vocabulary.roles for role in FIM_ROLES) else ["generate"]
+        )
+    else:
+        tasks = ["rerank" if nature.pooling == llama.LLAMA_POOLING_TYPE_RANK else "embed"]
+    source = Path(settings.model)
+    names = {
+        role: vocabulary.pieces[token].decode(errors="replace") for role, token in vocabulary.roles.items()
+    }
+    return ModelInfo(
+        # A local path is the operator's business.
+        name=source.resolve().name if source.exists() else os.fspath(settings.model),
+        tasks=tasks,
+        memory=nature.memory,
+        slots=slots,
+        ctx_size=plan.ctx_size,
+        # A position past a learned table would end the process.
+        max_length=min(plan.ctx_size, model.trained_length),
+        vocab_size=model.vocab_size,
+        embedding_size=llama.llama_model_n_embd_out(model.pointer),
+        chat_template=model.template() if settings.chat_template is None else settings.chat_template,
+        bos_token=names.get("bos", ""),
+        eos_token=names.get("eos", ""),
+        sampling_defaults=model.sampling_defaults().numbers(),
+    )

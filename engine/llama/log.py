@@ -1,0 +1,72 @@
+"""Sends llama.cpp's log to ours, and keeps its errors: they are the only place where it says why."""
+
+import atexit
+import ctypes
+import logging
+import threading
+from contextlib import suppress
+from functools import cache
+
+from ..log import get_logger
+from .library import address_of, llama
+
+log = get_logger("callboard.llama")
+
+_WARN, _ERROR, _CONTINUED = 3, 4, 5
+# The library's "info" is hundreds of lines for each load.
+_LEVELS = {_WARN: logging.WARNING, _ERROR: logging.ERROR}
+_MAX_HELD_LINES = 8
+
+
+class _ThreadLog(threading.local):
+    def __init__(self) -> None:
+        self.level = logging.DEBUG
+        self.line = b""
+        self.held: list[tuple[int, str]] | None = None
+
+
+_thread = _ThreadLog()
+
+
+def hold_complaints() -> None:
+    """Keeps this thread's warnings and errors back until the call's outcome shows whether they matter."""
+    _thread.held = []
+
+
+def release_complaints(expected: bool = False) -> str:
+    """Logs what was held, as mere detail if it was `expected`, and returns the errors."""
+    held, _thread.held = _thread.held, None
+    if not held:
+        return ""
+    for level, line in held:
+        log.log(logging.DEBUG if expected else level, line)
+    return "; ".join(line for level, line in held if level == logging.ERROR)
+
+
+def _receive(level: int, text: bytes, _: object) -> None:
+    # An exception here would be printed by ctypes.
+    with suppress(Exception):
+        if level != _CONTINUED:
+            _thread.level = _LEVELS.get(level, logging.DEBUG)
+        _thread.line += text
+        if not text.endswith(b"\n"):
+            return
+        line, _thread.line = _thread.line.decode(errors="replace").strip(), b""
+        if _thread.held is not None and _thread.level > logging.DEBUG:
+            _thread.held.append((_thread.level, line))
+            del _thread.held[:-_MAX_HELD_LINES]
+        elif line:
+            log.log(_thread.level, line)
+
+
+_callback = llama.llama_log_callback(_receive)
+
+
+@cache
+def start_library() -> None:
+    llama.llama_log_set(_callback, None)
+    # Destructors log after the interpreter is gone. No callback would mean stderr, so give it a harmless one.
+    atexit.register(
+        llama.llama_log_set, ctypes.cast(address_of("llama_time_us"), llama.llama_log_callback), None
+    )
+    llama.llama_backend_init()

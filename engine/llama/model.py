@@ -1,0 +1,106 @@
+"""A model's weights and what its metadata says."""
+
+import ctypes
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+
+from callboard.protocols.errors import ModelError
+from callboard.protocols.requests import Generation
+
+from ..sampling import SamplingSettings
+from ..settings import ProgressCallback
+from . import library
+from .library import llama
+from .log import hold_complaints, release_complaints, start_library
+
+_SAMPLING_KEYS = {
+    "temp": "temperature",
+    "penalty_last_n": "repeat_last_n",
+    "penalty_repeat": "repeat_penalty",
+    **{
+        name: name
+        for name in (
+            "top_k",
+            "top_p",
+            "min_p",
+            "xtc_probability",
+            "xtc_threshold",
+            "mirostat",
+            "mirostat_tau",
+            "mirostat_eta",
+        )
+    },
+}
+
+
+class Model:
+    def __init__(self, pointer: int, path: Path, on_gpu: bool) -> None:
+        self.pointer = pointer
+        self.path = path
+        self.on_gpu = on_gpu
+        self.trained_length: int = llama.llama_model_n_ctx_train(pointer)
+        self.window: int = llama.llama_model_n_swa(pointer)
+        self.vocab_size: int = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(pointer))
+
+    def metadata(self, key: str) -> str | None:
+        buffer = ctypes.create_string_buffer(256)
+        found = llama.llama_model_meta_val_str(self.pointer, key.encode(), buffer, len(buffer)) >= 0
+        return buffer.value.decode(errors="replace") if found else None
+
+    def template(self, name: str | None = None) -> str | None:
+        source: bytes | None = llama.llama_model_chat_template(self.pointer, name.encode() if name else None)
+        return source.decode(errors="replace") if source else None
+
+    def sampling_defaults(self) -> SamplingSettings:
+        settings = SamplingSettings()
+        for key, name in _SAMPLING_KEYS.items():
+            if (value := self.metadata(f"general.sampling.{key}")) is not None:
+                # A value that a request could not have is ignored.
+                with suppress(ValueError, msgspec.ValidationError):
+                    number = type(getattr(settings, name))(value)
+                    settings = settings.overridden_by(msgspec.convert({"id": "-", name: number}, Generation))
+        return settings
+
+    def has_classifier(self) -> bool:
+        file = library.gguf_open(os.fsencode(self.path), library.GgufInitParams(no_alloc=True))
+        if not file:
+            return False
+        found = any(
+            library.gguf_find_tensor(file, name) >= 0 for name in (b"cls.weight", b"cls.output.weight")
+        )
+        library.gguf_free(file)
+        return found
+
+
+@contextmanager
+def open_model(path: Path, gpu_layers: int | None, progress: ProgressCallback) -> Iterator[Model]:
+    start_library()
+    interruptions: list[BaseException] = []
+
+    def report(fraction: float, _: object) -> bool:
+        try:
+            progress("loading", round(100 * fraction), 100)
+        except BaseException as interruption:
+            interruptions.append(interruption)
+        return not interruptions
+
+    params = llama.llama_model_default_params()
+    params.n_gpu_layers = -1 if gpu_layers is None else gpu_layers
+    params.progress_callback = llama.llama_progress_callback(report)
+    hold_complaints()
+    pointer = llama.llama_model_load_from_file(os.fsencode(path), params)
+    reason = release_complaints(expected=not pointer)
+    if not pointer:
+        raise interruptions[0] if interruptions else ModelError(f"cannot load {path}: {reason}")
+    try:
+        if llama.llama_model_is_diffusion(pointer) or (
+            llama.llama_model_has_encoder(pointer) and llama.llama_model_has_decoder(pointer)
+        ):
+            raise ModelError(f"{path} is an encoder-decoder or diffusion model, which Callboard cannot serve")
+        yield Model(pointer, path, on_gpu=bool(params.n_gpu_layers) and llama.llama_supports_gpu_offload())
+    finally:
+        llama.llama_model_free(pointer)

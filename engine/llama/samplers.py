@@ -1,0 +1,172 @@
+"""The library's samplers, chained in llama-server's order."""
+
+import ctypes
+import math
+import secrets
+import weakref
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from callboard.protocols.requests import Generation
+
+from ..sampling import Bias, Logits, Penalties, Sampler, SamplingSettings, nucleus
+from . import library
+from .context import LlamaContext
+from .library import llama
+from .vocabulary import LlamaVocabulary
+
+# Below this, dividing logits by the temperature overflows.
+_MIN_TEMPERATURE = 1e-6
+# The library reads the highest 32-bit seed as "random".
+_SEEDS = 2**32 - 1
+_SEED_STRIDE = 0x9E3779B1
+_CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
+
+
+class _Native:
+    """Frees a sampler with its last reference. A chain frees its members."""
+
+    def __init__(self, pointer: int) -> None:
+        self.pointer = pointer
+        weakref.finalize(self, library.sampler_free, pointer).atexit = False
+
+
+class LlamaSamplers:
+    def __init__(
+        self, context: LlamaContext, vocabulary: LlamaVocabulary, defaults: SamplingSettings, max_length: int
+    ) -> None:
+        self.context = context
+        self._vocabulary = vocabulary
+        self._defaults = defaults
+        self._max_length = max_length
+        self._suppressed = vocabulary.suppressed_tokens()
+        self.vocab_size = len(vocabulary.pieces)
+
+    def prepare(self, request: Generation) -> Callable[[list[int], int], Sampler]:
+        settings = self._defaults.overridden_by(request)
+        banned = [*self._suppressed, *(self._vocabulary.end_of_generation if request.ignore_eos else ())]
+        offsets = request.logit_bias | dict.fromkeys(banned, -math.inf)
+        seed = secrets.randbits(32) if request.seed in (None, -1) else request.seed
+        bias = Bias(offsets) if offsets else None
+        return partial(LlamaSampler, self, settings, bias, self._dry(settings), seed or 0)
+
+    def window(self, last_n: int) -> int:
+        """The library allocates a window up front, so it is never longer than the context."""
+        return self._max_length if last_n < 0 else min(last_n, self._max_length)
+
+    def _dry(self, settings: SamplingSettings) -> _Native | None:
+        """Creating this sampler reads the whole vocabulary, so it is done once here, and cloned."""
+        if not settings.dry_multiplier or not settings.dry_penalty_last_n:
+            return None
+        breakers = [breaker.encode() for breaker in settings.dry_sequence_breakers if breaker]
+        pointer = llama.llama_sampler_init_dry(
+            self._vocabulary.pointer,
+            settings.dry_multiplier,
+            settings.dry_base,
+            min(settings.dry_allowed_length, self._max_length),
+            self.window(settings.dry_penalty_last_n),
+            (ctypes.c_char_p * len(breakers))(*breakers),
+            len(breakers),
+        )
+        return _Native(ctypes.cast(pointer, ctypes.c_void_p).value or 0)
+
+
+class LlamaSampler:
+    def __init__(
+        self,
+        owner: LlamaSamplers,
+        settings: SamplingSettings,
+        bias: Bias | None,
+        dry: _Native | None,
+        seed: int,
+        prompt: list[int],
+        number: int,
+    ) -> None:
+        self._context = owner.context
+        self._settings = settings
+        self._bias = bias
+        self._penalties = None
+        if Penalties.needed(settings):
+            self._penalties = Penalties(settings, owner.window(settings.repeat_last_n), prompt)
+        greedy = settings.temperature < _MIN_TEMPERATURE
+        self._uses_top_k = 0 < settings.top_k < owner.vocab_size
+        # These take the logarithm of every probability, so they must not see a banned token's zero.
+        self._needs_finite = not greedy and bool(settings.mirostat or settings.typical_p < 1)
+        # The library's top-p sorts the whole vocabulary when no top-k comes before it.
+        self._own_nucleus = settings.top_p < 1 and not (
+            greedy or self._uses_top_k or self._needs_finite or dry
+        )
+        self._chain = _Native(library.chain_init(llama.llama_sampler_chain_params(no_perf=True)))
+        if dry:
+            library.chain_add(self._chain.pointer, library.sampler_clone(dry.pointer))
+            for token in prompt[-owner.window(settings.dry_penalty_last_n) :]:
+                library.sampler_accept(self._chain.pointer, token)
+        seed = (seed + number * _SEED_STRIDE) % _SEEDS
+        for name, *arguments in [("greedy",)] if greedy else self._stages(seed, owner.vocab_size):
+            library.chain_add(self._chain.pointer, library.sampler_constructor(name)(*arguments))
+
+    def logits(self, row: int) -> Logits:
+        return self._context.logits(row)
+
+    def pick(self, row: int) -> int:
+        # This raises for a row without logits, where the library's sampler would end the process.
+        logits = self._context.logits(row)
+        if self._bias:
+            self._bias.apply(logits)
+        if self._penalties:
+            self._penalties.apply(logits)
+        if self._own_nucleus:
+            token = self._pick_among(nucleus(logits, self._settings.top_p, self._settings.min_p), logits)
+        elif self._needs_finite:
+            token = self._pick_among(np.flatnonzero(np.isfinite(logits)), logits)
+        else:
+            token = library.sampler_sample(self._chain.pointer, self._context.pointer, row)
+        if self._penalties:
+            self._penalties.accept(token)
+        return token
+
+    def accept(self, token: int) -> None:
+        library.sampler_accept(self._chain.pointer, token)
+        if self._penalties:
+            self._penalties.accept(token)
+
+    def _pick_among(self, tokens: NDArray[np.intp], logits: Logits) -> int:
+        if not len(tokens):
+            raise RuntimeError("no token is left to sample")
+        records = np.zeros(len(tokens), _CANDIDATE)
+        records["id"], records["logit"] = tokens, logits[tokens]
+        candidates = library.Candidates(records.ctypes.data, len(records), -1, False)
+        library.sampler_apply(self._chain.pointer, candidates)
+        if not 0 <= candidates.selected < candidates.size:
+            raise RuntimeError("the sampler picked no token")
+        token = ctypes.c_int32.from_address(candidates.data + candidates.selected * _CANDIDATE.itemsize).value
+        library.sampler_accept(self._chain.pointer, token)
+        return token
+
+    def _stages(self, seed: int, vocab_size: int) -> Iterator[tuple[str, *tuple[float, ...]]]:
+        settings = self._settings
+        if settings.mirostat:
+            yield ("temp", settings.temperature)
+            target = (settings.mirostat_tau, settings.mirostat_eta)
+            yield (
+                ("mirostat", vocab_size, seed, *target, 100)
+                if settings.mirostat == 1
+                else ("mirostat_v2", seed, *target)
+            )
+            return
+        if self._uses_top_k:
+            yield ("top_k", settings.top_k)
+        if settings.typical_p < 1:
+            yield ("typical", settings.typical_p, 1)
+        if settings.top_p < 1 and not self._own_nucleus:
+            yield ("top_p", settings.top_p, 1)
+        if settings.min_p and not self._own_nucleus:
+            yield ("min_p", settings.min_p, 1)
+        if settings.xtc_probability:
+            # At a threshold of zero XTC would keep only the least likely token, even a banned one.
+            yield ("xtc", settings.xtc_probability, max(settings.xtc_threshold, 1e-30), 1, seed)
+        yield ("temp", settings.temperature)
+        yield ("dist", seed)

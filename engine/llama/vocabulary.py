@@ -1,0 +1,105 @@
+"""The model's tokenizer, behind guards against the inputs that would kill the process."""
+
+import ctypes
+import re
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from callboard.protocols.errors import InvalidRequestError, ModelError
+
+from ..text.vocabulary import Role
+from . import library
+from .library import llama
+from .model import Model
+
+_ROLES: tuple[Role, ...] = ("bos", "eos", "sep", "fim_pre", "fim_suf", "fim_mid", "fim_rep", "fim_sep")
+
+# Many pre-tokenizers use std::regex, which recurses once for each character of a match.
+_MAX_RUN = 2048
+_LONG_RUN = re.compile(rf"(?<![^ ])[^ ]{{{_MAX_RUN},}}|(?<!\s)\s{{{_MAX_RUN},}}")
+_LONGEST_CONTROL_TOKEN = 64
+
+
+class LlamaVocabulary:
+    def __init__(self, model: Model) -> None:
+        pointer = self.pointer = llama.llama_model_get_vocab(model.pointer)
+        self._kind = llama.llama_vocab_type(pointer)
+        if self._kind == llama.LLAMA_VOCAB_TYPE_NONE or not model.vocab_size:
+            raise ModelError(f"{model.path} has no tokenizer")
+        ids = range(model.vocab_size)
+        attributes = [library.token_attributes(pointer, token) for token in ids]
+        special = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
+        self.pieces: Sequence[bytes] = list(self._read_pieces(ids))
+        self.control = frozenset(token for token in ids if attributes[token] & special)
+        self.end_of_generation = frozenset(
+            token for token in ids if library.token_ends_generation(pointer, token)
+        )
+        roles = {role: getattr(llama, f"llama_vocab_{role}")(pointer) for role in _ROLES}
+        self.roles: dict[Role, int] = {role: token for role, token in roles.items() if token in ids}
+        self.adds = frozenset(
+            role for role in _ROLES[:3] if getattr(llama, f"llama_vocab_get_add_{role}")(pointer)
+        )
+        if self._kind == llama.LLAMA_VOCAB_TYPE_WPM:
+            # WordPiece always wraps its input, whatever the flags say.
+            self.adds = frozenset({"bos", "sep"})
+        sentencepiece = self._kind == llama.LLAMA_VOCAB_TYPE_SPM
+        self.adds_space = sentencepiece and model.metadata("tokenizer.ggml.add_space_prefix") != "false"
+        self._alphabet: frozenset[str] | None = None
+        if sentencepiece and sum(bool(flags & llama.LLAMA_TOKEN_ATTR_BYTE) for flags in attributes) < 256:
+            self._alphabet = frozenset(piece.decode(errors="ignore") for piece in self.pieces)
+
+    def suppressed_tokens(self) -> list[int]:
+        count = ctypes.c_int32()
+        tokens = llama.llama_vocab_get_suppress_tokens(self.pointer, ctypes.byref(count))
+        return (
+            [token for token in tokens[: count.value] if 0 <= token < len(self.pieces)] if count.value else []
+        )
+
+    def tokenize(self, text: str, *, add_special: bool = False, parse_special: bool = False) -> list[int]:
+        if self._alphabet is not None and (unknown := set(text) - self._alphabet):
+            raise InvalidRequestError(f"the model's vocabulary cannot spell the character {min(unknown)!r}")
+        cuts = list(_cuts(text)) if self._kind == llama.LLAMA_VOCAB_TYPE_BPE and len(text) >= _MAX_RUN else []
+        if not cuts:
+            return self._tokenize(text, add_special, parse_special)
+        tokens = [self.roles["bos"]] if add_special and "bos" in self.adds else []
+        for start, end in pairwise([0, *cuts, len(text)]):
+            tokens += self._tokenize(text[start:end], False, parse_special)
+        return [*tokens, self.roles["eos"]] if add_special and "eos" in self.adds else tokens
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        text = b"".join([self.pieces[token] for token in tokens]).decode(errors="replace")
+        return text.removeprefix(" ") if self.adds_space or self._kind == llama.LLAMA_VOCAB_TYPE_WPM else text
+
+    def _tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
+        try:
+            data = text.encode()
+        except UnicodeEncodeError:
+            raise InvalidRequestError("the text is not valid Unicode (it has a lone surrogate)") from None
+        if len(data) >= 2**29:
+            raise InvalidRequestError("the text is too long to tokenise", "too_large")
+        count = -(len(data) + 8)
+        while count < 0:
+            buffer = (llama.llama_token * -count)()
+            count = llama.llama_tokenize(
+                self.pointer, data, len(data), buffer, len(buffer), add_special, parse_special
+            )
+        return list(buffer[:count])
+
+    def _read_pieces(self, ids: range) -> Iterator[bytes]:
+        buffer = ctypes.create_string_buffer(64)
+        for token in ids:
+            while (length := library.token_to_piece(self.pointer, token, buffer, len(buffer), 0, True)) < 0:
+                buffer = ctypes.create_string_buffer(-length)
+            yield buffer.raw[:length]
+
+
+def _cuts(text: str) -> Iterator[int]:
+    """Positions that break up overlong runs: after a line if possible, and never inside a control token."""
+    for run in _LONG_RUN.finditer(text):
+        cut = run.start()
+        while run.end() - cut >= _MAX_RUN:
+            limit = cut + _MAX_RUN - 1
+            line_end = text.rfind("\n", cut + _MAX_RUN // 2, limit) + 1
+            bracket = max(text.rfind(mark, limit - _LONGEST_CONTROL_TOKEN, limit) for mark in "<[")
+            cut = line_end or (bracket if bracket > 0 else limit)
+            yield cut

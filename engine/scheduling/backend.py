@@ -1,0 +1,65 @@
+"""What the scheduler needs of a llama context. Every difference between kinds of model is a trait here."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, Protocol
+
+from msgspec import Struct
+
+Outcome = Literal["ok", "aborted", "failed"]
+
+
+class Traits(Struct, frozen=True, kw_only=True):
+    cells: int
+    """The pool that all sequences share."""
+    sequence_ids: int
+    max_batch: int
+    max_outputs: int
+    efficient_batch: int
+    """The library's kernels are at their best on multiples of this many tokens."""
+    abortable: bool
+    """An aborted decode leaves memory as it was."""
+    rewinds: bool
+    """Tokens of the latest decode can be taken back."""
+    trims: bool
+    """Any prefix of a sequence is as good as one that was computed by itself."""
+
+
+class Row(NamedTuple):
+    """One sequence's part of a batch. The last `outputs` of its tokens produce logits."""
+
+    seq: int
+    start: int
+    tokens: list[int]
+    outputs: int
+
+
+class Backend(Protocol):
+    """Only `set_abort` may be called from another thread."""
+
+    traits: Traits
+    last_error: str
+
+    def decode(self, rows: Sequence[Row]) -> tuple[Outcome, float]:
+        """Returns the seconds spent computing too. After "failed", memory is in an unknown state."""
+
+    def set_abort(self, raised: bool) -> None: ...
+
+    def can_resume(self, seq: int, length: int) -> bool:
+        """Whether a copy of the first `length` tokens of `seq` can be continued."""
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        """Shares cells with the empty sequence `target`."""
+
+    def truncate(self, seq: int, length: int) -> None: ...
+
+    def clear(self) -> None: ...
+
+    def state_size(self, seq: int) -> int: ...
+
+    def save(self, seq: int) -> object | None: ...
+
+    def restore(self, seq: int, state: object) -> bool:
+        """Fills the empty `seq` with cells of its own. On failure it stays empty."""
+
+    def pooled(self, seq: int, normalize: bool) -> list[float] | float:
+        """The embedding or the score that the latest decode gave `seq`."""

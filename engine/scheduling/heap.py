@@ -1,0 +1,39 @@
+"""A heap whose items can be re-ranked and removed."""
+
+import heapq
+from typing import Generic, TypeVar
+
+Item = TypeVar("Item", int, str)
+Rank = tuple[tuple[float, ...], int]
+
+
+class Heap(Generic[Item]):
+    """Outdated entries stay where they are until they surface, or until they outnumber the rest."""
+
+    def __init__(self) -> None:
+        self._ranks: dict[Item, Rank] = {}
+        self._entries: list[tuple[Rank, Item]] = []
+
+    def __len__(self) -> int:
+        return len(self._ranks)
+
+    def set(self, item: Item, rank: Rank) -> None:
+        if self._ranks.get(item) != rank:
+            self._ranks[item] = rank
+            heapq.heappush(self._entries, (rank, item))
+            self._compact()
+
+    def discard(self, item: Item) -> None:
+        self._ranks.pop(item, None)
+        self._compact()
+
+    def first(self) -> tuple[Rank, Item]:
+        entries = self._entries
+        while self._ranks.get(entries[0][1]) is not entries[0][0]:
+            heapq.heappop(entries)
+        return entries[0]
+
+    def _compact(self) -> None:
+        if len(self._entries) > 2 * len(self._ranks) + 16:
+            self._entries = [(rank, item) for item, rank in self._ranks.items()]
+            heapq.heapify(self._entries)

@@ -1,0 +1,36 @@
+"""Drafts without a model: what followed the last time that the text ended like this."""
+
+from .speculation import MAX_DRAFT, Guess
+
+_SUFFIX_LENGTHS = (2, 4, 8, 16)
+
+
+class NgramDrafter:
+    """Keeps each sequence as a string with one character a token, so that searching runs in C."""
+
+    seconds_per_token = 0.0
+
+    def __init__(self) -> None:
+        self._texts: dict[int, str] = {}
+        self._continues_at: dict[int, int] = {}
+
+    def guess(self, slot: int, tokens: list[int]) -> Guess | None:
+        text = self._texts.get(slot, "")
+        text = self._texts[slot] = text + "".join(map(chr, tokens[len(text) :]))
+        evidence, end = 0, len(text) - 1
+        for length in _SUFFIX_LENGTHS:
+            found = text.rfind(text[-length:], 0, end)
+            if found < 0:
+                break
+            evidence, end = length, found + length
+        if not evidence:
+            return None
+        self._continues_at[slot] = end
+        return Guess(evidence, min(MAX_DRAFT, len(text) - end))
+
+    def draft(self, slot: int, tokens: list[int], count: int) -> list[int]:
+        start = self._continues_at[slot]
+        return tokens[start : start + count]
+
+    def forget(self, slot: int) -> None:
+        self._texts.pop(slot, None)

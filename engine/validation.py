@@ -1,0 +1,112 @@
+"""The checks that a request passes before any costly work is done for it."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import msgspec
+
+from callboard.protocols.errors import InvalidRequestError
+from callboard.protocols.limits import Limits
+from callboard.protocols.requests import (
+    Chat,
+    Complete,
+    Embed,
+    Generation,
+    Request,
+    Rerank,
+    Scheduled,
+    Tokenize,
+)
+
+AnyRequest = TypeVar("AnyRequest", bound=Request)
+
+
+def count_parts(request: Request, limits: Limits) -> tuple[int, int]:
+    """The prompts, and the choices for each. Quick enough for the event loop, and trusts no type."""
+    items: object = None
+    if isinstance(request, Complete) and not is_one_prompt(request.prompt):
+        items = request.prompt
+    elif isinstance(request, Embed | Rerank):
+        items = request.inputs if isinstance(request, Embed) else request.documents
+    prompts = len(items) if isinstance(items, list | tuple) else 1
+    n = request.n if isinstance(request, Generation) else 1
+    if not isinstance(n, int) or not 1 <= n <= limits.max_choices:
+        raise InvalidRequestError(f"`n` must be a whole number from 1 to {limits.max_choices}, not {n!r:.40}")
+    if not prompts:
+        raise InvalidRequestError("the request has no inputs")
+    if prompts > (most := min(limits.max_prompts, limits.max_queue)):
+        raise InvalidRequestError(f"the request has {prompts} inputs, and the limit is {most}")
+    return prompts, n
+
+
+def is_one_prompt(prompt: object) -> bool:
+    """A list that starts or ends with a token id is one prompt, as in llama-server, which mixes ids and text."""
+    return (
+        not (isinstance(prompt, list | tuple) and prompt)
+        or isinstance(prompt[0], int)
+        or isinstance(prompt[-1], int)
+    )
+
+
+def validated(request: AnyRequest, limits: Limits) -> AnyRequest:
+    """Returns a checked copy. A message that was built in process has had none of the decoder's checks."""
+    try:
+        _check_free_form(request.input if isinstance(request, Tokenize) else request, limits)
+        encoded = msgspec.json.encode(request)
+        if len(encoded) > limits.max_body_bytes:
+            size, most = len(encoded), limits.max_body_bytes
+            raise InvalidRequestError(f"the request has {size} bytes, and the limit is {most}", "too_large")
+        request = msgspec.convert(msgspec.to_builtins(request), type(request))
+    except UnicodeEncodeError:
+        raise InvalidRequestError(
+            "the request has text that is not valid Unicode (a lone surrogate)"
+        ) from None
+    except (msgspec.MsgspecError, TypeError, OverflowError, RecursionError) as error:
+        raise InvalidRequestError(str(error)) from None
+    most_urgent = limits.min_priority
+    if isinstance(request, Scheduled) and most_urgent is not None and request.priority < most_urgent:
+        raise InvalidRequestError(f"`priority` may not be lower than {most_urgent} on this server")
+    if isinstance(request, Generation):
+        _check_sizes(request, limits)
+    return request
+
+
+def _check_free_form(request: object, limits: Limits) -> None:
+    for name in ("messages", "tools", "tool_choice", "chat_template_kwargs", "json_schema"):
+        level: list[Any] = [getattr(request, name, None)]
+        for _ in range(limits.max_json_depth + 1):
+            if any(isinstance(value, float) and not math.isfinite(value) for value in level):
+                raise InvalidRequestError(f"`{name}` has a number that is not finite")
+            level = [child for value in level for child in _children(value)]
+            if not level:
+                break
+        else:
+            raise InvalidRequestError(f"`{name}` is nested more than {limits.max_json_depth} levels deep")
+
+
+def _children(value: object) -> Iterable[object]:
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+
+
+def _check_sizes(request: Generation, limits: Limits) -> None:
+    if len(request.stop) > limits.max_stop_strings:
+        raise InvalidRequestError(
+            f"`stop` has {len(request.stop)} strings, and the limit is {limits.max_stop_strings}"
+        )
+    if any(len(stop) > limits.max_stop_length for stop in request.stop):
+        raise InvalidRequestError(
+            f"a `stop` string is longer than the limit of {limits.max_stop_length} characters"
+        )
+    for name in (
+        "json_schema",
+        "grammar",
+        "regex",
+        "choice",
+        *(["tools"] if isinstance(request, Chat) else []),
+    ):
+        size = len(msgspec.json.encode(getattr(request, name)))
+        if size > limits.max_schema_bytes:
+            raise InvalidRequestError(
+                f"`{name}` is too large: {size} bytes, and the limit is {limits.max_schema_bytes}"
+            )
