@@ -1,0 +1,103 @@
+"""Which workloads run on which servers, and in what order."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+
+from . import natural, synthetic
+from .results import Side
+from .session import Metrics, Session
+
+EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`peers` run it too. Without `run`, it needs no server and runs in a process of its own."""
+
+    name: str
+    run: Callable[[Session], Awaitable[Metrics]] | None
+    peers: tuple[Side, ...] = ("peer",)
+
+
+@dataclass(frozen=True)
+class Group:
+    """Workloads that share one run of a server, those that leave least in its cache first.
+
+    Greedy text that ignores its end tends to loop, and speculation guesses a loop perfectly. So it is off
+    wherever such text could shorten a time or relieve the pool, and on, as by default, everywhere else.
+    """
+
+    name: str
+    workloads: tuple[Workload, ...]
+    speculation: bool = True
+    slots: int = synthetic.SLOTS
+    ctx_size: int = 8192
+    embedding: bool = False
+    peer_flags: tuple[str, ...] = ()
+    max_pairs: int | None = None
+    """For what is slow to measure and hardly varies, or is already a median of many requests."""
+    any_server: bool = False
+    """Whether it means something on a server that was not set up for it."""
+
+
+_TUNED: tuple[Side, ...] = ("peer", "tuned")
+_NGRAM: tuple[Side, ...] = ("peer", "ngram")
+
+GROUPS = (
+    Group(
+        "throughput",
+        (
+            Workload("solo", synthetic.solo),
+            Workload("batch", synthetic.batch),
+            Workload("constrained", natural.constrained, peers=()),
+            Workload("prefix", synthetic.prefix),
+            Workload("turns", synthetic.turns),
+        ),
+        speculation=False,
+        any_server=True,
+    ),
+    Group(
+        "latency",
+        (
+            Workload("prefill", synthetic.prefill, _TUNED),
+            Workload("urgent", synthetic.urgent),
+            Workload("overtake", synthetic.overtake, _TUNED),
+            Workload("cancel", synthetic.cancel, _TUNED),
+            Workload("stall", synthetic.stall, _TUNED),
+        ),
+        any_server=True,
+    ),
+    Group(
+        "text",
+        (
+            Workload("chat", natural.chat, _NGRAM),
+            Workload("extract", natural.extract, _NGRAM),
+            Workload("edit", natural.edit, _NGRAM),
+            Workload("chats", natural.chats, _NGRAM),
+        ),
+        any_server=True,
+    ),
+    Group("streams", (Workload("streams", synthetic.streams, _NGRAM),), speculation=False, slots=64),
+    Group("pressure", (Workload("pressure", synthetic.pressure),), speculation=False, slots=4, ctx_size=1024),
+    Group(
+        "embeddings",
+        (Workload("embeddings", natural.embeddings),),
+        embedding=True,
+        # Its default of 4 slots leaves batches nearly empty, and larger batches than these are no faster.
+        peer_flags=("--embeddings", "-np", "32", "-kvu", "-b", "512", "-ub", "512", "--cache-ram", "0"),
+    ),
+    Group("returning", (Workload("returning", synthetic.returning, peers=()),), ctx_size=4096, max_pairs=1),
+    # The peer's prompt cache would count against it, and it can do without.
+    Group("memory", (Workload("memory", synthetic.memory),), peer_flags=("--cache-ram", "0"), max_pairs=1),
+    Group("host", (Workload("busy-host", None, peers=()), Workload("loop-lag", None, peers=())), max_pairs=3),
+)
+
+NAMES = [workload.name for group in GROUPS for workload in group.workloads]
+LOCAL_ONLY = {"memory", "busy-host", "loop-lag"}
+
+
+def clients_group(count: int) -> Group:
+    return Group(
+        "clients", (Workload("clients", partial(synthetic.clients, count=count)),), speculation=False
+    )

@@ -1,0 +1,166 @@
+"""Carries out a plan's turns. A workload that fails is recorded, and the rest go on."""
+
+import asyncio
+import json
+import platform
+import secrets
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from time import perf_counter
+
+from . import servers
+from .catalog import EMBEDDING_MODEL, Workload
+from .client import BenchError, Client
+from .plan import DEFAULT_MODEL, Options, Turn
+from .results import Results, Run, this_hardware
+from .session import Session
+
+Announce = Callable[[Turn, Workload], None]
+
+
+class Runner:
+    """Finds the models and checks the URL and the peer at once, so that a mistake costs no time."""
+
+    def __init__(self, options: Options, turns: list[Turn]) -> None:
+        self._options = options
+        self._remote = Client(options.url, options.api_key) if options.url else None
+        # A server behind a URL remembers earlier benchmarks, so it must get prompts that it has not seen.
+        self._seed = secrets.randbits(31) if self._remote else 0
+        versions = {name: version(name) for name in ("callboard", "llama-cpp-python")}
+        versions["python"] = platform.python_version()
+        if options.peer:
+            versions["llama-server"] = servers.peer_version(options.peer)
+        name = options.model or DEFAULT_MODEL
+        self._files = {
+            embedding: _resolve(EMBEDDING_MODEL if embedding else name)
+            for embedding in {turn.group.embedding for turn in turns if not self._is_remote(turn)}
+        }
+        self._model = asyncio.run(self._remote_model(self._remote)) if self._remote else name
+        self.results = Results(
+            started=datetime.now(UTC).isoformat(timespec="seconds"),
+            hardware=this_hardware(),
+            versions=versions,
+            model=_portable(self._model),
+            url=self._remote.url if self._remote else None,
+            threads=options.threads,
+            pairs=options.pairs,
+            clients=options.clients,
+        )
+
+    def take(self, turn: Turn, announce: Announce) -> Run:
+        seed = hash((self._seed, turn.pair, sum(turn.group.name.encode()))) % 2**31
+        run = Run(pair=turn.pair, group=turn.group.name, side=turn.side, seed=seed)
+        started = perf_counter()
+        try:
+            if self._remote and self._is_remote(turn):
+                asyncio.run(self._drive(turn, run, announce, self._remote, self._model, None))
+            elif all(workload.run for workload in turn.workloads):
+                self._on_own_server(turn, run, announce)
+            else:
+                self._in_process(turn, run, announce)
+        except BenchError as error:
+            for workload in turn.workloads:
+                if not any(metric.partition(".")[0] == workload.name for metric in run.metrics):
+                    run.errors.setdefault(workload.name, str(error))
+        run.seconds = round(perf_counter() - started, 2)
+        self.results.runs.append(run)
+        return run
+
+    def _is_remote(self, turn: Turn) -> bool:
+        return self._remote is not None and turn.side == "subject"
+
+    async def _remote_model(self, client: Client) -> str:
+        # With a peer, --model names the peer's file, and the server says what it calls its own.
+        model = None if self._options.peer else self._options.model
+        async with bounded(min(30, self._options.workload_seconds)):
+            return (await Session.open(client, model, self._seed)).model
+
+    def _on_own_server(self, turn: Turn, run: Run, announce: Announce) -> None:
+        model, threads = self._files[turn.group.embedding], self._options.threads
+        if self._options.peer and turn.side != "subject":
+            command = servers.peer_command(self._options.peer, turn.side, turn.group, model, threads)
+        else:
+            command = servers.own_command(turn.group, model, threads)
+        run.command = [_portable(argument) for argument in command]
+        with servers.serving(command) as server:
+            asyncio.run(self._drive(turn, run, announce, server.client, None, server.resident_mb))
+            with suppress(BenchError):
+                run.resident_mb = round(server.resident_mb(), 1)
+
+    async def _drive(
+        self,
+        turn: Turn,
+        run: Run,
+        announce: Announce,
+        client: Client,
+        model: str | None,
+        resident_mb: Callable[[], float] | None,
+    ) -> None:
+        limit, generates = self._options.workload_seconds, not turn.group.embedding
+        async with bounded(limit):
+            session = await Session.open(client, model, run.seed, resident_mb)
+            if generates:
+                await session.warm_up()
+        run.exact_tokens = session.tokenizes
+        for workload in turn.workloads:
+            assert workload.run
+            announce(turn, workload)
+            if generates:
+                async with bounded(limit):
+                    await session.settle()
+            try:
+                async with bounded(limit):
+                    run.metrics |= await workload.run(session)
+            except BenchError as error:
+                run.errors[workload.name] = str(error)
+
+    def _in_process(self, turn: Turn, run: Run, announce: Announce) -> None:
+        limit = self._options.workload_seconds
+        for workload in turn.workloads:
+            announce(turn, workload)
+            command = [
+                sys.executable,
+                "-m",
+                "callboard.bench.inprocess",
+                workload.name,
+                str(self._files[False]),
+            ]
+            try:
+                done = subprocess.run(command, capture_output=True, text=True, timeout=limit, check=True)
+                run.metrics |= json.loads(done.stdout)
+            except subprocess.CalledProcessError as error:
+                run.errors[workload.name] = f"exit status {error.returncode}: {error.stderr[-300:].strip()}"
+            except subprocess.TimeoutExpired:
+                run.errors[workload.name] = f"not finished after {limit:g} s"
+
+
+@asynccontextmanager
+async def bounded(seconds: float) -> AsyncIterator[None]:
+    """Turns a hang, or the failures of several requests at once, into one `BenchError`."""
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except TimeoutError:
+        raise BenchError(f"not finished after {seconds:g} s") from None
+    except ExceptionGroup as group:
+        first: Exception = group
+        while isinstance(first, ExceptionGroup):
+            first = first.exceptions[0]
+        raise first from None
+
+
+def _resolve(name: str) -> Path:
+    # Imported late: a benchmark of a URL needs none of the engine.
+    from callboard.engine.models.resolve import resolve_model
+
+    return resolve_model(name)
+
+
+def _portable(argument: str) -> str:
+    """Results get published, so they name files without their folders."""
+    return Path(argument).name if Path(argument).is_absolute() else argument

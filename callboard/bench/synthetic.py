@@ -1,0 +1,164 @@
+"""Workloads of exact token counts: greedy, and with the end of text ignored."""
+
+import asyncio
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager
+from statistics import median
+from typing import Any
+
+from .client import BenchError, RefusedError, Trace
+from .prompts import Token
+from .session import Metrics, Session, span, throughput, together
+from .stats import percentile
+
+SLOTS = 8
+
+
+@asynccontextmanager
+async def _abandoned(*requests: Coroutine[Any, Any, Trace]) -> AsyncIterator[None]:
+    """Runs requests beside the block, and closes their connections at its end."""
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(request) for request in requests]
+        yield
+        for task in tasks:
+            task.cancel()
+
+
+async def _short_request(session: Session, delay: float = 0.0, **options: Any) -> Trace:
+    await asyncio.sleep(delay)
+    return await session.complete(8, 4, **options)
+
+
+async def solo(session: Session) -> Metrics:
+    return {"solo": throughput([await session.complete(16, 192)])}
+
+
+async def batch(session: Session) -> Metrics:
+    return {"batch": throughput(await together(session.complete(32, 96) for _ in range(8)))}
+
+
+async def streams(session: Session) -> Metrics:
+    return {"streams": throughput(await together(session.complete(32, 64) for _ in range(64)))}
+
+
+async def prefill(session: Session) -> Metrics:
+    return {"prefill": (await session.complete(1500, 1)).ttft}
+
+
+async def cancel(session: Session) -> Metrics:
+    async with _abandoned(session.complete(3000, 16)):
+        await asyncio.sleep(0.4)
+    return {"cancel": (await _short_request(session)).ttft}
+
+
+async def prefix(session: Session) -> Metrics:
+    shared = session.prompts.take(800)
+    prompts = [shared + session.prompts.take(12) for _ in range(8)]
+    return {"prefix": span(await together(session.complete(prompt, 8) for prompt in prompts))}
+
+
+async def turns(session: Session) -> Metrics:
+    traces: list[Trace] = []
+
+    async def converse(history: list[Token], messages: list[list[Token]]) -> Trace:
+        for message in messages:
+            trace = await session.complete(history + message, 12)
+            traces.append(trace)
+            history = history + message + await session.tokenize(trace.text)
+        return trace
+
+    shared = session.prompts.take(400)
+    # Drawn beforehand, so that the order of the answers does not decide who says what.
+    scripts = [[session.prompts.take(24) for _ in range(3)] for _ in range(12)]
+    await together(converse(shared, script) for script in scripts)
+    return {"turns": span(traces)}
+
+
+async def stall(session: Session) -> Metrics:
+    running = Trace()
+    async with _abandoned(session.complete(16, 6000, running)):
+        await running.next_text()
+        await asyncio.sleep(0.2)
+        long, short = await together([session.complete(1500, 1), _short_request(session, delay=0.05)])
+        await running.next_text()  # Its worst gap may still be open.
+        if running.ended:
+            raise BenchError("the running stream ended before the long prompt did")
+    return {"stall.gap": max(running.gaps), "stall.short": short.ttft, "stall.long": long.ttft}
+
+
+async def overtake(session: Session) -> Metrics:
+    async with _abandoned(session.complete(1500, 1)):
+        short = await _short_request(session, delay=0.4)
+    return {"overtake": short.ttft}
+
+
+async def urgent(session: Session) -> Metrics:
+    jobs = [Trace() for _ in range(SLOTS)]
+    async with _abandoned(*(session.complete(16, 200, job) for job in jobs)):
+        for job in jobs:
+            if not job.arrivals:
+                await job.next_text()
+        await asyncio.sleep(0.1)
+        if any(job.ended for job in jobs):
+            raise BenchError(f"the server did not run {SLOTS} jobs at once")
+        short = await _short_request(session, priority=-10)
+    return {"urgent": short.ttft}
+
+
+async def pressure(session: Session) -> Metrics:
+    async def attempt() -> Trace:
+        try:
+            return await session.complete(100, 300)
+        except RefusedError:
+            return Trace()
+
+    traces = await together(attempt() for _ in range(4))
+    return {"pressure": sum(trace.tokens >= 300 for trace in traces)}
+
+
+async def returning(session: Session) -> Metrics:
+    """Conversations come back in the order in which they left, so each has been pushed out of the pool."""
+    histories, cold = [], []
+    for _ in range(12):
+        prompt = session.prompts.take(1000)
+        trace = await session.complete(prompt, 4)
+        cold.append(trace.ttft)
+        histories.append(prompt + await session.tokenize(trace.text))
+    warm = [(await session.complete(history + session.prompts.take(16), 4)).ttft for history in histories]
+    return {
+        "returning": median(warm) / median(cold),
+        "returning.cold": median(cold),
+        "returning.warm": median(warm),
+        "returning.worst": max(warm),
+    }
+
+
+async def memory(session: Session) -> Metrics:
+    if session.resident_mb is None:
+        raise BenchError("memory is measured only on servers that the benchmark starts")
+    await batch(session)
+    await prefill(session)
+    return {"memory": session.resident_mb()}
+
+
+async def clients(session: Session, count: int) -> Metrics:
+    """Each client asks four questions, one after another, behind the same 256-token system prompt."""
+    traces: list[Trace] = []
+
+    async def ask(questions: list[tuple[list[Token], int]]) -> Trace:
+        for question, max_tokens in questions:
+            traces.append(await session.complete(system + question, max_tokens))
+        return traces[-1]
+
+    # Lengths differ, so that clients fall out of step as real ones do.
+    sizes = [(12 + 7 * number % 25, 24 + 11 * number % 41) for number in range(4 * count)]
+    system = session.prompts.take(256)
+    questions = [(session.prompts.take(length), max_tokens) for length, max_tokens in sizes]
+    await together(ask(questions[client::count]) for client in range(count))
+    samples = {"ttft": [t.ttft for t in traces], "gap": [gap for t in traces for gap in t.gaps]}
+    return {"clients": throughput(traces)} | {
+        f"clients.{name}.p{rank}": percentile(values, rank)
+        for name, values in samples.items()
+        for rank in (50, 90, 99)
+        if values
+    }
