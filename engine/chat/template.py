@@ -93,7 +93,8 @@ class Template:
             raise ModelError(f"The chat template does not compile: {error}") from None
         system, user = _turn("system", "probe system"), _turn("user")
         self.shows_first_system = "probe system" in self._try([system, user])
-        self.shows_later_system = "probe system" in self._try([user, _turn("assistant"), system, user])
+        later = self._try([system, user, _turn("assistant"), _turn("system", "probe later"), user])
+        self.shows_later_system = "probe system" in later and "probe later" in later
         self.calls = self._call_format()
         known = (form for form in REASONING_FORMATS if form.closer in source or form.opener in source)
         self.reasoning = ANALYSIS if self.calls is GPT_OSS else next(known, None)

@@ -1,5 +1,6 @@
 """Holds generation to a grammar, with llguidance."""
 
+import re
 import threading
 from functools import cached_property
 
@@ -16,7 +17,8 @@ from .grammars import Grammar, grammar_for
 from .vocabulary import Vocabulary
 
 # Verbose errors would quote the output so far, which must stay out of logs.
-_LIMITS = LLParserLimits(verbose_errors=False, step_max_items=2_000_000)
+_LIMITS = LLParserLimits(verbose_errors=False, step_max_items=400_000)
+_LOCATION = re.compile(r"^(at )?\d+\(\d+\): |^ *\d+ \|.*", re.MULTILINE)
 # For each byte of a bit mask, the ceilings of its eight logits.
 _CEILINGS = np.where(
     np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little"), np.inf, -np.inf
@@ -24,10 +26,14 @@ _CEILINGS = np.where(
 
 
 def _reason(matcher: LLMatcher) -> str:
-    """The matcher's error, without its excerpt of a grammar that the caller never wrote."""
-    lines = [line.strip() for line in matcher.get_error().splitlines()]
-    kept = [line for line in lines if line.strip("^") and not line.split("|")[0].strip().isdigit()]
-    return " ".join(line[:200] for line in kept[:6])
+    """The matcher's error, without the places in a grammar that the caller never wrote."""
+    error = matcher.get_error().partition("<backtrace>")[0].replace("<non-verbose/>", "")
+    if error.startswith("NoExtension"):
+        return "no text can satisfy it"
+    if re.match(r"panic|lexer |[pP]arser [eE]rror", error):
+        return f"it is too complex ({error.partition(';')[0].strip()[:200]})"
+    lines = _LOCATION.sub("", error).splitlines()
+    return " ".join([line.strip()[:200] for line in lines if line.strip(" ^|")][:6])
 
 
 class Constraint:
@@ -52,9 +58,10 @@ class Constraint:
         np.minimum(logits, _CEILINGS.take(bits, axis=0).ravel()[: len(logits)], out=logits)
 
     def accept(self, token: int) -> None:
-        if not (self.finished and token in self._end_tokens):
-            if not self._matcher.consume_token(token):
-                self._check()
+        if self.finished and token in self._end_tokens:
+            return
+        if not self._matcher.consume_token(token):
+            self._check()
 
     def forced(self) -> list[int]:
         """The next tokens that the grammar leaves no choice about. Each is still to be accepted."""
@@ -124,6 +131,10 @@ class ConstraintCompiler:
             )
         return Constraint(self._matcher(grammar), self._vocabulary.end_of_generation)
 
+    def prepare(self) -> None:
+        """Does the work of the first `compile` ahead of time. It holds the GIL for some tenths of a second."""
+        self._shared_tokenizer()
+
     @cached_property
     def _control(self) -> ControlTokens:
         return ControlTokens(self._vocabulary)
@@ -133,6 +144,7 @@ class ConstraintCompiler:
         if not matcher.is_error():
             # Some grammars prove empty or too complex only at their first step.
             trial = matcher.deep_copy()
+            trial.consume_tokens(trial.compute_ff_tokens())
             trial.compute_bitmask()
             matcher = trial if trial.is_error() else matcher
         problem = _reason(matcher) if matcher.is_error() else "; ".join(matcher.get_grammar_warnings())

@@ -13,7 +13,7 @@ from callboard.protocols.requests import Generation, JsonObject
 from ..chat.control import ControlTokens
 from ..chat.formats import FINAL_HEADER, Layout, ReasoningFormat
 from .gbnf import gbnf_to_lark
-from .schemas import prepared_schema
+from .schemas import MAX_PATTERN_LENGTH, prepared_schema
 
 _KINDS = ("json_schema", "grammar", "regex", "choice")
 
@@ -71,6 +71,10 @@ def _answer(request: Generation) -> JsonObject:
 
 
 def _regex(pattern: str) -> str:
+    if len(pattern) > MAX_PATTERN_LENGTH:
+        raise InvalidRequestError(f"regex is longer than {MAX_PATTERN_LENGTH} characters")
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
+        raise InvalidRequestError("regex is not valid: it ends with a lone backslash")
     try:
         return f"/{regex_to_lark(pattern, 'dw')}/" if pattern else '""'
     except ValueError as error:
@@ -95,7 +99,7 @@ class _Turn:
         if layout.tools:
             bodies.append(self._calls())
         for index, (name, parameters) in enumerate(layout.tools.items()):
-            schema = prepared_schema({"type": "object", **parameters}, f"The parameters of {name!r}")
+            schema = prepared_schema({"type": "object", **parameters}, f"the parameters of {name!r}")
             parts.append({"name": f"tool_{index}", "json_schema": schema})
         thought = self._thought(layout.reasoning) if layout.reasoning and layout.start != "answer" else ""
         start = f"start: {thought} ({' | '.join(bodies)})"
