@@ -1,0 +1,73 @@
+"""Each dialect's shape for an error, and the status that goes with it."""
+
+import msgspec
+
+from ..events import ErrorCode, Failed
+from ..requests import JsonObject
+
+STATUSES: dict[ErrorCode, int] = {
+    "invalid_request": 400,
+    "context_overflow": 400,
+    "unsupported": 400,
+    "unauthorized": 401,
+    "too_large": 413,
+    "internal": 500,
+    "overloaded": 503,
+    "unavailable": 503,
+    "timeout": 504,
+}
+
+_LLAMA_ROUTES = frozenset(
+    {"health", "props", "slots", "metrics", "completion", "infill", "embedding"}
+    | {"tokenize", "detokenize", "apply-template"}
+)
+_OPENAI_CODES = {"context_overflow": "context_length_exceeded", "unauthorized": "invalid_api_key"}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+_LLAMA_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    500: "server_error",
+    503: "unavailable_error",
+    504: "timeout_error",
+}
+
+
+def openai_error(failure: Failed, status: int) -> JsonObject:
+    return {
+        "error": {
+            "message": failure.message,
+            "type": "server_error" if status >= 500 else "invalid_request_error",
+            "param": None,
+            "code": _OPENAI_CODES.get(failure.code, failure.code),
+        }
+    }
+
+
+def anthropic_error(failure: Failed, status: int) -> JsonObject:
+    kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": failure.message}, "request_id": failure.id}
+
+
+def llama_error(failure: Failed, status: int) -> JsonObject:
+    kind = _LLAMA_TYPES.get(status, "invalid_request_error")
+    if failure.code == "context_overflow":
+        kind = "exceed_context_size_error"
+    return {"error": {"code": status, "message": failure.message, "type": kind}}
+
+
+def error_response_for(path: str, failure: Failed, status: int | None = None) -> tuple[int, bytes]:
+    """The status and JSON body in the dialect of `path`. `status` replaces the one that the code implies."""
+    status = status or STATUSES[failure.code]
+    # Only the end of the path is looked at, because a host may mount the app under a prefix.
+    name = path.rstrip("/").removesuffix("/count_tokens").rpartition("/")[2]
+    shape = anthropic_error if name == "messages" else llama_error if name in _LLAMA_ROUTES else openai_error
+    return status, msgspec.json.encode(shape(failure, status))
