@@ -4,7 +4,9 @@ What this module, `callboard.protocols` and `callboard.testing` export is public
 """
 
 from .actors.channel import Channel
+from .asgi import create_app
 from .calls import Ranked
+from .client import Client
 from .engine.scheduling.policy import Job, Policy
 from .local import Engine
 from .protocols.errors import (
@@ -24,6 +26,7 @@ __all__ = [
     "CallboardError",
     "Channel",
     "Choice",
+    "Client",
     "ContextOverflowError",
     "Engine",
     "InvalidRequestError",
@@ -37,4 +40,5 @@ __all__ = [
     "RequestTimeoutError",
     "Stream",
     "UnavailableError",
+    "create_app",
 ]

@@ -1,0 +1,131 @@
+"""Who may come in: the key, and what keeps other sites' pages away from a local server."""
+
+import ipaddress
+from collections.abc import Collection, Mapping
+
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from callboard.protocols.dialects.errors import error_response_for
+from callboard.protocols.events import Failed
+
+from ..session import key_matches
+
+# Nobody can register these, so no outside name server can point one at this machine.
+_PRIVATE_SUFFIXES = (".localhost", ".local", ".internal", ".svc", ".home.arpa")
+_PATHS_WITHOUT_KEY = frozenset({"", "/", "/health", "/v1/health"})
+
+
+class Guard:
+    def __init__(
+        self, app: ASGIApp, api_key: str | None, origins: Collection[str], hosts: Collection[str]
+    ) -> None:
+        self._app = app
+        self._api_key = api_key
+        self._origins = frozenset(origins)
+        self._hosts = frozenset(map(_host_name, hosts))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._app(scope, receive, send)
+        elif reason := self._stranger(scope):
+            await refuse(scope, receive, send, Failed(id=None, code="unauthorized", message=reason), 403)
+        elif _needs_key(scope) and not has_key(scope, self._api_key):
+            reason = "this server needs its API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`"
+            failure = Failed(id=None, code="unauthorized", message=reason)
+            await refuse(scope, receive, send, failure, 401, {"www-authenticate": "Bearer"})
+        else:
+            await self._app(scope, receive, send)
+
+    def _stranger(self, scope: Scope) -> str | None:
+        headers = Headers(raw=list(scope["headers"]))
+        origin, host = headers.get("origin"), headers.get("host", "")
+        if origin is not None and not self._knows_origin(origin.lower(), headers):
+            return (
+                f"pages from {origin!r:.200} may not use this server (see --allow-origin, or allowed_origins)"
+            )
+        # A page that has rebound its name to our address has no key. Browsers send `Origin` with all that
+        # could start work, so on a network address, where routers use any name, that is all we check.
+        exposed = self._api_key is None and (origin is not None or _came_by_loopback(scope))
+        if exposed and not self._knows_host(_host_name(host)):
+            return (
+                f"this server has no API key, and does not answer to the name {host!r:.200} "
+                "(see --allow-host, or allowed_hosts)"
+            )
+        return None
+
+    def _knows_origin(self, origin: str, headers: Headers) -> bool:
+        if "*" in self._origins or origin in self._origins:
+            return True
+        # Behind a proxy, `Host` may be rewritten. Another site's page can forge neither of the other two.
+        ours = {headers.get(name, "").lower() for name in ("host", "x-forwarded-host")} - {""}
+        return origin.partition("://")[2] in ours or headers.get("sec-fetch-site") == "same-origin"
+
+    def _knows_host(self, name: str) -> bool:
+        private = "." not in name or name.endswith(_PRIVATE_SUFFIXES) or _address(name) is not None
+        return private or name in self._hosts or "*" in self._hosts
+
+
+def has_key(scope: Scope, api_key: str | None) -> bool:
+    if api_key is None:
+        return True
+    for name, value in scope["headers"]:
+        if name == b"x-api-key" and key_matches(value, api_key):
+            return True
+        if name == b"authorization" and value[:7].lower() == b"bearer ":  # noqa: SIM102
+            if key_matches(value[7:].strip(), api_key):
+                return True
+    return False
+
+
+async def refuse(
+    scope: Scope,
+    receive: Receive,
+    send: Send,
+    failure: Failed,
+    status: int,
+    headers: Mapping[str, str] | None = None,
+) -> None:
+    """Answers in the dialect of the route that was asked for."""
+    if scope["type"] == "websocket" and "websocket.http.response" not in (scope.get("extensions") or {}):
+        await send({"type": "websocket.close", "code": 1008})
+        return
+    _, body = error_response_for(_route_path(scope), failure, status)
+    await Response(body, status, headers, "application/json")(scope, receive, send)
+
+
+def is_loopback(host: str) -> bool:
+    address = _address(host)
+    return address is not None and (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def _needs_key(scope: Scope) -> bool:
+    path = _route_path(scope)
+    if scope["type"] == "websocket":
+        return path != "/ws"
+    return path not in _PATHS_WITHOUT_KEY and not path.startswith("/static/")
+
+
+def _route_path(scope: Scope) -> str:
+    """The path below the prefix that the app is mounted at."""
+    path: str = scope["path"]
+    root: str = scope.get("root_path", "")
+    return path[len(root) :] if f"{path}/".startswith(f"{root}/") else path
+
+
+def _came_by_loopback(scope: Scope) -> bool:
+    server = scope.get("server")
+    return bool(server) and is_loopback(server[0])  # type: ignore[index]
+
+
+def _host_name(host: str) -> str:
+    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    return name.lower().removesuffix(".")
+
+
+def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None

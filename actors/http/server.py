@@ -1,0 +1,137 @@
+"""Accepts the connections of every door, counts them, and closes them."""
+
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+
+import anyio
+from anyio.abc import SocketListener, SocketStream, TaskGroup
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from callboard.engine.log import get_logger
+from callboard.protocols.events import Failed
+
+from ..session import DISCONNECTED, converse
+from ..sockets import SocketLink
+from ..system import ActorSystem
+from .connection import HttpConnection, http_config
+from .guards import refuse
+
+log = get_logger(__name__)
+
+# Connections that are being refused or seen off. Any more are dropped without a word.
+MAX_CLOSING = 256
+_REFUSAL_SECONDS = 2.0
+_LINGER_SECONDS = 2.0
+_ACCEPT_RETRY_SECONDS = 0.1
+_POLL_SECONDS = 0.01
+
+Door = Callable[[SocketStream, bool], Awaitable[None]]
+
+
+class Server:
+    def __init__(self, system: ActorSystem, app: ASGIApp, api_key: str | None = None) -> None:
+        self._system = system
+        self._app = app
+        self._api_key = api_key
+        self._limits = system.settings.limits
+        self._config = http_config(self._limits)
+        self._http: set[HttpConnection] = set()
+        self._closing = 0
+        self.connections = 0
+        reason = f"the server has reached its limit of {self._limits.max_connections} connections"
+        self._full = Failed(id=None, code="overloaded", message=reason)
+
+    @asynccontextmanager
+    async def listening(
+        self, http: socket.socket, protocol: Sequence[socket.socket] = ()
+    ) -> AsyncIterator[None]:
+        """Takes over the sockets. Leaving the block drops every connection at once."""
+        doors = [(http, self._serve_http), *((each, self._serve_protocol) for each in protocol)]
+        failure: Exception | None = None
+        async with AsyncExitStack() as listeners, anyio.create_task_group() as tasks:
+            for raw, door in doors:
+                listener = await listeners.enter_async_context(await SocketListener.from_socket(raw))
+                tasks.start_soon(self._accept, listener, door, tasks)
+            try:
+                yield
+            except Exception as error:
+                # The caller's own exception should not come out inside a group.
+                failure = error
+            tasks.cancel_scope.cancel()
+        if failure:
+            raise failure
+
+    async def finish_responses(self) -> None:
+        """Returns when all that was left to send has gone out. Call it after closing the engine, with a deadline."""
+        while self.connections:
+            for connection in self._http:
+                connection.close_when_idle()
+            await anyio.sleep(_POLL_SECONDS)
+
+    async def _accept(self, listener: SocketListener, door: Door, tasks: TaskGroup) -> None:
+        while True:
+            try:
+                stream = await listener.accept()
+            except (OSError, anyio.BrokenResourceError) as error:
+                # Out of file descriptors, most likely. That passes.
+                log.warning("could not accept a connection", error=str(error.__cause__ or error))
+                await anyio.sleep(_ACCEPT_RETRY_SECONDS)
+            else:
+                tasks.start_soon(self._attend, stream, door)
+
+    async def _attend(self, stream: SocketStream, door: Door) -> None:
+        admitted = self.connections < self._limits.max_connections
+        async with stream:
+            if admitted:
+                self.connections += 1
+                try:
+                    await _contained(door(stream, True))
+                finally:
+                    self.connections -= 1
+            if self._closing < MAX_CLOSING:
+                self._closing += 1
+                try:
+                    with anyio.move_on_after(_REFUSAL_SECONDS + _LINGER_SECONDS):
+                        if not admitted:
+                            await _contained(door(stream, False))
+                        await _linger(stream)
+                finally:
+                    self._closing -= 1
+
+    async def _serve_http(self, stream: SocketStream, admitted: bool) -> None:
+        app, patience = (
+            (self._app, self._limits.max_send_seconds) if admitted else (self._busy, _REFUSAL_SECONDS)
+        )
+        connection = HttpConnection(stream, app, self._config, patience)
+        self._http.add(connection)
+        try:
+            await connection.run()
+        finally:
+            self._http.remove(connection)
+
+    async def _serve_protocol(self, stream: SocketStream, admitted: bool) -> None:
+        if admitted:
+            await converse(self._system, SocketLink(stream), self._api_key)
+        else:
+            await SocketLink(stream).refuse(self._full, _REFUSAL_SECONDS)
+
+    async def _busy(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await refuse(scope, receive, send, self._full, 503, {"retry-after": "1", "connection": "close"})
+
+
+async def _contained(work: Awaitable[None]) -> None:
+    try:
+        await work
+    except OSError:
+        pass  # The peer left before we got to it.
+    except Exception:
+        log.exception("connection failed")
+
+
+async def _linger(stream: SocketStream) -> None:
+    """Closing with input unread resets the connection, and the peer would lose our last words."""
+    with anyio.move_on_after(_LINGER_SECONDS), suppress(OSError, *DISCONNECTED):
+        await stream.send_eof()
+        while True:
+            await stream.receive()

@@ -1,0 +1,143 @@
+"""The flags that set up an engine, for every command that loads a model."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+import msgspec
+
+from callboard.engine.settings import DEFAULT_MODEL, DEFAULT_STEP_BUDGET, MAX_SLOTS, CacheType
+from callboard.protocols.limits import Limits
+
+Command = Callable[..., Any]
+
+_POSITIVE = click.IntRange(min=1)
+_SECONDS = click.FloatRange(min=0, min_open=True)
+
+_ENGINE_OPTIONS = {
+    "model": click.option(
+        "model",
+        "--model",
+        "-m",
+        default=DEFAULT_MODEL,
+        metavar="MODEL",
+        help="A GGUF file, a safetensors folder, or a Hugging Face repo as org/repo[:quant].",
+    ),
+    "slots": click.option(
+        "slots",
+        "--slots",
+        "--parallel",
+        "-np",
+        type=click.IntRange(1, MAX_SLOTS),
+        help="Choices that run at once. By default 8, or 128 inputs for a model that embeds or reranks.",
+    ),
+    "ctx_size": click.option(
+        "ctx_size",
+        "--ctx-size",
+        "-c",
+        type=click.IntRange(min=0),
+        callback=lambda _context, _option, size: size or None,
+        help="Tokens in the pool that all slots share. By default, or with 0, sized to the model and to memory.",
+    ),
+    "threads": click.option(
+        "threads", "--threads", "-t", type=_POSITIVE, help="Compute threads. By default the usable cores."
+    ),
+    "gpu_layers": click.option(
+        "gpu_layers",
+        "--gpu-layers",
+        "--n-gpu-layers",
+        "-ngl",
+        type=click.IntRange(min=-1),
+        help="Layers to offload, if the build has a GPU backend. By default all.",
+    ),
+    "cache_type": click.option(
+        "cache_type",
+        "--cache-type",
+        type=click.Choice(get_args(CacheType)),
+        default="f16",
+        help="The number format of the pool.",
+    ),
+    "cache_ram": click.option(
+        "cache_ram",
+        "--cache-ram",
+        "-cram",
+        type=click.IntRange(min=0),
+        help="MiB of host memory for evicted sequences. By default an eighth of what is free, up to 2048.",
+    ),
+    "step_budget": click.option(
+        "step_budget",
+        "--step-budget",
+        type=_SECONDS,
+        default=DEFAULT_STEP_BUDGET,
+        help="Seconds that a step may spend on prompts while streams wait.",
+    ),
+    "chat_template": click.option(
+        "chat_template",
+        "--chat-template-file",
+        type=click.Path(exists=True, dir_okay=False, path_type=Path),
+        callback=lambda _context, _option, path: path and _read_template(path),
+        help="A Jinja template to use in place of the model's own.",
+    ),
+    "speculation": click.option(
+        "speculation",
+        "--no-speculation",
+        is_flag=True,
+        callback=lambda _context, _option, off: not off,
+        help="Never guess tokens ahead.",
+    ),
+    "draft_model": click.option(
+        "draft_model",
+        "--draft-model",
+        "--model-draft",
+        "-md",
+        metavar="MODEL",
+        help="A smaller model to guess with, in place of n-grams.",
+    ),
+}
+
+
+def engine_options(command: Command) -> Command:
+    """Adds the flags. The command gets them as `engine_arguments`, a dict for `Engine(**engine_arguments)`."""
+    return _gathered(command, "engine_arguments", dict, _ENGINE_OPTIONS)
+
+
+def limit_options(command: Command) -> Command:
+    """Adds a flag for each field of `Limits`. The command gets them as `limits`."""
+    # Python keeps no docstrings of fields, so they are read from the source.
+    described = dict(re.findall(r'^ +(\w+):.*\n +"""(.*)"""', inspect.getsource(Limits), re.MULTILINE))
+    options = {
+        field.name: click.option(
+            f"--{field.name.replace('_', '-')}",
+            type={int: _POSITIVE, float: _SECONDS}.get(field.type, click.INT),
+            default=field.default,
+            help=described.get(field.name),
+        )
+        for field in msgspec.structs.fields(Limits)
+    }
+    return _gathered(command, "limits", Limits, options)
+
+
+def _gathered(command: Command, name: str, build: Callable[..., object], options: dict[str, Any]) -> Command:
+    @functools.wraps(command)
+    def gather(*arguments: Any, **values: Any) -> Any:
+        gathered = build(**{key: values.pop(key) for key in options})
+        return command(*arguments, **values, **{name: gathered})
+
+    return _decorated(gather, options.values())
+
+
+def _decorated(command: Command, options: Iterable[Callable[[Command], Command]]) -> Command:
+    for option in reversed(list(options)):
+        command = option(command)
+    return command
+
+
+def _read_template(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8")
+    except (OSError, UnicodeDecodeError) as error:
+        raise click.BadParameter(f"{path} cannot be read as text: {error}") from None

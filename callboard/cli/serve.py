@@ -1,0 +1,141 @@
+"""`callboard serve`."""
+
+import os
+import resource
+import socket
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import anyio
+import click
+
+from callboard.actors.http.guards import is_loopback
+from callboard.actors.http.server import MAX_CLOSING, Server
+from callboard.actors.listeners import listen_on_tcp, listen_on_unix
+from callboard.asgi import DEFAULT_PING_INTERVAL, create_app
+from callboard.local import Engine
+from callboard.protocols.errors import CallboardError
+from callboard.protocols.limits import Limits
+
+from .engine_options import engine_options, limit_options
+from .lifetime import Lifetime
+from .logs import LoadingProgress, configure_logging, log
+
+_PORT = click.IntRange(0, 65535)
+_OTHER_FILES = 256
+
+
+@click.command()
+@engine_options
+@click.option("--host", default="127.0.0.1", help="The address to listen on.")
+@click.option("--port", type=_PORT, default=8080, help="For HTTP and the WebSocket. 0 picks a free one.")
+@click.option("--socket", "socket_path", metavar="PATH", help="Also speak the protocol on this Unix socket.")
+@click.option("--protocol-port", type=_PORT, help="Also speak the protocol on this TCP port.")
+@click.option(
+    "--api-key", envvar="CALLBOARD_API_KEY", show_envvar=True, help="Require this key at every door."
+)
+@click.option(
+    "--allow-origin", multiple=True, metavar="ORIGIN", help="Let pages from this site call the server."
+)
+@click.option("--allow-host", multiple=True, metavar="NAME", help="Answer to this public name without a key.")
+@click.option(
+    "--sse-ping-interval",
+    type=float,
+    default=DEFAULT_PING_INTERVAL,
+    help="Seconds of silence after which an event stream gets a comment. 0 or less sends none.",
+)
+@click.option(
+    "--drain-seconds",
+    type=click.FloatRange(min=0),
+    default=25.0,
+    help="The time that open requests get after SIGTERM or Ctrl-C.",
+)
+@click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info")
+@limit_options
+def serve(
+    engine_arguments: dict[str, Any],
+    limits: Limits,
+    host: str,
+    port: int,
+    socket_path: str | None,
+    protocol_port: int | None,
+    api_key: str | None,
+    allow_origin: tuple[str, ...],
+    allow_host: tuple[str, ...],
+    sse_ping_interval: float,
+    drain_seconds: float,
+    log_level: str,
+) -> None:
+    """Serve a model: the HTTP API, the chat page and the message protocol."""
+    configure_logging(log_level)
+    progress = LoadingProgress()
+    try:
+        engine = Engine(**engine_arguments, limits=limits, on_progress=progress)
+        app = create_app(
+            engine,
+            api_key=api_key,
+            allowed_origins=allow_origin,
+            allowed_hosts=allow_host,
+            ping_interval=sse_ping_interval if sse_ping_interval > 0 else None,
+        )
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    _allow_open_files(limits.max_connections + MAX_CLOSING + _OTHER_FILES)
+    with ExitStack() as opened:
+        http, *protocol = _listen(opened, host, port, protocol_port, socket_path)
+        if api_key is None and not is_loopback(http.getsockname()[0]):
+            log.warning(
+                "listening beyond loopback without --api-key: anyone who can connect can use the model"
+            )
+        addresses = [_address(http, "http"), *(_address(each, "tcp") for each in protocol)]
+        server = Server(engine._system, app, api_key)
+
+        async def run() -> None:
+            async with server.listening(http, protocol):
+                await Lifetime(engine, server, drain_seconds, socket_path).run(announce)
+
+        def announce() -> None:
+            progress.close()
+            click.echo(f"Serving {engine.model.name} at {' and '.join(addresses)}")
+
+        try:
+            with progress:
+                anyio.run(run)
+        except CallboardError as error:
+            raise click.ClickException(str(error)) from None
+
+
+def _listen(
+    opened: ExitStack, host: str, port: int, protocol_port: int | None, socket_path: str | None
+) -> list[socket.socket]:
+    listeners = []
+    try:
+        for flag, number in (("--port", port), ("--protocol-port", protocol_port)):
+            if number is not None:
+                place = f"{host}:{number} (--host, {flag})"
+                listeners.append(opened.enter_context(listen_on_tcp(host, number)))
+        if socket_path is not None:
+            place = f"{socket_path} (--socket)"
+            listeners.append(opened.enter_context(listen_on_unix(socket_path)))
+    except (OSError, UnicodeError) as error:
+        reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+        raise click.ClickException(f"cannot listen on {place}: {reason}") from None
+    return listeners
+
+
+def _address(listener: socket.socket, scheme: str) -> str:
+    if listener.family == socket.AF_UNIX:
+        return f"unix:{os.path.abspath(listener.getsockname())}"
+    host, port = listener.getsockname()[:2]
+    # A browser will not open the wildcard address.
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+
+
+def _allow_open_files(wanted: int) -> None:
+    """The usual soft limit, 1024 or less, would be reached before `max_connections`."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with suppress(ValueError, OSError, OverflowError):
+            most = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
