@@ -1,0 +1,53 @@
+"""A response of server-sent events."""
+
+import time
+from collections.abc import Iterable
+
+import anyio
+from starlette.types import Send
+
+from .bodies import Header
+
+_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class EventStream:
+    """Opens with its first write. Until then, the request can still be answered with an error status."""
+
+    def __init__(self, send: Send, headers: Iterable[Header]) -> None:
+        self._send = send
+        self._headers = [*_HEADERS, *headers]
+        self._writing = anyio.Lock(fast_acquire=True)
+        self._last_write = time.monotonic()
+        self._pings = anyio.CancelScope()
+        self.opened = False
+        self.broken = False
+
+    async def write(self, data: bytes, last: bool = False) -> None:
+        async with self._writing:
+            try:
+                if not self.opened:
+                    self.opened = True
+                    await self._send({"type": "http.response.start", "status": 200, "headers": self._headers})
+                await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+            except OSError:
+                self.broken = True
+            self._last_write = time.monotonic()
+
+    async def ping(self, interval: float) -> None:
+        """Writes a comment whenever the stream has been silent for `interval`."""
+        with self._pings:
+            while True:
+                before = self._last_write
+                await anyio.sleep(before + interval - time.monotonic())
+                if self._last_write == before:
+                    await self.write(b":\n\n")
+
+    async def stop_pings(self) -> None:
+        """Never interrupts a write, which would leave the server's connection in an unknown state."""
+        async with self._writing:
+            self._pings.cancel()

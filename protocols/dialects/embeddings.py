@@ -1,0 +1,65 @@
+"""OpenAI's `/v1/embeddings` and llama-server's `/embedding`."""
+
+import struct
+from base64 import b64encode
+from typing import Any
+
+from ..errors import InvalidRequestError
+from ..replies import Reply
+from ..requests import Embed, JsonObject
+from .fields import Body, Draft, unsupported
+from .options import read_scheduling
+from .translation import ReplyTranslation, one_by_one
+
+
+class Embeddings(ReplyTranslation):
+    id_prefix = "embd-"
+
+    def read(self, body: Body) -> Draft[Any]:
+        body.refuse({"embd_normalize": (2, -1), "truncate_prompt_tokens": (), "stream": (False,)})
+        draft = Draft(Embed, self.context.id)
+        read_scheduling(body, draft)
+        key = body.spelling("input", "content")
+        given = body.need(key, str | list[Any])
+        if not given and isinstance(given, list):
+            raise InvalidRequestError(f"`{key}` must not be an empty list")
+        if isinstance(given, list) and isinstance(given[0], int):
+            given = [body.need(key, list[int])]
+        draft.set("inputs", [given] if isinstance(given, str) else given, key)
+        draft.set("normalize", body.raw("embd_normalize") != -1)
+        draft.take(body, "truncate")
+        if body.get("dimensions", int) not in (None, size := self.context.model.embedding_size):
+            raise unsupported("dimensions", f"this model's vectors have {size}")
+        self._format = body.get("encoding_format", str) or "float"
+        if self._format not in ("float", "base64"):
+            raise InvalidRequestError(f"`encoding_format` must be float or base64, not {self._format[:40]!r}")
+        return draft
+
+    def whole(self, reply: Reply) -> object:
+        tokens = reply.usage.prompt_tokens
+        data = one_by_one(
+            {"object": "embedding", "index": choice.index, "embedding": self.encoded(choice.embedding or [])}
+            for choice in reply.choices
+        )
+        usage: JsonObject = {"prompt_tokens": tokens, "total_tokens": tokens}
+        return {
+            "id": self.context.id,
+            "object": "list",
+            "model": self.context.model.name,
+            "data": data,
+            "usage": usage,
+        }
+
+    def encoded(self, vector: list[float]) -> list[float] | str:
+        if self._format == "float":
+            return vector
+        return b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
+
+
+class LlamaEmbeddings(Embeddings):
+    def whole(self, reply: Reply) -> object:
+        # The shape has room for a vector for each token. A pooled input has one.
+        return one_by_one(
+            {"index": choice.index, "embedding": [self.encoded(choice.embedding or [])]}
+            for choice in reply.choices
+        )

@@ -1,0 +1,109 @@
+"""Reads a client's fields and builds a native request. Null means absent, and errors use the client's names."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, Generic, TypeVar, cast
+
+import msgspec
+
+from ..errors import InvalidRequestError
+from ..requests import JsonObject, Request
+
+T = TypeVar("T")
+AnyRequest = TypeVar("AnyRequest", bound=Request)
+
+
+def checked(value: object, kind: Any, name: str) -> Any:
+    """A scalar may be spelt loosely, as "0.7" or 16.0. Inside a list, text and token ids stay apart."""
+    try:
+        return msgspec.convert(value, kind, strict=isinstance(value, list | dict))
+    except msgspec.ValidationError as error:
+        problem, _, inside = str(error).partition(" - at `$")
+        raise InvalidRequestError(f"`{name}{inside.rstrip('`')}` is invalid: {problem:.200}") from None
+
+
+def unsupported(name: str, reason: str = "") -> InvalidRequestError:
+    return InvalidRequestError(f"`{name}` is not supported{reason and ': '}{reason}", "unsupported")
+
+
+class Body:
+    """A JSON object from a client, and its place in the request."""
+
+    def __init__(self, values: JsonObject, place: str = "") -> None:
+        self.values = values
+        self.place = place
+
+    def name(self, key: str) -> str:
+        return f"{self.place}.{key}" if self.place else key
+
+    def raw(self, key: str) -> Any:
+        return self.values.get(key)
+
+    def spelling(self, *keys: str) -> str:
+        """The first of a field's names that the client used, else the first of all."""
+        return next((key for key in keys if self.values.get(key) is not None), keys[0])
+
+    def get(self, key: str, kind: type[T]) -> T | None:
+        value = self.values.get(key)
+        return None if value is None else cast(T, checked(value, kind, self.name(key)))
+
+    def need(self, key: str, kind: Any) -> Any:
+        if self.values.get(key) is None:
+            raise InvalidRequestError(f"`{self.name(key)}` is required")
+        return checked(self.values[key], kind, self.name(key))
+
+    def flag(self, key: str) -> bool:
+        return bool(self.get(key, bool))
+
+    def child(self, key: str) -> "Body":
+        return Body(self.get(key, dict) or {}, self.name(key))
+
+    def children(self, key: str) -> list["Body"]:
+        name = self.name(key)
+        return [
+            Body(each, f"{name}[{index}]") for index, each in enumerate(self.get(key, list[JsonObject]) or ())
+        ]
+
+    def refuse(self, harmless: Mapping[str, tuple[object, ...]]) -> None:
+        """Refuses fields that cannot be honoured, unless their value asks for nothing."""
+        for key, values in harmless.items():
+            if (value := self.values.get(key)) is not None and value not in values:
+                allowed = msgspec.json.encode(values[0]).decode() if values else "null"
+                raise unsupported(self.name(key), f"leave it out, or set it to {allowed}")
+
+    def wrong_type(self, supported: str) -> InvalidRequestError:
+        kind = self.need("type", str)
+        return InvalidRequestError(f"`{self.place}` has type {kind[:40]!r}: {supported}", "unsupported")
+
+
+@cache
+def _field_types(kind: Any) -> dict[str, Any]:
+    return {field.name: field.type for field in msgspec.structs.fields(kind)}
+
+
+class Draft(Generic[AnyRequest]):
+    """A native request in the making. `names` maps its fields to the client's, where they differ."""
+
+    def __init__(self, kind: type[AnyRequest], request_id: str) -> None:
+        self._kind = kind
+        self._types = _field_types(cast(Any, kind))
+        self.values: JsonObject = {"id": request_id}
+        self.names: dict[str, str] = {}
+
+    def set(self, field: str, value: object, name: str | None = None) -> None:
+        if value is not None:
+            self.values[field] = checked(value, self._types[field], name or field)
+            if name and name != field:
+                self.names[field] = name
+
+    def take(self, body: Body, field: str, *keys: str) -> None:
+        """Copies the first of `keys` that is given, by default the field's own name."""
+        key = body.spelling(*keys) if keys else field
+        self.set(field, body.raw(key), body.name(key))
+
+    def require(self, body: Body, field: str, *keys: str) -> None:
+        body.need(body.spelling(*keys) if keys else field, Any)
+        self.take(body, field, *keys)
+
+    def build(self) -> AnyRequest:
+        return self._kind(**self.values)

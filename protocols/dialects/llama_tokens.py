@@ -1,0 +1,61 @@
+"""llama-server's `/tokenize`, `/detokenize` and `/apply-template`."""
+
+from typing import Any
+
+from ..events import Tokenized
+from ..requests import Chat, Detokenize, JsonObject, Tokenize
+from .fields import Body, Draft
+from .openai_chat import read_conversation
+from .translation import TokenTranslation, one_by_one
+
+
+def tokenizing(chat: Draft[Chat]) -> Draft[Tokenize]:
+    """The request for a chat's prompt."""
+    draft = Draft(Tokenize, chat.values["id"])
+    draft.set("input", chat.build())
+    draft.names = chat.names
+    return draft
+
+
+class Tokenization(TokenTranslation):
+    def read(self, body: Body) -> Draft[Any]:
+        draft = Draft(Tokenize, self.context.id)
+        # The second name of each is vLLM's.
+        draft.set("input", body.need(body.spelling("content", "prompt"), str))
+        draft.take(body, "add_special", "add_special", "add_special_tokens")
+        draft.take(body, "parse_special")
+        self._shows_pieces = body.flag("with_pieces")
+        return draft
+
+    def whole(self, result: Tokenized) -> JsonObject:
+        if not self._shows_pieces:
+            return {"tokens": result.tokens}
+        pairs = zip(result.tokens, result.pieces, strict=True)
+        return {"tokens": one_by_one({"id": token, "piece": _text_or_bytes(piece)} for token, piece in pairs)}
+
+
+class Detokenization(TokenTranslation):
+    def read(self, body: Body) -> Draft[Any]:
+        draft = Draft(Detokenize, self.context.id)
+        draft.require(body, "tokens")
+        return draft
+
+    def whole(self, result: Tokenized) -> JsonObject:
+        return {"content": result.text}
+
+
+class TemplateApplication(TokenTranslation):
+    def read(self, body: Body) -> Draft[Any]:
+        chat = Draft(Chat, self.context.id)
+        read_conversation(body, chat)
+        return tokenizing(chat)
+
+    def whole(self, result: Tokenized) -> JsonObject:
+        return {"prompt": result.text}
+
+
+def _text_or_bytes(piece: bytes) -> str | list[int]:
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return list(piece)

@@ -1,0 +1,100 @@
+"""OpenAI's chat completions."""
+
+from typing import Any
+
+from ..errors import InvalidRequestError
+from ..events import Delta, Logprob, ToolCall
+from ..replies import Choice
+from ..requests import Chat, JsonObject
+from .fields import Body, Draft, unsupported
+from .openai_choices import OpenAIChoices
+from .options import read_template_arguments
+from .translation import one_by_one
+
+_HARMLESS: dict[str, tuple[object, ...]] = {
+    "functions": ([],),
+    "function_call": ("none",),
+    "modalities": (["text"],),
+    "audio": (),
+    "web_search_options": (),
+    "moderation": (),
+    "chat_template": (),
+    "echo": (False,),
+    "reasoning_format": ("auto", "deepseek"),
+}
+
+
+def read_conversation(body: Body, draft: Draft[Chat]) -> None:
+    """The fields that decide the prompt. Messages and tools already have the native shape."""
+    body.refuse(_HARMLESS)
+    draft.require(body, "messages")
+    for field in ("tools", "tool_choice", "parallel_tool_calls"):
+        draft.take(body, field)
+    read_template_arguments(body, draft, body.get("reasoning_effort", str))
+    if body.get("add_generation_prompt", bool) is False and not body.flag("continue_final_message"):
+        raise unsupported("add_generation_prompt", "it may be false only with `continue_final_message`")
+
+
+def token_logprob(entry: Logprob) -> JsonObject:
+    top = [{"token": each.text, "logprob": each.logprob, "bytes": each.bytes} for each in entry.top]
+    return {"token": entry.text, "logprob": entry.logprob, "bytes": entry.bytes, "top_logprobs": top}
+
+
+class ChatCompletion(OpenAIChoices):
+    id_prefix = "chatcmpl-"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def read(self, body: Body) -> Draft[Any]:
+        draft = Draft(Chat, self.context.id)
+        read_conversation(body, draft)
+        self.read_options(body, draft)
+        alternatives = body.get("top_logprobs", int) or 0
+        self._shows_logprobs = body.flag("logprobs")
+        if self._shows_logprobs:
+            draft.set("logprobs", alternatives, "top_logprobs")
+        elif alternatives:
+            raise InvalidRequestError("`top_logprobs` needs `logprobs` to be true")
+        self._introduced: set[int] = set()
+        return draft
+
+    def whole_choice(self, choice: Choice) -> JsonObject:
+        content = choice.text or (None if choice.tool_calls else "")
+        message: JsonObject = {"role": "assistant", "content": content, "refusal": None}
+        if choice.reasoning:
+            message["reasoning_content"] = choice.reasoning
+        if choice.tool_calls:
+            message["tool_calls"] = [_call(call) for call in choice.tool_calls]
+        logprobs = _logprobs(choice.logprobs) if self._shows_logprobs else None
+        return {"index": choice.index, "message": message, "logprobs": logprobs}
+
+    def chunk_choice(self, delta: Delta) -> JsonObject:
+        change: JsonObject = {}
+        # Benchmarks time the first chunk, so the role waits for something to go with.
+        if delta.index not in self._introduced:
+            self._introduced.add(delta.index)
+            change = {"role": "assistant", "content": None if delta.tool_calls else ""}
+        if delta.text:
+            change["content"] = delta.text
+        if delta.reasoning:
+            change["reasoning_content"] = delta.reasoning
+        if delta.tool_calls:
+            change["tool_calls"] = [_call_piece(piece) for piece in delta.tool_calls]
+        logprobs = _logprobs(delta.logprobs) if delta.logprobs else None
+        return {"index": delta.index, "delta": change, "logprobs": logprobs, "finish_reason": None}
+
+
+def _logprobs(entries: list[Logprob]) -> JsonObject:
+    return {"content": one_by_one(map(token_logprob, entries)), "refusal": None}
+
+
+def _call(call: ToolCall) -> JsonObject:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _call_piece(piece: ToolCall) -> JsonObject:
+    """Clients join every string of the pieces, so only the first has the id, the type and the name."""
+    return {
+        "index": piece.index,
+        **(_call(piece) if piece.id else {"function": {"arguments": piece.arguments}}),
+    }

@@ -1,0 +1,92 @@
+"""The envelope that OpenAI's completions and chat completions share."""
+
+from abc import abstractmethod
+from typing import Any, ClassVar
+
+from ..events import Delta, Done, Failed, Finished, FinishReason, Progress, Usage
+from ..replies import Choice, Reply
+from ..requests import JsonObject
+from .errors import STATUSES, openai_error
+from .fields import Body, Draft, unsupported
+from .options import read_format, read_generation
+from .timings import Stopwatch, timings
+from .translation import StreamTranslation, data_event, one_by_one
+
+
+def _finish_reason(reason: FinishReason) -> str:
+    return reason if reason in ("stop", "tool_calls") else "length"
+
+
+def _usage(usage: Usage) -> JsonObject:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }
+
+
+class OpenAIChoices(StreamTranslation):
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    @abstractmethod
+    def whole_choice(self, choice: Choice) -> JsonObject: ...
+
+    @abstractmethod
+    def chunk_choice(self, delta: Delta) -> JsonObject: ...
+
+    def empty_choice(self, index: int) -> JsonObject:
+        return self.chunk_choice(Delta(id=self.context.id, index=index))
+
+    def read_options(self, body: Body, draft: Draft[Any]) -> None:
+        read_generation(body, draft, "max_completion_tokens")
+        read_format(body.child("response_format"), draft)
+        if body.get("best_of", int) not in (None, 1, draft.values.get("n")):
+            raise unsupported("best_of", "leave it out, or make it equal to `n`")
+        self._shows_usage = body.child("stream_options").flag("include_usage")
+        self._stopwatch = Stopwatch(body, draft, self.context.clock)
+        self._envelope: JsonObject = {
+            "id": self.context.id,
+            "object": self.chunk_object if self.streaming else self.whole_object,
+            "created": self.context.created,
+            "model": self.context.model.name,
+        }
+
+    def whole(self, reply: Reply) -> JsonObject:
+        choices = one_by_one(
+            {**self.whole_choice(choice), "finish_reason": _finish_reason(choice.finish_reason)}
+            for choice in reply.choices
+        )
+        return {
+            **self._envelope,
+            "choices": choices,
+            "usage": _usage(reply.usage),
+            "timings": timings(reply.usage),
+        }
+
+    def on_progress(self, progress: Progress) -> bytes:
+        figures = self._stopwatch.progress(progress)
+        if not self._stopwatch.shows_progress:
+            return b""
+        return self._chunk(self.empty_choice(progress.index), prompt_progress=figures)
+
+    def on_delta(self, delta: Delta) -> bytes:
+        extras = {"timings": self._stopwatch.timings_after(delta)} if self._stopwatch.shows_timings else {}
+        if not (delta.text or delta.reasoning or delta.tool_calls or delta.logprobs):
+            return b""
+        return self._chunk(self.chunk_choice(delta), **extras)
+
+    def on_finished(self, end: Finished) -> bytes:
+        choice = {**self.empty_choice(end.index), "finish_reason": _finish_reason(end.finish_reason)}
+        return self._chunk(choice, timings=timings(end.usage))
+
+    def on_done(self, done: Done) -> bytes:
+        usage = {**self._envelope, "choices": [], "usage": _usage(done.usage), "timings": timings(done.usage)}
+        return (data_event(usage) if self._shows_usage else b"") + b"data: [DONE]\n\n"
+
+    def on_failed(self, failure: Failed) -> bytes:
+        return data_event(openai_error(failure, STATUSES[failure.code]))
+
+    def _chunk(self, choice: JsonObject, **extras: object) -> bytes:
+        return data_event({**self._envelope, "choices": [choice], **extras})

@@ -1,0 +1,58 @@
+"""`/v1/rerank` as llama-server has it: Jina's shape for `documents`, and a bare list for `texts`."""
+
+from typing import Any
+
+from ..errors import InvalidRequestError
+from ..replies import Reply
+from ..requests import Count, JsonObject, Rerank
+from .fields import Body, Draft
+from .options import read_scheduling
+from .translation import ReplyTranslation
+
+
+class Reranking(ReplyTranslation):
+    id_prefix = "rerank-"
+    request: Rerank
+
+    def read(self, body: Body) -> Draft[Any]:
+        body.refuse({"rank_fields": ([], ["text"]), "max_tokens_per_doc": (), "truncate_prompt_tokens": ()})
+        draft = Draft(Rerank, self.context.id)
+        read_scheduling(body, draft)
+        draft.set("query", _text(body.need("query", str | JsonObject), "query"))
+        key = body.spelling("documents", "texts")
+        if not (documents := body.need(key, list[str | JsonObject])):
+            raise InvalidRequestError(f"`{key}` must not be an empty list")
+        draft.set("documents", [_text(each, f"{key}[{index}]") for index, each in enumerate(documents)], key)
+        draft.take(body, "truncate")
+        self._bare = key == "texts"
+        self._top_n = body.get("top_n", Count)
+        self._shows_text = body.flag(body.spelling("return_documents", "return_text"))
+        return draft
+
+    def whole(self, reply: Reply) -> object:
+        best = sorted(reply.choices, key=lambda choice: -(choice.score or 0.0))[: self._top_n]
+        results = [self._result(choice.index, choice.score) for choice in best]
+        if self._bare:
+            return results
+        tokens = reply.usage.prompt_tokens
+        return {
+            "id": self.context.id,
+            "object": "list",
+            "model": self.context.model.name,
+            "results": results,
+            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+        }
+
+    def _result(self, index: int, score: float | None) -> JsonObject:
+        text = {"text": self.request.documents[index]} if self._shows_text else {}
+        if self._bare:
+            return {"index": index, "score": score, **text}
+        return {"index": index, "relevance_score": score, **({"document": text} if text else {})}
+
+
+def _text(given: str | JsonObject, place: str) -> Any:
+    if isinstance(given, str):
+        return given
+    holder = Body(given, place)
+    holder.refuse({"image": ()})
+    return holder.need("text", str)

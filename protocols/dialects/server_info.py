@@ -1,0 +1,73 @@
+"""What the server says of itself: `/v1/models`, `/props` and `/slots`."""
+
+from datetime import UTC, datetime
+
+from ..events import ModelInfo, Status
+from ..requests import Generation, JsonObject
+
+
+def model_card(model: ModelInfo, created: int) -> JsonObject:
+    """OpenAI and Anthropic use the same path, so this has the fields of both, and those that size a context."""
+    return {
+        "id": model.name,
+        "object": "model",
+        "created": created,
+        "owned_by": "callboard",
+        "type": "model",
+        "display_name": model.name,
+        "created_at": datetime.fromtimestamp(created, UTC),
+        "max_model_len": model.max_length,
+        "meta": {"n_ctx": model.max_length, "n_vocab": model.vocab_size, "n_embd": model.embedding_size},
+    }
+
+
+def model_list(model: ModelInfo, created: int) -> JsonObject:
+    pages = {"has_more": False, "first_id": model.name, "last_id": model.name}
+    return {"object": "list", "data": [model_card(model, created)], **pages}
+
+
+def generation_settings(model: ModelInfo, request: Generation) -> JsonObject:
+    sampling = {
+        name: default if (given := getattr(request, name, None)) is None else given
+        for name, default in model.sampling_defaults.items()
+    }
+    return {
+        **sampling,
+        "n_predict": -1 if request.max_tokens is None else request.max_tokens,
+        "seed": -1 if request.seed is None else request.seed,
+        "n_probs": request.logprobs or 0,
+        "ignore_eos": request.ignore_eos,
+    }
+
+
+def props(model: ModelInfo) -> JsonObject:
+    defaults = generation_settings(model, Generation(id="defaults"))
+    return {
+        "default_generation_settings": {"n_ctx": model.max_length, "params": defaults},
+        "total_slots": model.slots,
+        "model_alias": model.name,
+        # Clients show this one. Where the file lies is none of their business.
+        "model_path": model.name,
+        "chat_template": model.chat_template or "",
+        "bos_token": model.bos_token,
+        "eos_token": model.eos_token,
+        "modalities": {"vision": False, "audio": False},
+        "tasks": model.tasks,
+    }
+
+
+def slots(model: ModelInfo, status: Status) -> list[JsonObject]:
+    return [
+        {
+            "id": slot.id,
+            "id_task": -1 if slot.job is None else slot.job,
+            "n_ctx": model.max_length,
+            "is_processing": slot.state != "idle",
+            "state": slot.state,
+            "priority": slot.priority,
+            "prompt_tokens": slot.prompt_tokens,
+            "computed_tokens": slot.computed_tokens,
+            "generated_tokens": slot.generated_tokens,
+        }
+        for slot in status.slots
+    ]

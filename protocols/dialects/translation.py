@@ -1,0 +1,124 @@
+"""What every route that reaches the engine has in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, NamedTuple
+
+import msgspec
+
+from ..events import Accepted, Delta, Done, Failed, Finished, ModelInfo, Progress, RequestEvent, Tokenized
+from ..replies import Reply
+from ..requests import JsonObject, Request
+from .fields import Body, Draft
+
+encode = msgspec.json.Encoder().encode
+
+
+class Context(NamedTuple):
+    """All that a dialect knows of the world. `id` is both the response's and the native request's."""
+
+    id: str
+    model: ModelInfo
+    created: int
+    clock: Callable[[], float]
+
+
+def data_event(payload: object) -> bytes:
+    return b"data: %b\n\n" % encode(payload)
+
+
+def named_event(payload: JsonObject) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (payload["type"].encode(), encode(payload))
+
+
+def one_by_one(items: Iterable[object]) -> list[msgspec.Raw]:
+    """Encodes a list that may be huge in many short calls, because each call holds the GIL."""
+    return [msgspec.Raw(encode(item)) for item in items]
+
+
+class Translation(ABC):
+    """One HTTP request. Making it reads the body, and raises `InvalidRequestError` for a bad one."""
+
+    id_prefix: ClassVar[str] = "req-"
+    rewordings: ClassVar[dict[str, str]] = {}
+    """Phrases of the engine's errors, and what this dialect calls the same thing."""
+
+    def __init__(self, body: Body, context: Context) -> None:
+        self.context = context
+        draft = self.read(body)
+        self.request: Request = draft.build()
+        self._names = draft.names
+
+    @abstractmethod
+    def read(self, body: Body) -> Draft[Any]: ...
+
+    def reworded(self, failure: Failed) -> Failed:
+        message = failure.message
+        for field, name in self._names.items():
+            message = message.replace(f"`{field}`", f"`{name}`")
+        for phrase, replacement in self.rewordings.items():
+            message = message.replace(phrase, replacement)
+        return msgspec.structs.replace(failure, message=message)
+
+
+class TokenTranslation(Translation):
+    """A request that needs only the tokeniser."""
+
+    @abstractmethod
+    def whole(self, result: Tokenized) -> object: ...
+
+
+class ReplyTranslation(Translation):
+    """A request that the model answers."""
+
+    choices = prompt_tokens = 0
+    satisfied = False
+    """Set once the dialect has all that it will show, so that the rest can be cancelled."""
+
+    @abstractmethod
+    def whole(self, reply: Reply) -> object: ...
+
+    def accept(self, accepted: Accepted) -> None:
+        self.choices, self.prompt_tokens = accepted.choices, accepted.prompt_tokens
+
+    def trimmed(self, delta: Delta) -> Delta:
+        """Sees every delta first, streamed or not."""
+        return delta
+
+
+class StreamTranslation(ReplyTranslation):
+    """A request for text. Each `on_` method returns the server-sent events for one native event, if any."""
+
+    def __init__(self, body: Body, context: Context) -> None:
+        self.streaming = body.flag("stream")
+        self.ping_interval = body.get("sse_ping_interval", int)
+        super().__init__(body, context)
+
+    def stream(self, event: RequestEvent) -> bytes:
+        match event:
+            case Delta():
+                return self.on_delta(event)
+            case Progress():
+                return self.on_progress(event)
+            case Finished():
+                return self.on_finished(event)
+            case Done():
+                return self.on_done(event)
+            case Failed():
+                return self.on_failed(event)
+        return b""
+
+    def on_progress(self, progress: Progress) -> bytes:
+        return b""
+
+    @abstractmethod
+    def on_delta(self, delta: Delta) -> bytes: ...
+
+    @abstractmethod
+    def on_finished(self, end: Finished) -> bytes: ...
+
+    @abstractmethod
+    def on_done(self, done: Done) -> bytes: ...
+
+    @abstractmethod
+    def on_failed(self, failure: Failed) -> bytes: ...
