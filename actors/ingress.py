@@ -209,7 +209,7 @@ class Ingress(Actor[IngressMessage]):
         self._preparing_until.discard(call.serial)
         if call.preparation:
             call.preparation.cancel()
-        outcome = event.code if isinstance(event, Failed) else "done"
+        outcome: str = event.code if isinstance(event, Failed) else "done"
         if call.cancelled_at is not None and isinstance(event, Done):
             outcome = "cancelled"
             self._metrics.observe_cancel(time.monotonic() - call.cancelled_at)

@@ -4,7 +4,9 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from typing import Any, NamedTuple, Unpack, overload
+from typing import Any, Unpack, overload
+
+from msgspec import Struct
 
 from callboard.protocols.errors import error_from
 from callboard.protocols.events import Failed, Tokenized
@@ -26,10 +28,10 @@ Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]
 
 
-class Ranked(NamedTuple):
+class Ranked(Struct, frozen=True):
     """A document's place in the list that was given, and its score. Higher is more relevant."""
 
-    position: int
+    index: int
     score: float
     document: str
 

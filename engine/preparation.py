@@ -25,7 +25,7 @@ from .chat import ChatFormatter, ChatPrompt
 from .sampling import Samplers
 from .scheduling.tasks import Task
 from .text.constraints import ConstraintCompiler
-from .text.layouts import infill_prompt, rerank_prompt
+from .text.layouts import RerankLayout, infill_prompt
 from .text.vocabulary import Vocabulary
 from .validation import is_one_prompt, validated
 from .writing import Recipe
@@ -45,13 +45,13 @@ class Preparer:
         vocabulary: Vocabulary,
         samplers: Samplers,
         limits: Limits,
-        rerank_template: str | None = None,
+        rerank_layout: RerankLayout | None = None,
     ) -> None:
         self._info = info
         self._vocabulary = vocabulary
         self._samplers = samplers
         self._limits = limits
-        self._rerank_template = rerank_template
+        self._rerank_layout = rerank_layout or RerankLayout()
         self._constraints = ConstraintCompiler(vocabulary)
         self._longest_piece = max(map(len, vocabulary.pieces))
         self._task_ids = count(1)
@@ -183,10 +183,10 @@ class Preparer:
 
     def _pair(self, query: list[int], text: str, truncate: bool) -> list[int]:
         document = self._vocabulary.tokenize(text)
-        pair = rerank_prompt(self._vocabulary, self._rerank_template, query, document)
+        pair = self._rerank_layout.prompt(self._vocabulary, query, document)
         excess = len(pair) - self._info.max_length
         if truncate and 0 < excess < len(document):
-            pair = rerank_prompt(self._vocabulary, self._rerank_template, query, document[:-excess])
+            pair = self._rerank_layout.prompt(self._vocabulary, query, document[:-excess])
         self._check_length(len(pair), self._info.max_length)
         return pair
 

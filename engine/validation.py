@@ -78,7 +78,8 @@ def _check_free_form(request: object, limits: Limits) -> None:
         for _ in range(limits.max_json_depth + 1):
             if any(isinstance(value, float) and not math.isfinite(value) for value in level):
                 raise InvalidRequestError(f"`{name}` has a number that is not finite")
-            level = [child for value in level for child in _children(value)]
+            # By identity, or a structure that contains itself twice would double at every level.
+            level = list({id(child): child for value in level for child in _children(value)}.values())
             if not level:
                 break
         else:

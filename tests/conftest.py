@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 from hypothesis import settings
 
@@ -21,3 +23,15 @@ async def engine(anyio_backend):
 
     async with Engine(CHAT_MODEL, slots=4, ctx_size=2048, threads=1) as engine:
         yield engine
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Returns the path of a tiny float32 model, written once for each set of arguments."""
+    from .tiny_models import write_tiny_model
+
+    @functools.cache
+    def path(architecture="llama", **options):
+        return write_tiny_model(tmp_path_factory.mktemp("tiny") / "tiny.gguf", architecture, **options)
+
+    return path

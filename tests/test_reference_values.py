@@ -35,8 +35,11 @@ async def test_embeddings():
         assert vector[:8] == pytest.approx(expected, abs=0.001)
 
 
-async def test_reranking_order():
+async def test_reranking():
     best_first = list(reference.RERANK_SCORES)
     async with Engine(RERANK_MODEL, threads=1) as engine:
         ranked = await engine.rerank(reference.RERANK_QUERY, best_first[::-1])
     assert [entry.document for entry in ranked] == best_first
+    assert [entry.score for entry in ranked] == pytest.approx(
+        list(reference.RERANK_SCORES.values()), abs=0.02
+    )

@@ -38,11 +38,13 @@ class _Batch:
     """Arrays that the library reads in place, so that a step is one call whatever its size."""
 
     def __init__(self, size: int, sequence_ids: int) -> None:
-        self._tokens, self._positions = (ctypes.c_int32 * size)(), (ctypes.c_int32 * size)()
+        self._tokens: Any = (ctypes.c_int32 * size)()
+        self._positions: Any = (ctypes.c_int32 * size)()
         self._id_counts = (ctypes.c_int32 * size)(*[1] * size)
         self._ids = (ctypes.c_int32 * sequence_ids)(*range(sequence_ids))
         self._id_addresses = [ctypes.addressof(self._ids) + 4 * seq for seq in range(sequence_ids)]
-        self._id_pointers, self._outputs = (ctypes.c_void_p * (size + 1))(), (ctypes.c_int8 * size)()
+        self._id_pointers = (ctypes.c_void_p * size)()
+        self._outputs: Any = (ctypes.c_int8 * size)()
         self.native = llama.llama_batch(
             token=self._tokens,
             pos=self._positions,
@@ -75,9 +77,9 @@ class LlamaContext:
         self._memory = llama.llama_get_memory(pointer)
         self._compute = llama.llama_decode if self._memory else llama.llama_encode
         self._batch = _Batch(plan.traits.max_batch, plan.traits.sequence_ids)
-        self._logits_type = ctypes.c_float * model.vocab_size
+        self._logits_type: Any = ctypes.c_float * model.vocab_size
         self._ranks = plan.pooling == llama.LLAMA_POOLING_TYPE_RANK
-        self._pooled_type = ctypes.c_float * llama.llama_model_n_embd_out(model.pointer)
+        self._pooled_type: Any = ctypes.c_float * llama.llama_model_n_embd_out(model.pointer)
 
     def decode(self, rows: Sequence[Row]) -> tuple[Outcome, float]:
         self._batch.fill(rows)

@@ -58,7 +58,7 @@ def load(settings: Settings, progress: ProgressCallback) -> Iterator[Runtime]:
         _warm_up(context, stepper)
         samplers = LlamaSamplers(context, vocabulary, model.sampling_defaults(), info.max_length)
         yield Runtime(
-            info, Preparer(info, vocabulary, samplers, settings.limits, model.template("rerank")), stepper
+            info, Preparer(info, vocabulary, samplers, settings.limits, model.rerank_layout()), stepper
         )
 
 

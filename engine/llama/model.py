@@ -11,8 +11,10 @@ import msgspec
 from callboard.protocols.errors import ModelError
 from callboard.protocols.requests import Generation
 
+from ..models import DOCUMENT_OFFSET_KEY
 from ..sampling import SamplingSettings
 from ..settings import ProgressCallback
+from ..text.layouts import RerankLayout
 from . import library
 from .library import llama
 from .log import hold_complaints, release_complaints, start_library
@@ -64,6 +66,10 @@ class Model:
                     number = type(getattr(settings, name))(value)
                     settings = settings.overridden_by(msgspec.convert({"id": "-", name: number}, Generation))
         return settings
+
+    def rerank_layout(self) -> RerankLayout:
+        offset = self.metadata(DOCUMENT_OFFSET_KEY) or ""
+        return RerankLayout(self.template("rerank"), int(offset) if offset.isdigit() else 0)
 
     def has_classifier(self) -> bool:
         file = library.gguf_open(os.fsencode(self.path), library.GgufInitParams(no_alloc=True))

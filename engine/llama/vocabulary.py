@@ -2,7 +2,7 @@
 
 import ctypes
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 
 from callboard.protocols.errors import InvalidRequestError, ModelError
@@ -35,7 +35,7 @@ class LlamaVocabulary:
             token for token in ids if library.token_ends_generation(pointer, token)
         )
         roles = {role: getattr(llama, f"llama_vocab_{role}")(pointer) for role in _ROLES}
-        self.roles: dict[Role, int] = {role: token for role, token in roles.items() if token in ids}
+        self.roles: Mapping[Role, int] = {role: token for role, token in roles.items() if token in ids}
         self.adds = frozenset(
             role for role in _ROLES[:3] if getattr(llama, f"llama_vocab_get_add_{role}")(pointer)
         )

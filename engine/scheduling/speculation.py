@@ -107,6 +107,7 @@ class Speculator:
 
     def forget(self, slot: int) -> None:
         self._rates.pop(slot, None)
+        self._open.pop(slot, None)
         self._drafter.forget(slot)
 
     def _chances(self, part: Part, guess: Guess) -> Iterator[float]:

@@ -1,6 +1,7 @@
 """How infill and rerank prompts are laid out in tokens."""
 
 import re
+from typing import NamedTuple
 
 from callboard.protocols.requests import Infill
 
@@ -37,20 +38,26 @@ def _other_files(vocabulary: Vocabulary, files: list[dict[str, str]]) -> list[in
     return [*tokens, roles["fim_sep"], *tokenize("filename\n")] if "fim_sep" in roles else tokens
 
 
-def rerank_prompt(
-    vocabulary: Vocabulary, template: str | None, query: list[int], document: list[int]
-) -> list[int]:
-    if template is not None:
-        fields = {"{query}": query, "{document}": document}
-        return [
-            token
-            for part in re.split(r"(\{query\}|\{document\})", template)
-            for token in (fields[part] if part in fields else vocabulary.tokenize(part, parse_special=True))
-        ]
-    end = _added(vocabulary, "eos")
-    # BERT has only a separator, which also closes the pair.
-    between = end + _added(vocabulary, "sep")
-    return [*_added(vocabulary, "bos"), *query, *between, *document, *(end or between)]
+class RerankLayout(NamedTuple):
+    template: str | None = None
+    document_offset: int = 0
+    """llama.cpp has no second token type, so our conversion folds it into a second copy of the vocabulary."""
+
+    def prompt(self, vocabulary: Vocabulary, query: list[int], document: list[int]) -> list[int]:
+        if self.template is not None:
+            fields = {"{query}": query, "{document}": document}
+            return [
+                token
+                for part in re.split(r"(\{query\}|\{document\})", self.template)
+                for token in (
+                    fields[part] if part in fields else vocabulary.tokenize(part, parse_special=True)
+                )
+            ]
+        end = _added(vocabulary, "eos")
+        # BERT has only a separator, which also closes the pair.
+        between = end + _added(vocabulary, "sep")
+        second = [token + self.document_offset for token in document + (end or between)]
+        return [*_added(vocabulary, "bos"), *query, *between, *second]
 
 
 def _added(vocabulary: Vocabulary, role: Role) -> list[int]:
