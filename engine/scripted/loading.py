@@ -1,0 +1,70 @@
+"""Puts a script behind the real scheduler and preparer."""
+
+import time
+from typing import Literal
+
+from callboard.protocols.events import ModelInfo
+
+from ..chat.template import CHATML
+from ..preparation import Preparer
+from ..runtime import Runtime
+from ..sampling import SamplingSettings
+from ..scheduling.backend import Traits
+from ..scheduling.generating import GeneratingStepper
+from ..scheduling.pooling import PoolingStepper
+from ..settings import Settings
+from ..text.layouts import RerankLayout
+from .backend import EMBEDDING_SIZE, ScriptedBackend
+from .script import Script
+from .vocabulary import SIZE
+
+ScriptedTask = Literal["generate", "embed", "rerank"]
+
+_DEFAULT_SLOTS = 8
+_DEFAULT_CTX_SIZE = 32768
+_CACHE_IDS = 56
+_BATCH = 512
+# A template that names these tags has them parsed as reasoning.
+_TEMPLATE = CHATML + "{# <think></think> #}"
+_RERANK_LAYOUT = RerankLayout("{query}<|im_end|>{document}")
+
+
+def scripted_runtime(settings: Settings, script: Script, task: ScriptedTask, token_delay: float) -> Runtime:
+    info = _describe(settings, task)
+    backend = ScriptedBackend(_traits(info), token_delay, ranks=task == "rerank")
+    new_stepper = GeneratingStepper if task == "generate" else PoolingStepper
+    return Runtime(
+        info,
+        Preparer(info, script.vocabulary, script, settings.limits, _RERANK_LAYOUT),
+        new_stepper(backend, settings.for_stepper(info.slots), time.monotonic),
+    )
+
+
+def _describe(settings: Settings, task: ScriptedTask) -> ModelInfo:
+    generates, ctx_size = task == "generate", settings.ctx_size or _DEFAULT_CTX_SIZE
+    return ModelInfo(
+        name="scripted",
+        tasks=["generate", "infill"] if generates else [task],
+        memory="attention" if generates else "none",
+        slots=settings.slots or _DEFAULT_SLOTS,
+        ctx_size=ctx_size,
+        max_length=ctx_size,
+        vocab_size=SIZE,
+        embedding_size=EMBEDDING_SIZE,
+        chat_template=_TEMPLATE if generates else None,
+        eos_token="<|im_end|>",
+        sampling_defaults=SamplingSettings().numbers(),
+    )
+
+
+def _traits(info: ModelInfo) -> Traits:
+    return Traits(
+        cells=info.ctx_size,
+        sequence_ids=info.slots + _CACHE_IDS,
+        max_batch=_BATCH,
+        max_outputs=_BATCH,
+        efficient_batch=_BATCH,
+        abortable=True,
+        rewinds=True,
+        trims=True,
+    )

@@ -1,0 +1,92 @@
+"""Samplers that recite replies."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from callboard.protocols.errors import CallboardError
+from callboard.protocols.requests import Generation
+
+from ..sampling import Logits, Sampler
+from .vocabulary import END, SIZE, ByteVocabulary
+
+Replies = str | Sequence[str] | Callable[[str], str]
+
+_SPACES = b" \t\r\n"
+_CERTAIN = 20.0
+
+
+class Script:
+    def __init__(self, replies: Replies) -> None:
+        self._reply_to = _as_function(replies)
+        self.vocabulary = ByteVocabulary()
+
+    def prepare(self, request: Generation) -> Callable[[list[int], int], Sampler]:
+        return lambda prompt, number: Recital(self._reply(prompt), repeats=request.ignore_eos)
+
+    def _reply(self, prompt: list[int]) -> bytes:
+        reply = self._reply_to(self.vocabulary.detokenize(prompt))
+        if not isinstance(reply, str):
+            raise CallboardError(f"the script's function must return a string, not {type(reply).__name__}")
+        return reply.encode()
+
+
+def _as_function(replies: Replies) -> Callable[[str], str]:
+    if isinstance(replies, str):
+        return lambda prompt: replies
+    if callable(replies):
+        return replies
+    if not isinstance(replies, Sequence) or not all(isinstance(reply, str) for reply in replies):
+        raise TypeError("replies must be a string, a list of strings, or a function of the prompt")
+    remaining, count = iter(list(replies)), len(replies)
+
+    def next_reply(prompt: str) -> str:
+        reply = next(remaining, None)
+        if reply is None:
+            raise CallboardError(f"the script has run out: it had {count} replies")
+        return reply
+
+    return next_reply
+
+
+class Recital:
+    """One choice's reply. Under a constraint it gives way on whitespace, and fails on anything else."""
+
+    def __init__(self, reply: bytes, *, repeats: bool) -> None:
+        self._reply = (reply or b" ") if repeats else reply
+        self._repeats = repeats
+        self._position = 0
+        self._added_space = False
+        self._logits: Logits | None = None
+
+    def logits(self, row: int) -> Logits:
+        if self._logits is None:
+            self._logits = np.zeros(SIZE, np.float32)
+            self._logits[self._wanted()] = _CERTAIN
+        return self._logits
+
+    def pick(self, row: int) -> int:
+        logits, self._logits = self._logits, None
+        return self._advance(lambda token: logits is None or bool(logits[token] > -np.inf))
+
+    def accept(self, token: int) -> None:
+        self._advance(lambda candidate: candidate == token)
+
+    def _wanted(self) -> int:
+        if self._repeats:
+            self._position %= len(self._reply)
+        return self._reply[self._position] if self._position < len(self._reply) else END
+
+    def _advance(self, allowed: Callable[[int], bool]) -> int:
+        while not allowed(wanted := self._wanted()) and wanted != END and wanted in _SPACES:
+            self._position += 1
+        if allowed(wanted):
+            self._position, self._added_space = self._position + 1, False
+            return wanted
+        space = next(filter(allowed, _SPACES), None)
+        if space is None or self._added_space:
+            raise CallboardError(
+                f"the scripted reply breaks the request's constraint at byte {self._position}"
+            )
+        self._added_space = True
+        return space
