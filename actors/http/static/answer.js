@@ -1,0 +1,62 @@
+// One answer: its reasoning, its text, and a line that says how it is going.
+
+import { copyButton, count, el, plural, setText } from "./dom.js";
+import { renderMarkdown } from "./markdown.js";
+
+const ENDINGS = { cancelled: "Stopped", length: "Cut off at the token limit", timeout: "Timed out", error: "Failed" };
+
+/** Returns the element, and a function that brings it up to date. */
+export function answerView(chat, exchange, index) {
+  const answer = exchange.answers[index];
+  const thoughts = el("div", { class: "markdown" });
+  const reasoning = el("details", { class: "reasoning" }, [el("summary", {}, "Reasoning"), thoughts]);
+  const text = el("div", { class: "markdown text", dir: "auto" });
+  const progress = el("progress", { "aria-label": "Reading the prompt" });
+  const figures = el("span", { class: "figures" });
+  const copy = copyButton("Copy answer", () => answer.text);
+  const choose = el("button", { type: "button", class: "choose", click: () => chat.choose(exchange, index) });
+  const header = exchange.answers.length > 1 ? [el("header", {}, [`Answer ${index + 1}`, choose])] : [];
+  const footer = el("footer", {}, [copy, progress, figures]);
+  const element = el("article", { class: "answer" }, [...header, reasoning, text, footer]);
+  const shown = {};
+
+  function update() {
+    const live = chat.live.get(answer);
+    const chosen = exchange.chosen === index;
+    for (const [field, container] of [["reasoning", thoughts], ["text", text]]) {
+      if (shown[field] !== answer[field]) renderMarkdown(container, String((shown[field] = answer[field]) ?? ""));
+    }
+    element.setAttribute("aria-busy", Boolean(live));
+    element.classList.toggle("chosen", chosen);
+    choose.setAttribute("aria-pressed", chosen);
+    setText(choose, chosen ? "In use" : "Use this");
+    reasoning.hidden = !answer.reasoning;
+    copy.hidden = Boolean(live) || !answer.text;
+    progress.hidden = !live || live.tokens > 0;
+    if (live?.progress) progress.value = live.progress.processed / live.progress.total;
+    setText(figures, live ? describeLive(live) : describeEnded(answer, exchange.error));
+  }
+  return { element, update };
+}
+
+function describeLive({ tokens, progress, first, latest }) {
+  if (tokens) return join(plural(tokens, "token"), speed(tokens - first.tokens, (latest.at - first.at) / 1000));
+  if (!progress) return "Waiting for a slot";
+  const { processed, total, cached } = progress;
+  return join(`Reading ${count(processed)} of ${plural(total, "token")}`, cached && `${count(cached)} cached`);
+}
+
+function describeEnded({ finish_reason: reason, usage }, error) {
+  if (!reason) return error ? "" : "Unfinished";
+  const tokens = usage?.completion_tokens;
+  return join(
+    ENDINGS[reason],
+    tokens && plural(tokens, "token"),
+    // The first token comes out of the prompt's time.
+    tokens && speed(tokens - 1, usage.generation_seconds),
+    usage?.cached_tokens && `${count(usage.cached_tokens)} of ${count(usage.prompt_tokens)} prompt tokens cached`,
+  );
+}
+
+const speed = (tokens, seconds) => tokens > 0 && seconds > 0 && `${(tokens / seconds).toFixed(1)} tokens/s`;
+const join = (...parts) => parts.filter(Boolean).join(" · ");

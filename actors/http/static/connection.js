@@ -1,0 +1,94 @@
+// The message protocol over a WebSocket that comes back by itself.
+
+const PROTOCOL_VERSION = 1;
+const FIRST_RETRY_MS = 250;
+const LAST_RETRY_MS = 5000;
+
+/** Dispatches "state", and the broadcasts "status" and "step". */
+export class Connection extends EventTarget {
+  /** "connecting", "open", "lost", "locked" (it needs a key) or "refused" (see `reason`). */
+  state = "connecting";
+  reason = "";
+  model = null;
+  #socket = null;
+  #requests = new Map();
+  #serial = 0;
+  #retryMs = FIRST_RETRY_MS;
+
+  open(apiKey) {
+    const url = new URL("../ws", import.meta.url);
+    url.protocol = url.protocol.replace("http", "ws");
+    const socket = (this.#socket = new WebSocket(url));
+    socket.onopen = () => this.send({ type: "hello", version: PROTOCOL_VERSION, api_key: apiKey });
+    socket.onmessage = ({ data }) => this.#receive(JSON.parse(data));
+    socket.onclose = () => this.#reconnect(apiKey);
+  }
+
+  send(message) {
+    if (this.#socket?.readyState === WebSocket.OPEN) this.#socket.send(JSON.stringify(message));
+  }
+
+  /** `onEvent` gets the request's events, the last of which is always "done" or "failed". Returns its id. */
+  request(message, onEvent) {
+    const id = `page-${++this.#serial}`;
+    this.#requests.set(id, { onEvent, accepted: false });
+    this.send({ ...message, id });
+    return id;
+  }
+
+  #receive(event) {
+    if (event.type === "welcome") {
+      this.model = event.model;
+      this.#retryMs = FIRST_RETRY_MS;
+      this.#enter("open");
+    } else if (event.type === "status" || event.type === "step") {
+      this.#dispatch(event.type, event);
+    } else if (event.type === "failed" && event.id === null) {
+      this.#complain(event);
+    } else {
+      this.#deliver(event);
+    }
+  }
+
+  #deliver(event) {
+    const request = this.#requests.get(event.id);
+    if (!request) return;
+    if (event.type === "accepted") request.accepted = true;
+    if (event.type === "done" || event.type === "failed") this.#requests.delete(event.id);
+    request.onEvent(event);
+  }
+
+  #complain(failure) {
+    if (this.state === "open") {
+      // The server could not read a message, so it cannot say which. No request may be left waiting for ever.
+      for (const [id, request] of this.#requests) {
+        if (request.accepted) continue;
+        this.send({ type: "cancel", id });
+        this.#deliver({ ...failure, id });
+      }
+    } else if (failure.code === "unauthorized" || failure.code === "unsupported") {
+      this.#socket.onclose = null;
+      this.#socket.close();
+      this.#enter(failure.code === "unauthorized" ? "locked" : "refused", failure.message);
+    }
+  }
+
+  #reconnect(apiKey) {
+    this.#enter("lost");
+    for (const id of this.#requests.keys()) {
+      this.#deliver({ type: "failed", id, code: "unavailable", message: "The connection was lost." });
+    }
+    setTimeout(() => this.open(apiKey), this.#retryMs);
+    this.#retryMs = Math.min(LAST_RETRY_MS, this.#retryMs * 2);
+  }
+
+  #enter(state, reason = "") {
+    this.state = state;
+    this.reason = reason;
+    this.#dispatch("state");
+  }
+
+  #dispatch(type, detail) {
+    this.dispatchEvent(new CustomEvent(type, { detail }));
+  }
+}

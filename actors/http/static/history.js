@@ -1,0 +1,49 @@
+// The steps that the board has seen, on a clock that skips idle time, so the last traffic stays in view.
+
+const LONGEST_GAP_SECONDS = 0.3;
+const KEPT_SECONDS = 60;
+const MAX_STEPS = 20000;
+const RATE_SECONDS = 2;
+
+export class History {
+  steps = [];
+  totals = { cached: 0, pauses: 0, aborts: 0 };
+
+  get now() {
+    return this.steps.at(-1)?.end ?? 0;
+  }
+
+  add(step, queue) {
+    const last = this.steps.at(-1);
+    const gap = last ? step.started - last.started - last.seconds : 0;
+    const start = this.now + Math.max(0, Math.min(gap, LONGEST_GAP_SECONDS));
+    this.steps.push({ ...step, ...tokensOf(step), start, end: start + step.seconds, queue });
+    this.totals.cached += step.cached_tokens;
+    this.totals.pauses += step.pauses;
+    this.totals.aborts += step.outcome === "aborted";
+    if (this.steps.length > MAX_STEPS) this.steps = this.since(this.now - KEPT_SECONDS).slice(-MAX_STEPS / 2);
+  }
+
+  since(time) {
+    return this.steps.slice(this.steps.findLastIndex((step) => step.end < time) + 1);
+  }
+
+  /** Tokens a second over the latest steps. Aborted work and wrong guesses do not count. */
+  rates() {
+    const recent = this.since(this.now - RATE_SECONDS);
+    const seconds = recent.length && this.now - recent[0].start;
+    const rate = (field) => seconds && sum(recent, (step) => (step.outcome === "ok" ? step[field] : 0)) / seconds;
+    return { prompt: rate("prefill"), generated: rate("written") };
+  }
+}
+
+function tokensOf({ parts }) {
+  const of = (kind) => parts.filter((part) => part.kind === kind);
+  return {
+    prefill: sum(of("prefill"), (part) => part.tokens),
+    generate: sum(of("generate"), (part) => part.tokens),
+    written: sum(of("generate"), (part) => part.tokens - part.drafted + part.accepted),
+  };
+}
+
+const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);

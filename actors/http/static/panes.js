@@ -1,0 +1,35 @@
+// Which panes are open. A narrow screen has room for one at a time.
+
+import { byId } from "./dom.js";
+
+const narrow = matchMedia("(max-width: 899px)");
+const PANES = ["sidebar", "board"];
+
+function setOpen(name, open) {
+  byId(name).hidden = !open;
+  byId(`toggle-${name}`).setAttribute("aria-expanded", open);
+  byId("chat").hidden = narrow.matches && PANES.some((pane) => !byId(pane).hidden);
+}
+
+export function showChat() {
+  if (narrow.matches) for (const name of PANES) setOpen(name, false);
+  // Focus would bring up a phone's keyboard over what there is to read.
+  if (!matchMedia("(hover: none)").matches) byId("message").focus();
+}
+
+export function arrangePanes() {
+  const fit = () => {
+    setOpen("sidebar", innerWidth >= 1280);
+    setOpen("board", !narrow.matches);
+  };
+  for (const name of PANES) {
+    byId(`toggle-${name}`).addEventListener("click", () => {
+      const open = byId(name).hidden;
+      if (narrow.matches) for (const pane of PANES) setOpen(pane, false);
+      setOpen(name, open);
+    });
+  }
+  narrow.addEventListener("change", fit);
+  fit();
+  showChat();
+}
