@@ -12,11 +12,10 @@ _INSTRUCTIONS = """\
 You can call these functions:
 {tools}
 
-To call one, write its name and arguments as JSON, like this:
+Results come back in <tool_response> tags. If you need no function, just answer. To call one, reply with only this:
 <tool_call>
 {{"name": "function_name", "arguments": {{"parameter": "value"}}}}
-</tool_call>
-Its result comes back in <tool_response> tags. If you need no function, just answer."""
+</tool_call>"""
 
 
 def _json(value: object) -> str:

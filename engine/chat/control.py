@@ -44,11 +44,9 @@ class ControlTokens:
         self._mark = new_mark()
         self._names = re.compile(f"({_any_of(self.ids)})(?!{self._mark})")
         # A letter or a space begins too much ordinary text, so names that start with one are matched whole.
-        starts = {name if name[0].isalnum() or name[0].isspace() else name[0] for name in self.ids}
-        self._starts = re.compile(f"(?={_any_of(starts)}).", re.DOTALL)
-        self._tails = {name[cut:] for name in self.ids for cut in (1, 2) if name[cut:]}
+        self._starts = {name if name[0].isalnum() or name[0].isspace() else name[0] for name in self.ids}
         self._insides = {name[cut:-cut] for name in self.ids for cut in (1, 2) if name[cut:-cut]}
-        self._tail = re.compile(_any_of(self._tails))
+        self._tail = re.compile(_any_of({name[cut:] for name in self.ids for cut in (1, 2) if name[cut:]}))
         self._swallowed: dict[str, tuple[bool, bool]] = {}
 
     def marked(self, value: Any) -> Any:
@@ -62,8 +60,9 @@ class ControlTokens:
         return value
 
     def _marked_text(self, text: str) -> str:
-        core = text.strip()
-        marked = self._starts.sub(rf"\g<0>{self._mark}", text)
+        core, marked = text.strip(), text
+        for start in self._starts:
+            marked = marked.replace(start, start[0] + self._mark + start[1:])
         if core not in self._keywords and (core in self._insides or self._tail.match(core)):
             cut = len(marked) - len(marked.lstrip()) + 1
             return marked[:cut] + self._mark + marked[cut:]

@@ -90,6 +90,8 @@ GENERIC = CallFormat(
     "generic",
     sign="",
     spelling=_HERMES_SPELLING,
+    # An untrained model likes to start a new line, and if that committed it to another call it would never stop.
+    separator="",
     openers=("<tool_call>",),
     closers=("</tool_call>",),
     bare=True,

@@ -90,6 +90,8 @@ class ChatFormatter:
                 raise InvalidRequestError(f"chat_template_kwargs must not set {name!r}")
         messages = fit_tools(messages, tools, template.calls)
         messages = fit_system(messages, first=template.shows_first_system, later=template.shows_later_system)
+        if template.needs_reasoning:
+            messages = [{"reasoning_content": ""} | message for message in messages]
         variables = {name: value for name, value in request.chat_template_kwargs.items() if value is not None}
         if tools and template.calls is not GENERIC:
             variables["tools"] = tools

@@ -28,11 +28,13 @@ class _Prose:
     def __init__(self) -> None:
         self.ready: list[str] = []
         self.spaces: list[str] = []
+        self.begun = False
 
     def write(self, text: str) -> None:
         if words := text.rstrip():
             self.release()
             self.ready.append(words)
+            self.begun = True
         self.spaces.append(text[len(words) :])
 
     def release(self) -> None:
@@ -98,13 +100,15 @@ class OutputParser:
             yield from self._read_reasoning(layout.reasoning)
         if layout.tools:
             yield from self._read_text_and_calls()
-        self._text.release()
+        if not self.called_tools:
+            self._text.release()
         yield from scanner.until((), self._text.ready.append)
 
     def _read_reasoning(self, form: ReasoningFormat) -> Reading[None]:
         layout, scanner = self._layout, self._scanner
         if layout.start == "turn":
-            yield from scanner.spaces(self._text.write)
+            if not layout.verbatim:
+                yield from scanner.spaces(self._text.write)
             if not (yield from scanner.accept(form.opener)):
                 return
             self._text.spaces.clear()
@@ -135,7 +139,8 @@ class OutputParser:
         scanner, form = self._scanner, self._layout.calls
         taken = scanner.recording = []
         while (yield from reading):
-            self._text.spaces.clear()
+            if not self._text.begun:
+                self._text.spaces.clear()
             yield from scanner.spaces()
             while (yield from scanner.accept(*form.closers, ";")):
                 yield from scanner.spaces()

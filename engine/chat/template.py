@@ -1,20 +1,15 @@
 """Runs a Jinja chat template in a sandbox, and finds out by trial what it can show."""
 
-import json
 import re
-from collections.abc import Iterable, Mapping
-from datetime import datetime
-from typing import Any, NoReturn
+from collections.abc import Mapping
 
-from jinja2 import TemplateError, TemplateSyntaxError, Undefined, nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2 import TemplateSyntaxError
 
 from callboard.protocols.errors import InvalidRequestError, ModelError
 from callboard.protocols.requests import JsonObject
 
 from .formats import ANALYSIS, CALL_FORMATS, GENERIC, GPT_OSS, REASONING_FORMATS, CallFormat
+from .sandbox import Sandbox
 
 CHATML = (
     "{% for message in messages %}"
@@ -39,43 +34,6 @@ _PROBE_CALL = {
 }
 
 
-class _GenerationTag(Extension):
-    """Marks the assistant's text for training, which changes nothing here."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise TemplateError(message)
-
-
-def _listed(value: object) -> object:
-    if isinstance(value, Undefined):
-        return None
-    if isinstance(value, Iterable):
-        return list(value)
-    raise TypeError(f"{type(value).__name__} is not JSON")
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, default=_listed, **options)
-
-
-def _environment() -> ImmutableSandboxedEnvironment:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return environment
-
-
 def _turn(role: str, content: str = "text", **fields: object) -> JsonObject:
     return {"role": role, "content": content, **fields}
 
@@ -85,13 +43,18 @@ class Template:
 
     def __init__(self, source: str, constants: Mapping[str, str]) -> None:
         self._constants = constants
+        self._sandbox = Sandbox()
         try:
-            self._compiled = _environment().from_string(source)
+            self._compiled = self._sandbox.from_string(source)
         except TemplateSyntaxError as error:
             raise ModelError(f"The chat template does not compile: line {error.lineno}: {error}") from None
         except (SyntaxError, RecursionError, MemoryError, ValueError) as error:
             raise ModelError(f"The chat template does not compile: {error}") from None
         system, user = _turn("system", "probe system"), _turn("user")
+        thinker = _turn("assistant", reasoning_content="")
+        self.needs_reasoning = not self._try([user, _turn("assistant"), user]) and bool(
+            self._try([user, thinker, user])
+        )
         self.shows_first_system = "probe system" in self._try([system, user])
         later = self._try([system, user, _turn("assistant"), _turn("system", "probe later"), user])
         self.shows_later_system = "probe system" in later and "probe later" in later
@@ -100,6 +63,7 @@ class Template:
         self.reasoning = ANALYSIS if self.calls is GPT_OSS else next(known, None)
 
     def render(self, variables: JsonObject) -> str:
+        self._sandbox.start_clock()
         try:
             return self._compiled.render({**variables, **self._constants})
         except Exception as error:

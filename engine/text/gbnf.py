@@ -16,7 +16,8 @@ Rules = dict[str, Alternatives]
 
 _MAX_LEXEME_DEPTH = 200
 _MAX_DEPTH = 500
-_MAX_LEXEME_WIDTH = 256
+_MAX_LEXEME_LENGTH = 1000
+_MAX_SEQUENCE = 1000
 
 
 def gbnf_to_lark(text: str) -> str:
@@ -24,11 +25,12 @@ def gbnf_to_lark(text: str) -> str:
     heights = {name: _height(rule) for name, rule in rules.items()}
     references = {name: _references(rule) for name, rule in rules.items()}
     depths = acyclic_depths(heights, references)
-    # A lexeme costs the library more stack for each level than a rule does, and quadratic time in width.
-    lexeme = depths.get("root", _MAX_LEXEME_DEPTH) < _MAX_LEXEME_DEPTH and _width(rules) <= _MAX_LEXEME_WIDTH
     if greatest_depth(heights, references) > _MAX_DEPTH:
         raise InvalidRequestError(f"grammar is too complex: it may nest over {_MAX_DEPTH} levels deep")
+    if _longest_sequence(rules) > _MAX_SEQUENCE:
+        raise InvalidRequestError(f"grammar is too complex: a sequence has over {_MAX_SEQUENCE} items")
     _check_that_rules_end(rules, set(depths))
+    lexeme = _fits_one_lexeme(rules, depths)
     names = {name: f"{'R' if lexeme else 'r'}{number}" for number, name in enumerate(rules)}
     lines = [f"{names[name]}: {_write(rule, names, lexeme)}" for name, rule in rules.items()]
     return "\n".join([f"start: {names['root']}", *lines])
@@ -93,8 +95,29 @@ def _height(node: Node) -> int:
     return 0
 
 
-def _width(rules: Rules) -> int:
-    """The length of the longest sequence."""
+def _fits_one_lexeme(rules: Rules, depths: dict[str, int]) -> bool:
+    """A lexeme costs the library much stack for each level, and quadratic time in its length."""
+    if depths.get("root", _MAX_LEXEME_DEPTH) >= _MAX_LEXEME_DEPTH:
+        return False
+    lengths: dict[str, int] = {}
+    for name in sorted(depths, key=depths.__getitem__):
+        lengths[name] = _length(rules[name], lengths)
+    return lengths["root"] <= _MAX_LEXEME_LENGTH
+
+
+def _length(node: Node, lengths: dict[str, int]) -> int:
+    """The most items in a row, once rules are written out in place."""
+    match node:
+        case Reference(name):
+            return lengths[name]
+        case Repeat(item, _, _):
+            return _length(item, lengths)
+        case Alternatives(options):
+            return max(sum(_length(item, lengths) for item in option) for option in options)
+    return 1
+
+
+def _longest_sequence(rules: Rules) -> int:
     groups = (node for rule in rules.values() for node in _nodes(rule) if isinstance(node, Alternatives))
     return max(len(option) for group in groups for option in group.options)
 

@@ -124,7 +124,11 @@ class _Turn:
             rest = f"thought {self._spelt(form.gap)}"
         if self._layout.start == "reasoning":
             return rest
-        return f"({self._spelt(form.opener)} {rest})?"
+        if len(self._control.split(form.opener)) > 1:
+            return f"({self._spelt(form.opener)} {rest})?"
+        # Lazy, or an answer that may hold any text would swallow the opener.
+        self._rules.append(f"opener[lazy]: /{regex_to_lark(re.escape(form.opener))}/")
+        return f"(opener {rest})?"
 
     def _calls(self) -> str:
         form = self._layout.calls
