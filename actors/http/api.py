@@ -9,12 +9,14 @@ from starlette.routing import BaseRoute, Match, NoMatchFound
 from starlette.types import Receive, Scope, Send
 
 from callboard.protocols.dialects import server_info
+from callboard.protocols.dialects.anthropic_messages import AnthropicMessage, AnthropicTokenCount
 from callboard.protocols.dialects.embeddings import Embeddings, LlamaEmbeddings
 from callboard.protocols.dialects.errors import error_response_for
 from callboard.protocols.dialects.llama_completion import LlamaCompletion, LlamaInfill
 from callboard.protocols.dialects.llama_tokens import Detokenization, TemplateApplication, Tokenization
 from callboard.protocols.dialects.openai_chat import ChatCompletion
 from callboard.protocols.dialects.openai_completions import Completion
+from callboard.protocols.dialects.openai_responses import OpenAIResponse
 from callboard.protocols.dialects.rerank import Reranking
 from callboard.protocols.dialects.translation import Translation, encode
 from callboard.protocols.errors import CallboardError, OverloadedError, UnavailableError, failure_from
@@ -27,6 +29,9 @@ from .relay import Relay, error_headers
 _POSTS: dict[str, type[Translation]] = {
     "chat/completions": ChatCompletion,
     "completions": Completion,
+    "responses": OpenAIResponse,
+    "messages": AnthropicMessage,
+    "messages/count_tokens": AnthropicTokenCount,
     "embeddings": Embeddings,
     "rerank": Reranking,
     "reranking": Reranking,

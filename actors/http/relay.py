@@ -134,6 +134,7 @@ class Relay:
                 elif isinstance(event, Accepted):
                     translation.accept(event)
             assert isinstance(event, RequestEvent)
+            self._values += _values_in(event)
             if streamed:
                 await self._forward(streamed, event)
             else:
@@ -148,7 +149,6 @@ class Relay:
             await self._stream.write(data)
 
     def _keep(self, event: RequestEvent) -> None:
-        self._values += _values_in(event)
         self._reply.add(event)
         if isinstance(event, Tokenized):
             self._tokenized = event
@@ -163,7 +163,10 @@ class Relay:
             events: list[RequestEvent] = (
                 [*self._expired, Done(id=self._id, usage=last.usage)] if timed_out else [last]
             )
-            await self._stream.write(b"".join(map(translation.stream, events)), last=True)
+            ending = await _compute(
+                self._values > _MANY_VALUES, lambda: b"".join(map(translation.stream, events))
+            )
+            await self._stream.write(ending, last=True)
         else:
             self._reply.add(last)
             body = await _compute(self._values > _MANY_VALUES, lambda: self._whole(translation))

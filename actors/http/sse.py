@@ -43,7 +43,7 @@ class EventStream:
         with self._pings:
             while True:
                 before = self._last_write
-                await anyio.sleep(before + interval - time.monotonic())
+                await anyio.sleep(max(0, before + interval - time.monotonic()))
                 if self._last_write == before:
                     await self.write(b":\n\n")
 

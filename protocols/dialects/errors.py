@@ -54,7 +54,9 @@ def openai_error(failure: Failed, status: int) -> JsonObject:
 
 def anthropic_error(failure: Failed, status: int) -> JsonObject:
     kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": failure.message}, "request_id": failure.id}
+    # Anthropic's clients recognise an overflow by these words.
+    message = ("prompt is too long: " if failure.code == "context_overflow" else "") + failure.message
+    return {"type": "error", "error": {"type": kind, "message": message}, "request_id": failure.id}
 
 
 def llama_error(failure: Failed, status: int) -> JsonObject:

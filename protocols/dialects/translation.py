@@ -55,7 +55,9 @@ class Translation(ABC):
     def reworded(self, failure: Failed) -> Failed:
         message = failure.message
         for field, name in self._names.items():
-            message = message.replace(f"`{field}`", f"`{name}`")
+            # A name such as `n` or `stop` is also a word, so it counts only in quotes.
+            mention = field if "_" in field else f"`{field}`"
+            message = message.replace(mention, mention.replace(field, name))
         for phrase, replacement in self.rewordings.items():
             message = message.replace(phrase, replacement)
         return msgspec.structs.replace(failure, message=message)

@@ -1,0 +1,123 @@
+"""Anthropic's messages."""
+
+from typing import Any, ClassVar
+
+import msgspec
+
+from ..events import Done, Failed, Finished, Logprob, Tokenized, Usage
+from ..replies import Choice, Reply
+from ..requests import Chat, JsonObject
+from .anthropic_input import read_conversation
+from .errors import STATUSES, anthropic_error
+from .fields import Body, Draft
+from .llama_tokens import tokenizing
+from .options import only_one_choice, read_format, read_generation
+from .parts import Events, Part, PartsTranslation
+from .translation import TokenTranslation, named_event
+
+_REWORDINGS = {".function.parameters": ".input_schema", ".function.": ".", "is 'required'": "is 'any'"}
+_STOP_REASONS = {"stop": "end_turn", "tool_calls": "tool_use"}
+_DELTAS = {
+    "text": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class AnthropicMessage(PartsTranslation):
+    id_prefix = "msg_"
+    rewordings: ClassVar[dict[str, str]] = _REWORDINGS
+
+    def read(self, body: Body) -> Draft[Any]:
+        draft = Draft(Chat, self.context.id)
+        read_conversation(body, draft)
+        read_generation(body, draft)
+        only_one_choice(draft)
+        form = body.child("output_config").child("format")
+        read_format(form if form.values else body.child("output_format"), draft)
+        return draft
+
+    def whole(self, reply: Reply) -> JsonObject:
+        self.add_whole(reply.choices[0])
+        blocks = [_block(part, part.text) for part in self.parts]
+        return {**self._message(reply.usage), "content": blocks, **_ending(reply.choices[0])}
+
+    def opening(self) -> Events:
+        yield {"type": "message_start", "message": self._message(Usage(prompt_tokens=self.prompt_tokens))}
+
+    def open_part(self, part: Part) -> Events:
+        yield {"type": "content_block_start", "index": part.position, "content_block": _block(part, "")}
+
+    def extend_part(self, part: Part, text: str, logprobs: list[Logprob]) -> Events:
+        kind, key = _DELTAS[part.kind]
+        yield {"type": "content_block_delta", "index": part.position, "delta": {"type": kind, key: text}}
+
+    def close_part(self, part: Part) -> Events:
+        yield {"type": "content_block_stop", "index": part.position}
+
+    def on_finished(self, end: Finished) -> bytes:
+        ending: JsonObject = {"type": "message_delta", "delta": _ending(end), "usage": _usage(end.usage)}
+        return self.emit(iter([*self.close_last_part(), ending]))
+
+    def on_done(self, done: Done) -> bytes:
+        return named_event({"type": "message_stop"})
+
+    def on_failed(self, failure: Failed) -> bytes:
+        return named_event(anthropic_error(failure, STATUSES[failure.code]))
+
+    def _message(self, usage: Usage) -> JsonObject:
+        return {
+            "id": self.context.id,
+            "type": "message",
+            "role": "assistant",
+            "model": self.context.model.name,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": _usage(usage),
+        }
+
+
+class AnthropicTokenCount(TokenTranslation):
+    rewordings: ClassVar[dict[str, str]] = _REWORDINGS
+
+    def read(self, body: Body) -> Draft[Any]:
+        chat = Draft(Chat, self.context.id)
+        read_conversation(body, chat)
+        return tokenizing(chat)
+
+    def whole(self, result: Tokenized) -> JsonObject:
+        return {"input_tokens": len(result.tokens)}
+
+
+def _block(part: Part, text: str) -> JsonObject:
+    if part.kind == "text":
+        return {"type": "text", "text": text}
+    if part.kind == "reasoning":
+        return {"type": "thinking", "thinking": text, "signature": ""}
+    return {"type": "tool_use", "id": part.call.id, "name": part.call.name, "input": _arguments(text)}
+
+
+def _arguments(text: str) -> JsonObject:
+    """The field must hold an object, even for a call that was cut short."""
+    try:
+        return msgspec.json.decode(text, type=JsonObject)
+    except (msgspec.DecodeError, RecursionError):
+        return {}
+
+
+def _ending(end: Choice | Finished) -> JsonObject:
+    reason = _STOP_REASONS.get(end.finish_reason, "max_tokens")
+    if reason == "end_turn" and end.stop_string is not None:
+        return {"stop_reason": "stop_sequence", "stop_sequence": end.stop_string}
+    return {"stop_reason": reason, "stop_sequence": None}
+
+
+def _usage(usage: Usage) -> JsonObject:
+    # Here the cached tokens are not among the input tokens: clients add them up.
+    return {
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_read_input_tokens": usage.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": usage.completion_tokens,
+    }

@@ -1,0 +1,176 @@
+"""OpenAI's responses, without state."""
+
+from itertools import count
+from typing import Any, ClassVar
+
+from ..events import Done, Failed, Finished, FinishReason, Logprob, Usage
+from ..replies import Reply
+from ..requests import Chat, JsonObject
+from .errors import STATUSES, openai_error
+from .fields import Body, Draft
+from .openai_chat import token_logprob
+from .options import only_one_choice, read_format, read_generation
+from .parts import Events, Part, PartsTranslation
+from .responses_input import read_conversation
+from .translation import named_event, one_by_one
+
+_ITEM_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+_STREAMS = {
+    "reasoning": "response.reasoning_text",
+    "text": "response.output_text",
+    "call": "response.function_call_arguments",
+}
+_ECHOED: JsonObject = {
+    **dict.fromkeys(("instructions", "max_output_tokens", "temperature", "top_p", "reasoning")),
+    "metadata": {},
+    "parallel_tool_calls": True,
+    "text": {"format": {"type": "text"}},
+    "tool_choice": "auto",
+    "tools": [],
+}
+
+
+class OpenAIResponse(PartsTranslation):
+    id_prefix = "resp_"
+    rewordings: ClassVar[dict[str, str]] = {".function.": "."}
+
+    def read(self, body: Body) -> Draft[Any]:
+        draft = Draft(Chat, self.context.id)
+        read_conversation(body, draft)
+        read_generation(body, draft, "max_output_tokens")
+        only_one_choice(draft)
+        read_format(body.child("text").child("format"), draft)
+        alternatives = body.get("top_logprobs", int) or 0
+        if alternatives or "message.output_text.logprobs" in (body.get("include", list[str]) or ()):
+            draft.set("logprobs", alternatives, "top_logprobs")
+        self._echo = {
+            key: default if body.raw(key) is None else body.raw(key) for key, default in _ECHOED.items()
+        }
+        self._numbers = count()
+        self._status = "in_progress"
+        return draft
+
+    def whole(self, reply: Reply) -> JsonObject:
+        self.add_whole(reply.choices[0])
+        self._status = _status(reply.finish_reason)
+        return self._response(self._status, reply.usage)
+
+    def encoded(self, event: JsonObject) -> bytes:
+        return named_event({**event, "sequence_number": next(self._numbers)})
+
+    def opening(self) -> Events:
+        for kind in ("response.created", "response.in_progress"):
+            yield {"type": kind, "response": self._response("in_progress")}
+
+    def open_part(self, part: Part) -> Events:
+        item = self._item(part, "in_progress", "", [])
+        yield {"type": "response.output_item.added", "output_index": part.position, "item": item}
+        if part.kind != "call":
+            yield {
+                "type": "response.content_part.added",
+                **self._place(part),
+                "part": _content(part.kind, "", []),
+            }
+
+    def extend_part(self, part: Part, text: str, logprobs: list[Logprob]) -> Events:
+        event = {"type": f"{_STREAMS[part.kind]}.delta", **self._place(part), "delta": text}
+        yield {**event, "logprobs": _logprobs(logprobs)} if part.kind == "text" else event
+
+    def close_part(self, part: Part) -> Events:
+        item, place = self._finished_item(part), self._place(part)
+        done = {"type": f"{_STREAMS[part.kind]}.done", **place}
+        if part.kind == "call":
+            yield {**done, "name": part.call.name, "arguments": item["arguments"]}
+        else:
+            content = item["content"][0]
+            yield {**done, **{key: content[key] for key in ("text", "logprobs") if key in content}}
+            yield {"type": "response.content_part.done", **place, "part": content}
+        yield {"type": "response.output_item.done", "output_index": part.position, "item": item}
+
+    def on_finished(self, end: Finished) -> bytes:
+        self._status = _status(end.finish_reason)
+        return self.emit(self.close_last_part())
+
+    def on_done(self, done: Done) -> bytes:
+        event = {"type": f"response.{self._status}", "response": self._response(self._status, done.usage)}
+        return self.emit(iter([event]))
+
+    def on_failed(self, failure: Failed) -> bytes:
+        self._status = "incomplete"
+        error = {"code": "server_error", "message": failure.message}
+        # The specification has the fields at the top, but it takes a nested `error` to make the SDK raise.
+        nested = openai_error(failure, STATUSES[failure.code])
+        events: list[JsonObject] = [
+            {"type": "error", **error, "param": None, **nested},
+            {
+                "type": "response.failed",
+                "response": {**self._response("failed", failure.usage), "error": error},
+            },
+        ]
+        return self.emit(iter(events))
+
+    def _response(self, status: str, usage: Usage | None = None) -> JsonObject:
+        return {
+            "id": self.context.id,
+            "object": "response",
+            "created_at": self.context.created,
+            "model": self.context.model.name,
+            "status": status,
+            "error": None,
+            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+            "output": [self._finished_item(part) for part in self.parts] if usage else [],
+            "usage": _usage(usage) if usage else None,
+            "store": False,
+            **self._echo,
+        }
+
+    def _item_id(self, part: Part) -> str:
+        return f"{_ITEM_PREFIXES[part.kind]}_{self.context.id.removeprefix(self.id_prefix)}{part.position}"
+
+    def _place(self, part: Part) -> JsonObject:
+        place = {"item_id": self._item_id(part), "output_index": part.position}
+        return place if part.kind == "call" else {**place, "content_index": 0}
+
+    def _finished_item(self, part: Part) -> JsonObject:
+        cut_short = self._status == "incomplete" and part is self.parts[-1]
+        content = [] if part.kind == "call" else [_content(part.kind, part.text, part.logprobs)]
+        return self._item(part, "incomplete" if cut_short else "completed", part.text, content)
+
+    def _item(self, part: Part, status: str, arguments: str, content: list[JsonObject]) -> JsonObject:
+        item = {"id": self._item_id(part), "status": status}
+        if part.kind == "call":
+            return {
+                **item,
+                "type": "function_call",
+                "call_id": part.call.id,
+                "name": part.call.name,
+                "arguments": arguments,
+            }
+        if part.kind == "reasoning":
+            return {**item, "type": "reasoning", "summary": [], "content": content}
+        return {**item, "type": "message", "role": "assistant", "content": content}
+
+
+def _status(reason: FinishReason) -> str:
+    return "completed" if reason in ("stop", "tool_calls") else "incomplete"
+
+
+def _content(kind: str, text: str, logprobs: list[Logprob]) -> JsonObject:
+    if kind == "reasoning":
+        return {"type": "reasoning_text", "text": text}
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": _logprobs(logprobs)}
+
+
+def _logprobs(entries: list[Logprob]) -> object:
+    return one_by_one(map(token_logprob, entries))
+
+
+def _usage(usage: Usage) -> JsonObject:
+    return {
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": usage.completion_tokens,
+        # The field is required, but the engine does not count reasoning apart.
+        "output_tokens_details": {"reasoning_tokens": 0},
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+    }
