@@ -53,6 +53,9 @@ class Preparer:
         self._limits = limits
         self._rerank_layout = rerank_layout or RerankLayout()
         self._constraints = ConstraintCompiler(vocabulary)
+        if "generate" in info.tasks and vocabulary.end_of_generation:
+            # This holds the GIL, so it is better done while loading than beside running streams.
+            self._constraints.prepare()
         self._longest_piece = max(map(len, vocabulary.pieces))
         self._task_ids = count(1)
         self._formatter: ChatFormatter | ModelError
@@ -69,6 +72,8 @@ class Preparer:
                 return self._complete(request, arrival)
             case Chat():
                 self._require("generate")
+                contents = (message.get("content") for message in request.messages)
+                self._refuse_hopeless(sum(len(text) for text in contents if isinstance(text, str)))
                 chat = self._format(request)
                 return self._generation(request, [chat.tokens], arrival, chat)
             case Infill():
@@ -98,7 +103,7 @@ class Preparer:
 
     def _infill(self, request: Infill, arrival: float) -> list[Task]:
         self._require("infill")
-        self._refuse_hopeless(request.prefix + request.suffix)
+        self._refuse_hopeless(len(request.prefix) + len(request.suffix))
         length = self._info.max_length
         room = length - max(1, min(length // 4, length if request.max_tokens is None else request.max_tokens))
         return self._generation(request, [infill_prompt(self._vocabulary, request, room)], arrival)
@@ -217,7 +222,7 @@ class Preparer:
         for position, part in enumerate(parts):
             if isinstance(part, str):
                 if early_refusal:
-                    self._refuse_hopeless(part)
+                    self._refuse_hopeless(len(part))
                 tokens += self._vocabulary.tokenize(part, add_special=not position, parse_special=True)
             else:
                 tokens += [part] if isinstance(part, int) else part
@@ -252,9 +257,9 @@ class Preparer:
             bad = next(token for token in tokens if not 0 <= token < size)
             raise InvalidRequestError(f"{where} has the token id {bad}, but ids run from 0 to {size - 1}")
 
-    def _refuse_hopeless(self, text: str) -> None:
+    def _refuse_hopeless(self, characters: int) -> None:
         """Tokenising cannot be interrupted, so text that cannot fit is not tokenised."""
-        at_least = len(text) // self._longest_piece
+        at_least = characters // self._longest_piece
         if at_least > self._info.max_length:
             raise self._overflow(f"at least {at_least}")
 

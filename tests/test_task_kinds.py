@@ -120,8 +120,7 @@ async def test_two_engines_take_turns_on_the_cores(tiny, monkeypatch):
                 return code
 
             backend._compute = compute
-        reply, vectors = await gather(
-            chat.complete("a", max_tokens=300, temperature=0), embedder.embed(TEXTS)
-        )
-    assert (reply.usage.completion_tokens, len(vectors)) == (300, 60)
+        async with chat.stream(prompt="a", n=64, max_tokens=500, temperature=0) as stream:
+            await anext(stream)
+            assert len(await embedder.embed(TEXTS)) == 60
     assert "embed,chat,embed" in ",".join(order)
