@@ -1,6 +1,7 @@
 """How a client reaches a server: an address, and frames of MessagePack over a socket or a WebSocket."""
 
 import os
+import socket
 from dataclasses import dataclass
 from typing import Self
 from urllib.parse import SplitResult, urlsplit
@@ -11,6 +12,7 @@ import wsproto
 from anyio.abc import ByteStream
 from wsproto import events
 
+from callboard.actors.raw_stream import RawStream
 from callboard.protocols.errors import CallboardError, OverloadedError, UnavailableError
 from callboard.protocols.framing import Splitter, framed
 
@@ -112,7 +114,7 @@ class Address:
 
     async def dial(self) -> Wire:
         if (url := self.url) is None:
-            return SocketWire(await anyio.connect_unix(self.text.removeprefix("unix:").removeprefix("//")))
+            return SocketWire(_connect_unix(self.text.removeprefix("unix:").removeprefix("//")))
         host, port = url.hostname or "", url.port or _DEFAULT_PORTS[url.scheme] or 0
         if url.scheme in ("https", "wss"):
             return WebSocketWire(
@@ -120,6 +122,17 @@ class Address:
             )
         stream = await anyio.connect_tcp(host, port)
         return SocketWire(stream) if url.scheme == "tcp" else WebSocketWire(stream, url)
+
+
+def _connect_unix(path: str) -> RawStream:
+    """Unlike TCP, this succeeds or fails at once."""
+    stream = RawStream(socket.socket(socket.AF_UNIX))
+    try:
+        stream.socket.connect(path)
+    except BaseException:
+        stream.socket.close()
+        raise
+    return stream
 
 
 def _refusal(target: str, status: int, body: bytes) -> CallboardError:

@@ -118,7 +118,7 @@ def decode_message(frame: Frame, encoding: Encoding, limits: Limits) -> Message 
 def _without_nulls(fields: dict[Any, Any]) -> dict[Any, Any]:
     present = {name: value for name, value in fields.items() if value is not None}
     if isinstance(chat := present.get("input"), dict):
-        present["input"] = _without_nulls(chat)
+        present["input"] = {name: value for name, value in chat.items() if value is not None}
     return present
 
 

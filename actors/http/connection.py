@@ -21,17 +21,18 @@ from anycorn.task_group import TaskGroup
 from anycorn.typing import ConnectionState
 from anycorn.utils import parse_socket_addr
 from anycorn.worker_context import WorkerContext
-from anyio.abc import SocketAttribute, SocketStream
 from starlette.types import ASGIApp
 from wsproto.events import Message
 
 from callboard.protocols.limits import Limits
 
+from ..raw_stream import RawStream
 from ..session import DISCONNECTED, MAX_HELLO_BYTES
 
 # For the application to notice a disconnect by itself, before it is cancelled.
 _NOTICE_SECONDS = 1.0
 _HANDOVER_SECONDS = 0.05
+_CLOSE = (b"connection", b"close")
 
 
 def http_config(limits: Limits) -> Config:
@@ -50,7 +51,7 @@ def http_config(limits: Limits) -> Config:
 class HttpConnection:
     """`patience` is the time allowed for a request's headers, counted from the last response."""
 
-    def __init__(self, stream: SocketStream, app: ASGIApp, config: Config, patience: float) -> None:
+    def __init__(self, stream: RawStream, app: ASGIApp, config: Config, patience: float) -> None:
         self._stream = stream
         self._app: Any = app
         self._config = config
@@ -61,7 +62,7 @@ class HttpConnection:
         self._last_request = False
 
     async def run(self) -> None:
-        raw = self._stream.extra(SocketAttribute.raw_socket)
+        raw = self._stream.socket
         client, server = (
             parse_socket_addr(raw.family, end) for end in (raw.getpeername(), raw.getsockname())
         )
@@ -108,9 +109,10 @@ class HttpConnection:
 
 class _Protocol(H11Protocol):
     async def stream_send(self, event: stream_events.Event) -> None:
-        if isinstance(event, stream_events.Response) and self.connection.their_state is h11.SEND_BODY:
-            # An answer that comes before the body has been read ends the connection, so say so.
-            event.headers.append((b"connection", b"close"))
+        # An answer that comes before the body has been read ends the connection, so say so.
+        early = self.connection.their_state is h11.SEND_BODY
+        if early and isinstance(event, stream_events.Response) and _CLOSE not in event.headers:
+            event.headers.append(_CLOSE)
         await super().stream_send(event)
 
     async def _check_protocol(self, event: h11.Request) -> None:

@@ -14,7 +14,7 @@ from ..session import key_matches
 
 # Nobody can register these, so no outside name server can point one at this machine.
 _PRIVATE_SUFFIXES = (".localhost", ".local", ".internal", ".svc", ".home.arpa")
-_PATHS_WITHOUT_KEY = frozenset({"", "/", "/health", "/v1/health"})
+_PATHS_WITHOUT_KEY = frozenset({"", "/health", "/v1/health"})
 
 
 class Guard:
@@ -104,7 +104,7 @@ def _needs_key(scope: Scope) -> bool:
     path = _route_path(scope)
     if scope["type"] == "websocket":
         return path != "/ws"
-    return path not in _PATHS_WITHOUT_KEY and not path.startswith("/static/")
+    return path.rstrip("/") not in _PATHS_WITHOUT_KEY and not path.startswith("/static/")
 
 
 def _route_path(scope: Scope) -> str:
@@ -116,7 +116,7 @@ def _route_path(scope: Scope) -> str:
 
 def _came_by_loopback(scope: Scope) -> bool:
     server = scope.get("server")
-    return bool(server) and is_loopback(server[0])  # type: ignore[index]
+    return server is not None and is_loopback(server[0])
 
 
 def _host_name(host: str) -> str:

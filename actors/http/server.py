@@ -2,15 +2,17 @@
 
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 
 import anyio
-from anyio.abc import SocketListener, SocketStream, TaskGroup
+import anyio.lowlevel
+from anyio.abc import TaskGroup
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from callboard.engine.log import get_logger
 from callboard.protocols.events import Failed
 
+from ..raw_stream import RawStream
 from ..session import DISCONNECTED, converse
 from ..sockets import SocketLink
 from ..system import ActorSystem
@@ -26,7 +28,7 @@ _LINGER_SECONDS = 2.0
 _ACCEPT_RETRY_SECONDS = 0.1
 _POLL_SECONDS = 0.01
 
-Door = Callable[[SocketStream, bool], Awaitable[None]]
+Door = Callable[[RawStream, bool], Awaitable[None]]
 
 
 class Server:
@@ -49,16 +51,19 @@ class Server:
         """Takes over the sockets. Leaving the block drops every connection at once."""
         doors = [(http, self._serve_http), *((each, self._serve_protocol) for each in protocol)]
         failure: Exception | None = None
-        async with AsyncExitStack() as listeners, anyio.create_task_group() as tasks:
-            for raw, door in doors:
-                listener = await listeners.enter_async_context(await SocketListener.from_socket(raw))
-                tasks.start_soon(self._accept, listener, door, tasks)
-            try:
-                yield
-            except Exception as error:
-                # The caller's own exception should not come out inside a group.
-                failure = error
-            tasks.cancel_scope.cancel()
+        try:
+            async with anyio.create_task_group() as tasks:
+                for listener, door in doors:
+                    tasks.start_soon(self._accept, listener, door, tasks)
+                try:
+                    yield
+                except Exception as error:
+                    # The caller's own exception should not come out inside a group.
+                    failure = error
+                tasks.cancel_scope.cancel()
+        finally:
+            for listener, _ in doors:
+                listener.close()
         if failure:
             raise failure
 
@@ -69,18 +74,20 @@ class Server:
                 connection.close_when_idle()
             await anyio.sleep(_POLL_SECONDS)
 
-    async def _accept(self, listener: SocketListener, door: Door, tasks: TaskGroup) -> None:
+    async def _accept(self, listener: socket.socket, door: Door, tasks: TaskGroup) -> None:
+        listener.setblocking(False)
         while True:
             try:
-                stream = await listener.accept()
-            except (OSError, anyio.BrokenResourceError) as error:
+                tasks.start_soon(self._attend, RawStream(listener.accept()[0]), door)
+                await anyio.lowlevel.checkpoint()
+            except BlockingIOError:
+                await anyio.wait_readable(listener)
+            except OSError as error:
                 # Out of file descriptors, most likely. That passes.
-                log.warning("could not accept a connection", error=str(error.__cause__ or error))
+                log.warning("could not accept a connection", error=str(error))
                 await anyio.sleep(_ACCEPT_RETRY_SECONDS)
-            else:
-                tasks.start_soon(self._attend, stream, door)
 
-    async def _attend(self, stream: SocketStream, door: Door) -> None:
+    async def _attend(self, stream: RawStream, door: Door) -> None:
         admitted = self.connections < self._limits.max_connections
         async with stream:
             if admitted:
@@ -99,7 +106,7 @@ class Server:
                 finally:
                     self._closing -= 1
 
-    async def _serve_http(self, stream: SocketStream, admitted: bool) -> None:
+    async def _serve_http(self, stream: RawStream, admitted: bool) -> None:
         app, patience = (
             (self._app, self._limits.max_send_seconds) if admitted else (self._busy, _REFUSAL_SECONDS)
         )
@@ -110,7 +117,7 @@ class Server:
         finally:
             self._http.remove(connection)
 
-    async def _serve_protocol(self, stream: SocketStream, admitted: bool) -> None:
+    async def _serve_protocol(self, stream: RawStream, admitted: bool) -> None:
         if admitted:
             await converse(self._system, SocketLink(stream), self._api_key)
         else:
@@ -129,9 +136,9 @@ async def _contained(work: Awaitable[None]) -> None:
         log.exception("connection failed")
 
 
-async def _linger(stream: SocketStream) -> None:
+async def _linger(stream: RawStream) -> None:
     """Closing with input unread resets the connection, and the peer would lose our last words."""
-    with anyio.move_on_after(_LINGER_SECONDS), suppress(OSError, *DISCONNECTED):
+    with anyio.move_on_after(_LINGER_SECONDS), suppress(*DISCONNECTED):
         await stream.send_eof()
         while True:
             await stream.receive()

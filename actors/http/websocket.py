@@ -22,8 +22,10 @@ class WebSocketDoor:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         link = _WebSocketLink(receive, send)
-        with suppress(*DISCONNECTED):
-            await link.accept()
+        with suppress(TimeoutError, *DISCONNECTED):
+            # Frames that were sent ahead of the upgrade can make the ASGI server wait for us here.
+            with anyio.fail_after(self._system.settings.limits.max_send_seconds):
+                await link.accept()
             await converse(self._system, link, None if has_key(scope, self._api_key) else self._api_key)
             await link.close()
 

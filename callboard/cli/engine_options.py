@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -15,8 +16,20 @@ from callboard.protocols.limits import Limits
 
 Command = Callable[..., Any]
 
+
+class Seconds(click.FloatRange):
+    """A range alone lets NaN through."""
+
+    name = "seconds"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if math.isnan(seconds := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a number.", param, ctx)
+        return seconds
+
+
 _POSITIVE = click.IntRange(min=1)
-_SECONDS = click.FloatRange(min=0, min_open=True)
+_SECONDS = Seconds(min=0, min_open=True)
 
 _ENGINE_OPTIONS = {
     "model": click.option(
@@ -114,7 +127,9 @@ def limit_options(command: Command) -> Command:
             f"--{field.name.replace('_', '-')}",
             type={int: _POSITIVE, float: _SECONDS}.get(field.type, click.INT),
             default=field.default,
-            help=described.get(field.name),
+            help=described.get(
+                field.name, f"The limit on {field.name.removeprefix('max_').replace('_', ' ')}."
+            ),
         )
         for field in msgspec.structs.fields(Limits)
     }

@@ -17,7 +17,7 @@ from callboard.local import Engine
 from callboard.protocols.errors import CallboardError
 from callboard.protocols.limits import Limits
 
-from .engine_options import engine_options, limit_options
+from .engine_options import Seconds, engine_options, limit_options
 from .lifetime import Lifetime
 from .logs import LoadingProgress, configure_logging, log
 
@@ -46,7 +46,7 @@ _OTHER_FILES = 256
 )
 @click.option(
     "--drain-seconds",
-    type=click.FloatRange(min=0),
+    type=Seconds(min=0),
     default=25.0,
     help="The time that open requests get after SIGTERM or Ctrl-C.",
 )
@@ -67,7 +67,6 @@ def serve(
     log_level: str,
 ) -> None:
     """Serve a model: the HTTP API, the chat page and the message protocol."""
-    configure_logging(log_level)
     progress = LoadingProgress()
     try:
         engine = Engine(**engine_arguments, limits=limits, on_progress=progress)
@@ -80,6 +79,7 @@ def serve(
         )
     except ValueError as error:
         raise click.UsageError(str(error)) from None
+    configure_logging(log_level)
     _allow_open_files(limits.max_connections + MAX_CLOSING + _OTHER_FILES)
     with ExitStack() as opened:
         http, *protocol = _listen(opened, host, port, protocol_port, socket_path)
