@@ -9,10 +9,12 @@ import msgspec
 from ..errors import InvalidRequestError
 from ..requests import JsonObject
 
-# Decoding holds the GIL, and containers are what makes it slow. No context has room for this many.
+# Decoding holds the GIL even on a thread, so these bound how long it can take. No context has room for more.
 MAX_CONTAINERS = 200_000
+_MOST = ((b"[{", MAX_CONTAINERS, "arrays and objects"), (b":", 300_000, "keys"), (b",", 2_200_000, "values"))
 
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_SLICE_BYTES = 256 * 1024
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:,'))
 _STEPS = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 _POSITION = re.compile(r" \(byte (\d+)\)")
 _NOT_FINITE = re.compile(rb"-?(NaN|Inf)", re.IGNORECASE)
@@ -41,15 +43,25 @@ def _as_utf8(data: bytes) -> bytes:
 
 
 def _check_structure(data: bytes, max_depth: int) -> None:
-    """Works on the brackets outside strings, so nothing is built for a body that is refused."""
-    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    if len(marks) <= max_depth:
-        return
-    brackets = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
-    if max(accumulate(map(_STEPS.__getitem__, brackets[: 2 * MAX_CONTAINERS]), initial=0)) > max_depth:
+    """Works on the punctuation alone, so nothing is built for a body that is refused."""
+    marks = _punctuation(data)
+    brackets = marks.translate(None, b":,")[: 2 * MAX_CONTAINERS]
+    if max(accumulate(map(_STEPS.__getitem__, brackets), initial=0)) > max_depth:
         raise InvalidRequestError(f"the body is nested more than {max_depth} levels deep")
-    if len(brackets) > 2 * MAX_CONTAINERS:
-        raise InvalidRequestError(f"the body has more than {MAX_CONTAINERS} arrays and objects", "too_large")
+    for signs, most, things in _MOST:
+        if sum(map(marks.count, signs)) > most:
+            raise InvalidRequestError(f"the body has more than {most} {things}", "too_large")
+
+
+def _punctuation(data: bytes) -> bytes:
+    """What stands outside strings. It is found a slice at a time, so that the loop's thread gets its turns."""
+    data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    found, in_string = [], 0
+    for start in range(0, len(data), _SLICE_BYTES):
+        runs = data[start : start + _SLICE_BYTES].translate(None, _NOT_STRUCTURE).split(b'"')
+        found.append(b"".join(runs[in_string::2]))
+        in_string = (in_string + len(runs) - 1) % 2
+    return b"".join(found)
 
 
 def _explain(problem: str, data: bytes) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ..events import Delta, Logprob, ToolCall
-from ..replies import Choice
+from ..replies import Choice, join_tool_calls
 from ..requests import JsonObject
 from .fields import Body
 from .translation import Context, StreamTranslation, named_event
@@ -33,12 +33,13 @@ _NO_CALL = ToolCall(index=-1)
 
 def _pieces(change: Delta | Choice) -> Iterator[tuple[PartKind, ToolCall, str]]:
     """A merged delta has lost its order, but the rest of an open call can only have come first."""
-    yield from (("call", call, call.arguments) for call in change.tool_calls if not call.id)
+    calls = join_tool_calls(change.tool_calls) if change.tool_calls else []
+    yield from (("call", call, call.arguments) for call in calls if not call.id)
     if change.reasoning:
         yield "reasoning", _NO_CALL, change.reasoning
     if change.text:
         yield "text", _NO_CALL, change.text
-    yield from (("call", call, call.arguments) for call in change.tool_calls if call.id)
+    yield from (("call", call, call.arguments) for call in calls if call.id)
 
 
 class PartsTranslation(StreamTranslation):
