@@ -54,7 +54,7 @@ function describeEnded({ finish_reason: reason, usage }, error) {
     tokens && plural(tokens, "token"),
     // The first token comes out of the prompt's time.
     tokens && speed(tokens - 1, usage.generation_seconds),
-    usage?.cached_tokens && `${count(usage.cached_tokens)} of ${count(usage.prompt_tokens)} prompt tokens cached`,
+    usage?.cached_tokens && `prompt ${Math.floor((100 * usage.cached_tokens) / usage.prompt_tokens)}% cached`,
   );
 }
 

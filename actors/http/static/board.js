@@ -4,6 +4,8 @@ import { byId, count, el, oncePerFrame, plural, setText } from "./dom.js";
 import { History } from "./history.js";
 import { Timeline } from "./timeline.js";
 
+// The browser often shares its cores with the model.
+const REST_MS = 80;
 const MAX_PARTS_DESCRIBED = 8;
 
 export class Board {
@@ -13,7 +15,7 @@ export class Board {
   #status = null;
   #selected = null;
   #subscribed = false;
-  #redraw = oncePerFrame(() => this.#draw());
+  #redraw = oncePerFrame(() => this.#draw(), REST_MS);
 
   constructor(connection) {
     this.#connection = connection;

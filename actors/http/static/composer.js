@@ -2,6 +2,8 @@
 
 import { byId } from "./dom.js";
 
+const touch = matchMedia("(hover: none)");
+
 export function showComposer(chat, connection) {
   const [form, field, send, stop] = ["composer", "message", "send", "stop"].map(byId);
 
@@ -10,7 +12,7 @@ export function showComposer(chat, connection) {
     stop.hidden = !chat.isBusy();
     send.hidden = chat.isBusy();
     send.disabled = !chat.canAsk || !field.value.trim();
-    if (hadFocus && document.activeElement !== (chat.isBusy() ? stop : send)) field.focus();
+    if (hadFocus && document.activeElement !== (chat.isBusy() ? stop : send)) focusComposer();
   }
 
   function resize() {
@@ -35,7 +37,7 @@ export function showComposer(chat, connection) {
     button.addEventListener("click", () => {
       field.value ||= button.textContent;
       resize();
-      field.focus();
+      focusComposer();
       form.requestSubmit();
     });
   }
@@ -47,10 +49,15 @@ export function showComposer(chat, connection) {
   update();
 }
 
+export function focusComposer() {
+  // Focus would bring up a phone's keyboard over what there is to read.
+  if (!touch.matches) byId("message").focus();
+}
+
 export function submitOnEnter(field) {
   field.addEventListener("keydown", (event) => {
     // A phone's keyboard has no Shift+Enter, and an input method uses Enter to confirm a word.
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing || matchMedia("(hover: none)").matches) return;
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing || touch.matches) return;
     event.preventDefault();
     field.form.requestSubmit();
   });

@@ -46,16 +46,20 @@ async function copy(text, button) {
   }
 }
 
-/** Returns a function that runs `draw` once before the next frame, however often it is called. */
-export function oncePerFrame(draw) {
+/** Returns a function that runs `draw` once before a coming frame, however often it is called. */
+export function oncePerFrame(draw, restMs = 0) {
   let due = false;
+  let rested = 0;
+  const frame = () => {
+    if (performance.now() < rested) return requestAnimationFrame(frame);
+    due = false;
+    rested = performance.now() + restMs;
+    draw();
+  };
   return () => {
     if (due) return;
     due = true;
-    requestAnimationFrame(() => {
-      due = false;
-      draw();
-    });
+    requestAnimationFrame(frame);
   };
 }
 

@@ -1,5 +1,6 @@
 // Which panes are open. A narrow screen has room for one at a time.
 
+import { focusComposer } from "./composer.js";
 import { byId } from "./dom.js";
 
 const narrow = matchMedia("(max-width: 899px)");
@@ -13,13 +14,12 @@ function setOpen(name, open) {
 
 export function showChat() {
   if (narrow.matches) for (const name of PANES) setOpen(name, false);
-  // Focus would bring up a phone's keyboard over what there is to read.
-  if (!matchMedia("(hover: none)").matches) byId("message").focus();
+  focusComposer();
 }
 
 export function arrangePanes() {
   const fit = () => {
-    setOpen("sidebar", innerWidth >= 1280);
+    setOpen("sidebar", innerWidth >= 1400);
     setOpen("board", !narrow.matches);
   };
   for (const name of PANES) {

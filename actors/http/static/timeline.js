@@ -4,7 +4,7 @@ import { byId, count } from "./dom.js";
 
 const GUTTER = 48;
 const GAP = 10;
-const HEIGHTS = { events: 24, lanes: 208, lane: 28, batch: 64, queue: 26, axis: 18 };
+const HEIGHTS = { events: 38, label: 15, lanes: 208, lane: 28, batch: 64, queue: 26, axis: 18 };
 const MIN_LANES = 8;
 const TICKS = 5;
 
@@ -105,22 +105,23 @@ export class Timeline {
       ].filter(Boolean),
     );
     // Labels that would overlap give way to the rarer event.
-    const taken = [];
+    const rows = [[], []];
     for (const kind of ["abort", "pause", "cache"]) {
       for (const [color, text, at] of marks.filter((mark) => mark[0] === kind)) {
         const length = this.#pen.measureText(text).width + 8;
         const left = Math.min(at - 0.75, width - length);
-        const fits = taken.every(([start, end]) => left > end || left + length < start);
-        if (!fits) {
-          this.#box(color, at - 1.5, 17, 3, 6);
-          continue;
-        }
-        taken.push([left, left + length]);
-        this.#box(color, at - 0.75, 15, 1.5, bottom - 19);
-        this.#box(color, left, 0, length, 15);
-        this.#label("ink", text, left + 4, 8);
+        const row = rows.findLastIndex((taken) => taken.every((each) => left > each.end || left + length < each.left));
+        rows[row]?.push({ color, text, left, end: left + length });
+        const top = row < 0 ? HEIGHTS.events - 5 : row * (HEIGHTS.label + 2);
+        this.#box(color, at - 0.75, top, 1.5, (row < 0 ? HEIGHTS.events : bottom - 4) - top);
       }
     }
+    rows.forEach((labels, row) => {
+      for (const { color, text, left, end } of labels) {
+        this.#box(color, left, row * (HEIGHTS.label + 2), end - left, HEIGHTS.label);
+        this.#label("ink", text, left + 4, row * (HEIGHTS.label + 2) + 8);
+      }
+    });
   }
 
   #drawAxis(span, top) {
@@ -131,12 +132,12 @@ export class Timeline {
     }
   }
 
-  /** Steps that are wide enough stand apart. The others run together, with no seams. */
+  /** Chunks of a prompt stand apart. A stream's many short steps run together, with no seams. */
   #extent(step) {
     const snap = (position) => Math.round(position * devicePixelRatio) / devicePixelRatio;
     const left = snap(this.#view.x(step.start));
     const length = snap(this.#view.x(step.end)) - left;
-    return [left, length > 4 ? length - 1 : length + 1];
+    return [left, length > (step.prefill ? 3 : 16) ? length - 1 : length + 1];
   }
 
   #box(color, x, y, width, height) {

@@ -1,7 +1,7 @@
 // The open conversation. Elements are kept and updated, so focus and selection survive a stream.
 
 import { answerView } from "./answer.js";
-import { submitOnEnter } from "./composer.js";
+import { focusComposer, submitOnEnter } from "./composer.js";
 import { byId, el, icon, iconButton, oncePerFrame, plural, setText } from "./dom.js";
 
 const NEAR_END_PX = 40;
@@ -33,7 +33,7 @@ export function showTranscript(chat, connection) {
 function exchangeView(chat, exchange, position) {
   const askAgain = (question) => {
     chat.ask(question, position);
-    byId("message").focus();
+    focusComposer();
   };
   const edit = iconButton("edit", "Edit message", () => openEditor(chat, question, exchange, position, askAgain));
   const question = el("div", { class: "question" }, [edit, el("p", { dir: "auto" }, exchange.question)]);
