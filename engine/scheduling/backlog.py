@@ -9,8 +9,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import assert_never
 
-from msgspec.structs import replace
-
 from .fairness import FairLine, Shares
 from .heap import Heap
 from .messages import (
@@ -30,10 +28,8 @@ from .messages import (
     ToTaskQueue,
 )
 from .placement import occupy, plan, slots_to_hold_back
-from .policy import Job, Policy
+from .policy import AGEING_SECONDS, Job, Policy, aged
 from .tasks import Task, Ticket
-
-AGEING_SECONDS = 5.0
 
 Shape = tuple[int | None, int]
 
@@ -45,6 +41,8 @@ class _Entry:
     width: int
     waiting_since: float | None = None
     """None while the task is with the dispatchers."""
+    waited: float = 0.0
+    """Earlier waits count towards ageing, or a task that is paused as soon as it starts would never age."""
     started: bool = False
     held: bool = False
 
@@ -55,6 +53,9 @@ class _Entry:
     @property
     def in_line(self) -> bool:
         return self.waiting_since is not None and not self.held
+
+    def time_in_line(self, now: float) -> float:
+        return 0.0 if self.waiting_since is None or self.held else now - self.waiting_since
 
 
 class Backlog:
@@ -184,44 +185,49 @@ class Backlog:
         """
         if self._clock() - self._aged_at < AGEING_SECONDS:
             return
-        since, self._aged_at = self._aged_at, self._clock()
+        now = self._aged_at = self._clock()
         target, self._most_urgent_served = self._most_urgent_served, None
         if target is None:
             return
         oldest: dict[tuple[str, int], _Entry] = {}
         for entry in self.entries.values():
-            if entry.task.priority > target and entry.in_line:
+            if entry.task.priority > target and (entry.in_line or entry.waited >= AGEING_SECONDS):
                 oldest.setdefault((entry.task.tenant, entry.task.priority), entry)
         for entry in oldest.values():
-            if entry.job.priority > target and (entry.waiting_since or 0.0) <= since:
-                entry.job = replace(entry.job, priority=(entry.job.priority + target) // 2)
-                self._join_line(entry)
+            if entry.waited + entry.time_in_line(now) >= AGEING_SECONDS:
+                entry.waited = 0.0
+                if entry.job.priority > target:
+                    entry.job = aged(entry.job, target)
+                if entry.in_line:
+                    self._join_line(entry)
 
     def _offer(self) -> None:
         if self._room is None or not self._lines:
             return
         occupants = list(self._room)
         claims: list[Claim] = []
-        deferred: set[Shape] = set()
-        held_back: frozenset[int] | None = None
-        while shapes := self._lines.keys() - deferred:
-            shape = min(shapes, key=lambda shape: self._lines[shape].first_rank())
-            job = self._lines[shape].first()
-            entry = self.entries[job.serial]
-            wanted = frozenset(slot for slot, _ in self._lines if slot is not None)
-            claim = Claim(Ticket(entry.task, job, entry.width), held_back or frozenset(), wanted)
-            if placement := plan(occupants, claim, self._policy):
-                occupy(occupants, job, placement)
-                claims.append(claim)
-                self._begin_turn(entry)
-                continue
-            deferred.add(shape)
-            if held_back is None and entry.width > 1:
-                held_back = slots_to_hold_back(occupants, claim.ticket)
+        while claim := self._place_next(occupants):
+            claims.append(claim)
         if claims:
             self._room = None
             self._offers_sent += 1
             self._to_dispatcher(Offer(claims))
+
+    def _place_next(self, occupants: list[Job | None]) -> Claim | None:
+        """Seats the best-ranked task that fits."""
+        wanted = frozenset(slot for slot, _ in self._lines if slot is not None)
+        held_back: frozenset[int] | None = None
+        for line in sorted(self._lines.values(), key=FairLine.first_rank):
+            job = line.first()
+            entry = self.entries[job.serial]
+            claim = Claim(Ticket(entry.task, job, entry.width), held_back or frozenset(), wanted)
+            if placement := plan(occupants, claim, self._policy):
+                occupy(occupants, job, placement)
+                self._begin_turn(entry)
+                return claim
+            if held_back is None and entry.width > 1:
+                held_back = slots_to_hold_back(occupants, claim.ticket)
+        return None
 
     def _begin_turn(self, entry: _Entry) -> None:
         task = entry.task
@@ -257,6 +263,7 @@ class Backlog:
     def _stop_waiting(self, entry: _Entry) -> None:
         if entry.in_line:
             self._leave_line(entry)
+            entry.waited += entry.time_in_line(self._clock())
         entry.waiting_since = None
         self.waiting -= 1
         self.paused -= entry.started

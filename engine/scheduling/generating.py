@@ -48,6 +48,9 @@ class GeneratingStepper(Stepper):
             if not sequence.number:
                 self._cached_tokens += sequence.cached
             self._report_progress(sequence)
+        elif not sequence.generated:
+            # What it lost while it was paused has to be computed after all.
+            sequence.cached = min(sequence.cached, sequence.computed)
 
     def _take_outputs(self, parts: list[Part]) -> list[int]:
         # Memory is brought up to date for all before anyone ends, since an ending task empties its slots.

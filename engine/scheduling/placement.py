@@ -29,14 +29,11 @@ class Placement(NamedTuple):
 def plan(occupants: Occupants, claim: Claim, policy: Policy) -> Placement | None:
     """Finds all the slots that a ticket needs, pausing less urgent jobs if it must. Changes nothing."""
     ticket, pinned = claim.ticket, claim.ticket.task.slot
+    holder = None if pinned is None else occupants[pinned]
+    if pinned in claim.held_back or (holder and holder.priority <= ticket.job.priority):
+        return None
     weaker = {job.serial: job for job in occupants if job and job.priority > ticket.job.priority}
-    victims: list[int] = []
-    if pinned is not None:
-        holder = occupants[pinned]
-        if pinned in claim.held_back or (holder and holder.serial not in weaker):
-            return None
-        if holder:
-            victims.append(weaker.pop(holder.serial).serial)
+    victims = [weaker.pop(holder.serial).serial] if holder else []
     while True:
         free = [
             slot

@@ -1,12 +1,16 @@
 """The replaceable part of scheduling: who goes first, and who gives way."""
 
+import math
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..log import get_logger
 
 log = get_logger(__name__)
+
+AGEING_SECONDS = 5.0
 
 
 class Job(Struct, frozen=True, kw_only=True):
@@ -24,6 +28,11 @@ class Job(Struct, frozen=True, kw_only=True):
     prompt_tokens: int
     max_tokens: int
     choices: int
+
+
+def aged(job: Job, passed_by: int) -> Job:
+    """Moves a job halfway to the priority of the work that has kept it waiting."""
+    return replace(job, priority=(job.priority + passed_by) // 2)
 
 
 class Policy:
@@ -50,14 +59,17 @@ class GuardedPolicy(Policy):
 
     def rank(self, job: Job) -> tuple[float, ...]:
         try:
-            return tuple(map(float, self._custom.rank(job)))
+            rank = tuple(map(float, self._custom.rank(job)))
+            if any(map(math.isnan, rank)):
+                raise ValueError("NaN cannot be ordered")
+            return rank
         except Exception:
             log.exception("policy failed to rank", job=job.serial)
             return super().rank(job)
 
     def victim(self, candidates: Sequence[Job]) -> Job:
         try:
-            return candidates[candidates.index(self._custom.victim(candidates))]
+            return candidates[candidates.index(self._custom.victim(tuple(candidates)))]
         except Exception:
             log.exception("policy failed to pick a victim")
             return super().victim(candidates)

@@ -117,16 +117,16 @@ class PrefixTree:
                 self._merge(node, node.children[0])
 
     def _reach(self, salt: Salt, tokens: list[int], limit: int) -> Iterator[tuple[int, int, Node]]:
-        pending = [(node, 0) for node in self._roots.get(salt, ())]
+        first = tokens[0] if limit else None
+        pending = [(node, 0) for node in self._roots.get(salt, ()) if node.tokens[0] == first]
         while pending:
             node, pinned = pending.pop()
-            if node.start >= limit or node.tokens[0] != tokens[node.start]:
-                continue
             length = node.start + common_length(node.tokens, tokens[node.start : min(node.end, limit)])
             pinned = length if node.pins else pinned
             yield length, pinned, node
-            if length == node.end:
-                pending += [(child, pinned) for child in node.children]
+            if length == node.end < limit:
+                following = tokens[length]
+                pending += [(child, pinned) for child in node.children if child.tokens[0] == following]
 
     def _siblings(self, node: Node) -> list[Node]:
         return node.parent.children if node.parent else self._roots.setdefault(node.salt, [])

@@ -19,6 +19,8 @@ HEADROOM_TOKENS = 32
 MIN_TOKENS_TO_SHARE = 16
 # How many smaller sequences may get memory ahead of one that does not fit.
 MAX_BYPASSES = 16
+# How many that do not fit a step looks past, which keeps planning quick while the pool is full.
+MAX_REFUSALS = 8
 
 
 class Residency:
@@ -31,6 +33,8 @@ class Residency:
         self._on_detach = on_detach
         self.attached: list[Sequence] = []
         self.pauses = 0
+        # Holds until the next step, or until `attached` changes.
+        self._room_for_newcomers: int | None = None
 
     @property
     def room(self) -> int:
@@ -39,22 +43,24 @@ class Residency:
 
     def settle(self, seated: Iterable[Sequence]) -> list[Sequence]:
         """Makes the attached sequences fit, then attaches what else does. Returns the newcomers."""
+        self._room_for_newcomers = None
         waiting = [sequence for sequence in seated if not sequence.attached]
         while self.room < 0:
             self._pause_one(self.attached)
         waiting.sort(key=lambda sequence: (sequence.group.rank, sequence.number))
-        newcomers, blocked = [], None
+        newcomers: list[Sequence] = []
+        refused: list[Sequence] = []
         for sequence in waiting:
-            if blocked and blocked.passed_over >= MAX_BYPASSES:
+            if refused and (refused[0].passed_over >= MAX_BYPASSES or len(refused) >= MAX_REFUSALS):
                 break
             if self._follows(sequence):
                 continue
             if not self._attach(sequence):
-                blocked = blocked or sequence
+                refused.append(sequence)
                 continue
             newcomers.append(sequence)
-            if blocked:
-                blocked.passed_over += 1
+            if refused:
+                refused[0].passed_over += 1
         return [sequence for sequence in newcomers if sequence.attached]
 
     def detach(self, sequence: Sequence) -> None:
@@ -70,6 +76,7 @@ class Residency:
 
     def _mark_detached(self, sequence: Sequence) -> None:
         self.attached.remove(sequence)
+        self._room_for_newcomers = None
         sequence.attached = sequence.streaming = False
         sequence.computed = sequence.passed_over = 0
         self._on_detach(sequence.slot)
@@ -80,11 +87,13 @@ class Residency:
         if leader and leader.attached and leader.computed < sequence.meets_leader_at:
             return True
         sequence.leader = None
-        task, limit = sequence.group.task, _reuse_limit(sequence)
+        task, tokens, limit = sequence.group.task, sequence.tokens, _reuse_limit(sequence)
         shared = [
-            (min(limit, common_length(other.tokens, sequence.tokens)), other)
+            (min(limit, common_length(other.tokens, tokens)), other)
             for other in self.attached
             if not other.streaming
+            and other.computed < limit
+            and other.tokens[other.computed] == tokens[other.computed]
             and other.group.task.salt == task.salt
             and other.group.job.priority <= sequence.group.job.priority
         ]
@@ -92,7 +101,7 @@ class Residency:
         if not ahead:
             return False
         length, leader = max(ahead, key=lambda pair: pair[0])
-        gain = length - self._memory.find(task.salt, sequence.tokens, limit).length
+        gain = length - self._memory.find(task.salt, tokens, limit).length
         if gain < (1 if leader.group is sequence.group else MIN_TOKENS_TO_SHARE):
             return False
         sequence.leader, sequence.meets_leader_at = leader, length
@@ -104,7 +113,7 @@ class Residency:
         salt, limit = sequence.group.task.salt, _reuse_limit(sequence)
         while True:
             match = self._memory.find(salt, sequence.tokens, limit)
-            room = self.room - (self._headroom([sequence, *self.attached]) if self.attached else 0)
+            room = self._room_for(sequence)
             if len(sequence.tokens) - match.pinned <= room:
                 break
             if not self._make_way_for(sequence):
@@ -113,7 +122,15 @@ class Residency:
         sequence.attached, sequence.passed_over = True, 0
         sequence.checkpoints = [] if self._traits.trims else _checkpoints(sequence, match.seen)
         self.attached.append(sequence)
+        self._room_for_newcomers = None
         return True
+
+    def _room_for(self, sequence: Sequence) -> int:
+        if not self.attached:
+            return self.room
+        if self._room_for_newcomers is None:
+            self._room_for_newcomers = self.room - self._headroom(self.attached)
+        return self._room_for_newcomers - self._headroom([sequence])
 
     def _make_way_for(self, sequence: Sequence) -> bool:
         """Pauses one less urgent sequence, if pausing them all would be enough."""

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import assert_never
 
+from msgspec.structs import replace
+
 from callboard.protocols.events import CacheStatus, Finished, FinishReason, SlotStatus, Step, Usage
 
 from ..log import get_logger
@@ -21,7 +23,7 @@ from .messages import (
     Results,
     StepReport,
 )
-from .policy import Job, Policy
+from .policy import AGEING_SECONDS, Job, Policy, aged
 from .tasks import Task, Writer
 
 log = get_logger(__name__)
@@ -33,11 +35,12 @@ class Group:
 
     task: Task
     job: Job
-    rank: Rank
+    rank: Rank = ((), 0)
     begun: int = 0
     seated: "list[Sequence]" = field(default_factory=list)
     parked: "deque[Sequence]" = field(default_factory=deque)
     aborted_before: bool = False
+    outranked_seconds: float = 0.0
 
     @property
     def remaining(self) -> int:
@@ -139,6 +142,19 @@ class Roster:
         log.error("request failed", request_id=task.request_id, exc_info=error)
         self.end(task.id, "error", f"{type(error).__name__}: {error}")
 
+    def age(self, ran: list[Sequence], seconds: float) -> None:
+        """A slot is no promise of cells, or of a place in the batch, so waiting in one ages a task too."""
+        if len(ran) == len(self.seated):
+            return
+        served = {sequence.group for sequence in ran}
+        urgent = min([group.job.priority for group in served])
+        for group in {sequence.group for sequence in self.seated.values()} - served:
+            if group.job.priority > urgent:
+                group.outranked_seconds += seconds
+                if group.outranked_seconds >= AGEING_SECONDS:
+                    group.outranked_seconds = 0.0
+                    self._rank(group, aged(group.job, urgent))
+
     def post(self, step: Step | None, cache: CacheStatus) -> Posted:
         """Hands over all that has happened since the last call."""
         results, self.results = self.results, Results([])
@@ -152,11 +168,13 @@ class Roster:
 
     def _admit(self, admit: Admit) -> None:
         task, job = admit.ticket.task, admit.ticket.job
-        rank = (self._policy.rank(job), job.serial)
-        group = self.groups.setdefault(task.id, Group(task, job, rank))
-        group.job, group.rank = job, rank
+        group = self.groups.setdefault(task.id, Group(task, job))
+        self._rank(group, replace(job, priority=min(job.priority, group.job.priority)))
         for slot in admit.slots:
             self._seat_next(group, slot)
+
+    def _rank(self, group: Group, job: Job) -> None:
+        group.job, group.rank = job, (self._policy.rank(job), job.serial)
 
     def _pause(self, task: int) -> None:
         group = self.groups.get(task)

@@ -62,6 +62,7 @@ class Stepper(ABC):
             outcome, seconds = self.backend.decode(rows)
         finally:
             self.gate.retire()
+        self.roster.age([part.sequence for part in parts], seconds)
         streaming = [part.sequence.streaming for part in parts]
         accepted = [0] * len(parts)
         for part in parts:
