@@ -1,0 +1,82 @@
+"""Runs a campaign, or replays one seed with a trace."""
+
+import argparse
+import os
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+
+from tqdm import tqdm
+
+from callboard.engine.scheduling.messages import Admit, Enqueue, Offer, Room, Route
+
+from .campaign import MAX_STEPS, run_seeds
+from .workload import scenario
+from .world import Decode
+
+CHUNK = 250
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.simulation", description=__doc__)
+    parser.add_argument("--seeds", type=int, default=1000, help="how many seeds to run")
+    parser.add_argument("--first", type=int, default=0, help="the first of them")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes (default: one a core)")
+    parser.add_argument("--seed", type=int, help="replay this seed with a trace")
+    options = parser.parse_args()
+    if options.seed is not None:
+        return replay(options.seed)
+    return campaign(range(options.first, options.first + options.seeds), options.jobs)
+
+
+def campaign(seeds, jobs):
+    started, failures, reached, steps = time.monotonic(), {}, Counter(), 0
+    chunks = [seeds[start : start + CHUNK] for start in range(0, len(seeds), CHUNK)]
+    with ProcessPoolExecutor(jobs) as pool:
+        for found in tqdm(pool.map(run_seeds, chunks), total=len(chunks), unit_scale=CHUNK, disable=None):
+            for seed, (rule, detail) in found.failures.items():
+                tqdm.write(f"--seed {seed} breaks {rule!r}: {detail[:200]}")
+            failures.update(found.failures)
+            reached.update(found.reached)
+            steps += found.steps
+    for name, times in sorted(reached.items()):
+        print(f"{times:8}  {name}")
+    print(f"{len(seeds)} seeds, {steps} steps, {len(failures)} failures, {time.monotonic() - started:.0f} s")
+    return bool(failures)
+
+
+def replay(seed):
+    world = scenario(seed)
+    print(world.config, type(world.config.policy).__name__)
+    for call in world.calls.values():
+        print(call.id, call.request)
+    try:
+        world.run(MAX_STEPS)
+    finally:
+        for moment, where, what in world.history:
+            if what is not None:
+                print(f"{moment:9.4f} {where:10} {describe(what)}")
+    return False
+
+
+def describe(what):
+    match what:
+        case Decode(rows, calls):
+            return what.outcome + "".join(
+                f" | task {call.id} in {row.seq}: {row.start}+{len(row.tokens)}"
+                for call, row in zip(calls, rows, strict=True)
+            )
+        case Enqueue(tasks) | Route(tasks):
+            return f"{type(what).__name__} {[task.id for task in tasks]}"
+        case Offer(claims):
+            return f"Offer {[claim.ticket.task.id for claim in claims]}"
+        case Admit(ticket, slots):
+            return f"Admit {ticket.task.id} to {slots} at priority {ticket.job.priority}"
+        case Room(occupants):
+            return f"Room {[job and job.serial for job in occupants]}, ended {what.ended}"
+    return str(what)[:300]
+
+
+if __name__ == "__main__":
+    sys.exit(main())

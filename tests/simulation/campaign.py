@@ -1,0 +1,34 @@
+"""Runs seeds, and says what they reached and which failed."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from .checks import Violation
+from .library import Misuse
+from .situations import situations
+from .workload import scenario
+
+MAX_STEPS = 5000
+
+
+class Findings(NamedTuple):
+    failures: dict
+    """For each seed that failed, the rule that it broke and how."""
+    reached: Counter
+    steps: int
+
+
+def run_seeds(seeds):
+    failures, reached, steps = {}, Counter(), 0
+    for seed in seeds:
+        world = scenario(seed)
+        try:
+            world.run(MAX_STEPS)
+        except Violation as violation:
+            failures[seed] = (violation.rule, str(violation.args[1]))
+        except (Misuse, Exception) as error:
+            failures[seed] = ("crash", repr(error))
+        else:
+            reached.update(situations(world))
+        steps += len(world.steps)
+    return Findings(failures, reached, steps)

@@ -1,0 +1,200 @@
+"""What must hold whatever the workload. Each rule has a name, which a violation carries."""
+
+from collections import Counter
+
+from callboard.actors.system import _MESSAGES_PER_PROMPT
+from callboard.engine.scheduling.messages import Admit, CancelTasks, Offer
+from callboard.protocols.events import Delta, Finished
+
+from .library import POISON, digest_of
+from .requests import cold_run
+
+# The engine allows far more. A message may be on its way for a few steps here, and each step sends one.
+OTHER_MESSAGES = 8
+
+
+class Violation(BaseException):
+    """The scheduler's own `except Exception` must not swallow it."""
+
+    def __init__(self, rule, detail):
+        super().__init__(rule, detail)
+        self.rule = rule
+
+
+def require(condition, rule, detail):
+    if not condition:
+        raise Violation(rule, detail)
+
+
+class Checker:
+    def __init__(self, world):
+        self._world = world
+        self._library = world.library
+        self._open = self._most_open = 0
+        self._expected, self._received = {}, {}
+        self._cancelled = set()
+        self._lost_last_step = set()
+        self._failures_alone = Counter()
+        self._owners = {}
+        self._decode = None
+
+    def on_arrival(self, call):
+        self._open += 1
+        self._most_open = max(self._most_open, self._open)
+
+    def on_send(self, receiver, message):
+        world = self._world
+        bound = _MESSAGES_PER_PROMPT * self._most_open + OTHER_MESSAGES
+        require(world.inbox_sizes[receiver] <= bound, "inbox", receiver)
+        if isinstance(message, Offer):
+            for claim in message.claims:
+                deadline = claim.ticket.task.deadline
+                require(deadline is None or world.now < deadline, "deadline", "an expired task was offered")
+
+    def on_command(self, command):
+        if isinstance(command, Admit):
+            pinned = command.ticket.task.slot
+            require(pinned is None or pinned in command.slots, "slots", "a task missed its pinned slot")
+        elif isinstance(command, CancelTasks):
+            self._cancelled.update(command.tasks)
+        library, decode = self._library, self._decode
+        if not library.traits.abortable:
+            require(not library.flag, "flag", "raised where an abort is not safe")
+        elif decode and all(call.id in self._cancelled for call in decode.calls):
+            require(library.flag, "flag", "left down for a wholly cancelled batch")
+
+    def before_decode(self, decode):
+        self._decode, library = decode, self._library
+        require(not library.flag, "flag", "left up from an earlier step")
+        cell = len(library.origins)
+        for call, row in zip(decode.calls, decode.rows, strict=True):
+            require(call.id not in self._cancelled, "cancel", f"cancelled task {call.id} is decoded")
+            if row.start:
+                owner = self._owners[library.origins[library.sequences[row.seq].cells[-1]]]
+                require(owner == _audience(call), "salts", f"task {call.id} continues the cells of {owner}")
+            self._owners.update(dict.fromkeys(range(cell, cell + len(row.tokens)), _audience(call)))
+            cell += len(row.tokens)
+        self._check_streams(decode, cell - len(library.origins))
+
+    def after_decode(self):
+        require(not self._library.refusal, "library", self._library.refusal)
+        decode, self._decode = self._decode, None
+        members = {call.id for call in decode.calls}
+        if decode.outcome == "aborted":
+            twice = (members & self._lost_last_step) - self._cancelled
+            require(not twice, "survivors", f"tasks {twice} lost two steps in a row")
+            self._lost_last_step |= members
+        else:
+            self._lost_last_step -= members
+        if decode.outcome == "failed" and len(decode.rows) == 1:
+            self._failures_alone[decode.calls[0].id] += 1
+
+    def after_step(self, posted, unread_commands):
+        stepper = self._world.stepper
+        require(not self._library.refusal, "library", self._library.refusal)
+        require(posted.step or unread_commands or not stepper.busy, "progress", "the thread spins")
+        seated = stepper.roster.seated
+        by_group = [sequence for group in stepper.roster.groups.values() for sequence in group.seated]
+        require(
+            len(by_group) == len(seated) and all(seated.get(each.slot) is each for each in by_group),
+            "slots",
+            "a slot has two holders, or a holder has no slot",
+        )
+        if self._library.kind == "none":
+            require(not self._library.sequences, "cells", "a pooled input was kept")
+        else:
+            self._check_memory(stepper.memory, seated, posted.cache)
+
+    def on_event(self, call, event):
+        require(event.index not in call.finished, "terminal", f"task {call.id} got {event} after its end")
+        require(0 <= event.index < call.request.n, "terminal", f"task {call.id} has no choice {event.index}")
+        key = (call.id, event.index)
+        if isinstance(event, Delta):
+            text, tokens = self._received.get(key, ("", []))
+            text, tokens = self._received[key] = text + event.text, tokens + event.tokens
+            cold_text, cold_tokens, _ = self._cold(call, event.index)
+            same = cold_text.startswith(text) and cold_tokens[: len(tokens)] == tokens
+            require(same, "output", f"choice {key} differs from a cold run")
+        elif isinstance(event, Finished):
+            call.finished[event.index] = event
+            self._check_ending(call, event)
+        else:
+            require(event.cached <= event.processed <= event.total, "output", event)
+
+    def on_settled(self, call):
+        require(call.settled is None, "terminal", f"task {call.id} settled twice")
+        self._open -= 1
+
+    def at_rest(self):
+        world = self._world
+        for call in world.calls.values():
+            require(call.settled, "progress", f"task {call.id} never ended")
+            require(len(call.finished) == call.request.n, "terminal", f"task {call.id} has open choices")
+            end, early = call.settled.early_end, call.reasons - {"stop", "length"}
+            require(early == ({end.reason} if end else set()), "terminal", f"task {call.id}: {early}, {end}")
+        held = {
+            "entries": world.backlog.entries or world.backlog.waiting or world.backlog.paused,
+            "deadlines": world.backlog.next_deadline,
+            "slots": any(world.table.occupants),
+            "groups": world.stepper.roster.groups,
+            "streams": world.router.streams or world.router.held,
+            "phase": world.stepper.gate.phase != "idle",
+            "cells": self._library.used(range(world.config.slots)),
+            "private cells": any(
+                isinstance(self._owners[self._library.origins[held.cells[-1]]], int)
+                for held in self._library.sequences.values()
+            ),
+        }
+        require(not any(held.values()), "leftovers", [name for name, value in held.items() if value])
+
+    def _check_streams(self, decode, tokens):
+        seated = self._world.stepper.roster.seated
+        outputs = {row.seq: row.outputs for row in decode.rows}
+        if len(outputs) == 1 and seated[decode.rows[0].seq].suspect_until:
+            return
+        # Only forced tokens that overflow the batch put off a stream's next logits.
+        least = int(tokens < self._library.traits.max_batch - len(seated))
+        for slot, sequence in seated.items():
+            if sequence.streaming and outputs.get(slot, -1) < (1 if sequence.gap == 1 else least):
+                raise Violation("streams", f"the stream in slot {slot} gets no token")
+
+    def _check_memory(self, memory, seated, status):
+        library, slots = self._library, range(self._world.config.slots)
+        ids = sorted([*slots, *memory.idle, *memory.free_ids])
+        require(ids == list(range(library.traits.sequence_ids)), "ids", ids)
+        lengths = {seq: len(held.cells) for seq, held in library.sequences.items()}
+        believed = {seq: memory.tree.length(seq) for seq in memory.idle}
+        believed.update({slot: each.computed for slot, each in seated.items() if each.computed})
+        require(lengths == believed, "cells", (lengths, believed))
+        counted = library.used(slots), library.used()
+        require(counted == (status.active, status.active + status.cached), "cells", (counted, status))
+        require(status.host_bytes <= self._world.config.host_bytes, "cells", status)
+
+    def _cold(self, call, index):
+        if (call.id, index) not in self._expected:
+            self._expected[call.id, index] = cold_run(call.request, index)
+        return self._expected[call.id, index]
+
+    def _check_ending(self, call, event):
+        request, reason, key = call.request, event.finish_reason, (call.id, event.index)
+        if reason == "cancelled":
+            require(call.cancelled_at is not None, "innocents", f"nobody cancelled task {call.id}")
+        elif reason == "timeout":
+            due = request.timeout is not None and self._world.now >= request.at + request.timeout
+            require(due, "innocents", f"task {call.id} expired early")
+        elif reason == "error":
+            guilty = request.breaks or POISON in request.prompt or self._failures_alone[call.id] >= 2
+            require(guilty, "innocents", f"task {call.id} failed through no fault of its own")
+        elif self._library.kind == "none":
+            require(event.embedding == [digest_of(request.prompt) % 2**32], "output", f"embedding of {key}")
+        else:
+            text, tokens = self._received.get(key, ("", []))
+            cut_short = reason == "length" and request.max_generation_time is not None
+            whole = (text, tokens, reason) == self._cold(call, event.index)
+            require(whole or cut_short or request.breaks, "output", f"choice {key} is incomplete")
+            require(request.breaks or event.usage.completion_tokens == len(tokens), "output", event.usage)
+
+
+def _audience(call):
+    """Who may share this request's cells."""
+    return call.request.cache_salt if call.request.cache_prompt else call.id
