@@ -23,6 +23,7 @@ from anycorn.utils import parse_socket_addr
 from anycorn.worker_context import WorkerContext
 from starlette.types import ASGIApp
 from wsproto.events import Message
+from wsproto.utilities import LocalProtocolError
 
 from callboard.protocols.limits import Limits
 
@@ -75,7 +76,10 @@ class HttpConnection:
                 try:
                     while True:
                         await protocol.handle(RawData(await self._stream.receive()))
-                except DISCONNECTED:
+                except (
+                    *DISCONNECTED,
+                    LocalProtocolError,
+                ):  # The last means frames after a WebSocket's close.
                     self._last_request = True
                     self._scope.deadline = anyio.current_time() + _NOTICE_SECONDS
                     await protocol.handle(Closed())
@@ -109,6 +113,8 @@ class HttpConnection:
 
 class _Protocol(H11Protocol):
     async def stream_send(self, event: stream_events.Event) -> None:
+        # anycorn follows a cancelled response with a 500, which h11 would reject with an exception.
+        await anyio.lowlevel.checkpoint_if_cancelled()
         # An answer that comes before the body has been read ends the connection, so say so.
         early = self.connection.their_state is h11.SEND_BODY
         if early and isinstance(event, stream_events.Response) and _CLOSE not in event.headers:

@@ -4,6 +4,7 @@ from contextlib import suppress
 
 import anyio
 from starlette.types import Message, Receive, Scope, Send
+from wsproto.utilities import LocalProtocolError
 
 from callboard.protocols.events import Event
 from callboard.protocols.framing import HEAD_BYTES, Encoding, Frame, Oversized, encode
@@ -73,6 +74,6 @@ class _WebSocketLink:
             raise anyio.BrokenResourceError
         try:
             await self._send(message)
-        except (OSError, RuntimeError) as error:
-            # Which of the two says that the peer has gone depends on the ASGI server.
+        except (OSError, RuntimeError, LocalProtocolError) as error:
+            # Which of these says that the peer has gone depends on the ASGI server.
             raise anyio.BrokenResourceError from error

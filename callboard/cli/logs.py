@@ -15,6 +15,14 @@ log = get_logger("callboard.cli")
 _REPORT_SECONDS = 5.0
 
 
+class _AboveBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            tqdm.write(self.format(record), file=sys.stderr)
+        except Exception:
+            self.handleError(record)
+
+
 def configure_logging(level: str) -> None:
     terminal = sys.stderr.isatty()
     processors: list[Any] = [
@@ -28,7 +36,7 @@ def configure_logging(level: str) -> None:
         if terminal
         else structlog.processors.JSONRenderer(),
     ]
-    handler = logging.StreamHandler()
+    handler = _AboveBars() if terminal else logging.StreamHandler()
     handler.setFormatter(structlog.stdlib.ProcessorFormatter(processors=processors))
     logging.basicConfig(handlers=[handler], level=max(logging.WARNING, logging.getLevelName(level.upper())))
     logging.getLogger("callboard").setLevel(level.upper())
