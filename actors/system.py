@@ -10,10 +10,11 @@ from callboard.engine.runtime import Loader, Runtime
 from callboard.engine.scheduling.backlog import Backlog
 from callboard.engine.scheduling.messages import Route, ToTaskDispatcher, ToTaskQueue
 from callboard.engine.scheduling.placement import SlotTable
+from callboard.engine.scheduling.policy import Job
 from callboard.engine.scheduling.router import Router
 from callboard.engine.settings import Settings
 from callboard.protocols.errors import CallboardError, ModelError, UnavailableError
-from callboard.protocols.events import ModelInfo, Status, Step
+from callboard.protocols.events import ModelInfo, SlotStatus, Status, Step
 
 from .base import Actor, HostLoop, Inbox
 from .channel import Channel
@@ -77,9 +78,8 @@ class Actors:
     def status(self) -> Status:
         queue, paused = self.task_queue.counts
         backend = self.slot_dispatcher
-        return Status(
-            phase=backend.phase, slots=list(backend.slots), queue=queue, paused=paused, cache=backend.cache
-        )
+        slots = list(map(_slot_status, backend.slots, self.task_dispatcher.occupants))
+        return Status(phase=backend.phase, slots=slots, queue=queue, paused=paused, cache=backend.cache)
 
     def end_every_request(self, reason: str) -> None:
         """Runs once the actors have stopped, so that each open choice and request still gets its last event."""
@@ -101,6 +101,19 @@ class Actors:
             self.metrics.observe_step(step)
         if self.result_queue.step_watchers:
             self.result_queue.inbox.send(Steps(steps))
+
+
+def _slot_status(reported: SlotStatus, job: Job | None) -> SlotStatus:
+    """The decode thread reports a new occupant only after its first step."""
+    if job is None or job.serial == reported.job:
+        return reported
+    return SlotStatus(
+        id=reported.id,
+        state="waiting",
+        job=job.serial,
+        priority=job.priority,
+        prompt_tokens=job.prompt_tokens,
+    )
 
 
 class ActorSystem:

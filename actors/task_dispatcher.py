@@ -10,6 +10,9 @@ class TaskDispatcher(Actor[ToTaskDispatcher]):
     def __init__(self, inbox: Inbox[ToTaskDispatcher], table: SlotTable) -> None:
         super().__init__(inbox)
         self._table = table
+        self.occupants = tuple(table.occupants)
+        """A snapshot of who holds each slot."""
 
     def handle(self, message: ToTaskDispatcher) -> None:
         self._table.handle(message)
+        self.occupants = tuple(self._table.occupants)

@@ -15,6 +15,7 @@ from callboard.protocols.requests import (
     Embed,
     Generation,
     Infill,
+    JsonObject,
     Request,
     Rerank,
     Scheduled,
@@ -72,8 +73,7 @@ class Preparer:
                 return self._complete(request, arrival)
             case Chat():
                 self._require("generate")
-                contents = (message.get("content") for message in request.messages)
-                self._refuse_hopeless(sum(len(text) for text in contents if isinstance(text, str)))
+                self._refuse_hopeless(_characters(request.messages), len(request.messages))
                 chat = self._format(request)
                 return self._generation(request, [chat.tokens], arrival, chat)
             case Infill():
@@ -257,9 +257,9 @@ class Preparer:
             bad = next(token for token in tokens if not 0 <= token < size)
             raise InvalidRequestError(f"{where} has the token id {bad}, but ids run from 0 to {size - 1}")
 
-    def _refuse_hopeless(self, characters: int) -> None:
+    def _refuse_hopeless(self, characters: int, messages: int = 0) -> None:
         """Tokenising cannot be interrupted, so text that cannot fit is not tokenised."""
-        at_least = characters // self._longest_piece
+        at_least = messages + characters // self._longest_piece
         if at_least > self._info.max_length:
             raise self._overflow(f"at least {at_least}")
 
@@ -278,3 +278,10 @@ class Preparer:
             f"This model's maximum context length is {self._info.max_length} tokens, "
             f"but the input has {tokens} tokens. {advice}."
         )
+
+
+def _characters(messages: list[JsonObject]) -> int:
+    contents = [message.get("content") for message in messages]
+    parts = [part for content in contents if isinstance(content, list) for part in content]
+    texts = contents + [part.get("text") for part in parts if isinstance(part, dict)]
+    return sum(len(text) for text in texts if isinstance(text, str))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from callboard.protocols.events import Delta, FinishReason, Logprob, ToolCall
+from callboard.protocols.replies import join_tool_calls
 
 from .chat import OutputParser, Parsed
 from .sampling import Logits, Sampler, relative_weights
@@ -102,7 +103,7 @@ class ChoiceWriter:
             index=self._index,
             text=self._text,
             reasoning=self._reasoning,
-            tool_calls=self._tool_calls,
+            tool_calls=join_tool_calls(self._tool_calls) if self._tool_calls else [],
             tokens=self._tokens,
             logprobs=self._logprobs,
         )

@@ -13,6 +13,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_choices: int = 128
     """The largest `n`."""
     max_stop_strings: int = 64
+    """Stop strings in one request."""
     max_stop_length: int = 1024
     """Characters in one stop string."""
     max_schema_bytes: int = 256 * 1024
@@ -20,7 +21,9 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_body_bytes: int = 16 * 1024 * 1024
     """One request body, socket frame or in-process request."""
     max_json_depth: int = 64
+    """Levels of nesting in one request."""
     max_connections: int = 1024
+    """Open connections to the server, over all its doors."""
     max_send_seconds: float = 30.0
     """The time that a client has to send a whole request, or its `hello`."""
     min_priority: int | None = None

@@ -228,3 +228,18 @@ async def test_a_channel_survives_what_is_not_a_request(exact):
         events = await events_until_ended(channel, "a")
     assert [type(event) for event in events[None]] == [Failed] * 3
     assert events["a"][-1].usage.completion_tokens == 300
+
+
+@pytest.mark.parametrize("spm", [False, True])
+async def test_cutting_a_long_text_at_control_tokens_changes_no_token(tiny, spm):
+    async with exact_engine(tiny(spm=spm)) as engine:
+        text = "the end <|im_end|> of it<|im_start|>a <b> c" * 1000
+        whole = engine._system.actors.ingress._preparer._vocabulary._tokenize(text, True, True)
+        assert await engine.tokenize(text, add_special=True) == whole
+
+
+async def test_a_chat_that_cannot_fit_is_not_even_rendered(exact):
+    parts = [{"type": "text", "text": "a" * 1000}] * 1000
+    for messages in ([{"role": "user", "content": "a"}] * 3000, [{"role": "user", "content": parts}]):
+        with pytest.raises(ContextOverflowError, match="at least"):
+            await exact.chat(messages)

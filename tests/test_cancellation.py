@@ -71,7 +71,7 @@ async def test_work_submitted_while_aborting_runs_in_a_clean_step(exact):
     async with exact.connect() as channel:
         await channel.send(Complete(id="old", prompt=letters(200)))
         await stop.reached()
-        assert exact.status().phase == "decoding"
+        assert (exact.status().phase, exact.status().slots[0].prompt_tokens) == ("decoding", 200)
         channel.cancel("old")
         await until(lambda: exact.status().phase == "aborting")
         await channel.send(Complete(id="new", prompt=letters(9, 1), max_tokens=8, **GREEDY))

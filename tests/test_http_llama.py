@@ -41,7 +41,7 @@ async def test_nine_pinned_groups_all_finish(api, singles):
 
 async def test_tokens_go_there_and_back(api):
     for text, tokens in reference.TOKENIZED.items():
-        assert await api.post("/tokenize", content=text) == {"tokens": tokens}
+        assert await api.post("/tokenize", content=text) == {"tokens": tokens, "count": len(tokens)}
         assert await api.post("/detokenize", tokens=tokens) == {"content": text}
     pieces = [
         each["piece"] for each in (await api.post("/tokenize", content="a 日", with_pieces=True))["tokens"]

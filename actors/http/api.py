@@ -13,7 +13,12 @@ from callboard.protocols.dialects.anthropic_messages import AnthropicMessage, An
 from callboard.protocols.dialects.embeddings import Embeddings, LlamaEmbeddings
 from callboard.protocols.dialects.errors import error_response_for
 from callboard.protocols.dialects.llama_completion import LlamaCompletion, LlamaInfill
-from callboard.protocols.dialects.llama_tokens import Detokenization, TemplateApplication, Tokenization
+from callboard.protocols.dialects.llama_tokens import (
+    ChatRendering,
+    Detokenization,
+    TemplateApplication,
+    Tokenization,
+)
 from callboard.protocols.dialects.openai_chat import ChatCompletion
 from callboard.protocols.dialects.openai_completions import Completion
 from callboard.protocols.dialects.openai_responses import OpenAIResponse
@@ -28,6 +33,7 @@ from .relay import Relay, error_headers
 
 _POSTS: dict[str, type[Translation]] = {
     "chat/completions": ChatCompletion,
+    "chat/completions/render": ChatRendering,
     "completions": Completion,
     "responses": OpenAIResponse,
     "messages": AnthropicMessage,

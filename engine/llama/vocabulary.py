@@ -1,23 +1,18 @@
 """The model's tokenizer, behind guards against the inputs that would kill the process."""
 
 import ctypes
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 
 from callboard.protocols.errors import InvalidRequestError, ModelError
 
+from ..text.cutting import cuts_before_markers, cuts_in_runs
 from ..text.vocabulary import Role
 from . import library
 from .library import llama
 from .model import Model
 
 _ROLES: tuple[Role, ...] = ("bos", "eos", "sep", "fim_pre", "fim_suf", "fim_mid", "fim_rep", "fim_sep")
-
-# Many pre-tokenizers use std::regex, which recurses once for each character of a match.
-_MAX_RUN = 2048
-_LONG_RUN = re.compile(rf"(?<![^ ])[^ ]{{{_MAX_RUN},}}|(?<!\s)\s{{{_MAX_RUN},}}")
-_LONGEST_CONTROL_TOKEN = 64
 
 
 class LlamaVocabulary:
@@ -44,6 +39,13 @@ class LlamaVocabulary:
             self.adds = frozenset({"bos", "sep"})
         sentencepiece = self._kind == llama.LLAMA_VOCAB_TYPE_SPM
         self.adds_space = sentencepiece and model.metadata("tokenizer.ggml.add_space_prefix") != "false"
+        around_nothing, opens = self._tokenize("", True, False), "bos" in self.adds
+        self._wrapping = (around_nothing[:opens], around_nothing[opens:])
+        always = llama.LLAMA_TOKEN_ATTR_USER_DEFINED
+        self._markers = {
+            False: self._named(attributes, always),
+            True: self._named(attributes, always | special),
+        }
         self._alphabet: frozenset[str] | None = None
         if sentencepiece and sum(bool(flags & llama.LLAMA_TOKEN_ATTR_BYTE) for flags in attributes) < 256:
             self._alphabet = frozenset(piece.decode(errors="ignore") for piece in self.pieces)
@@ -58,13 +60,16 @@ class LlamaVocabulary:
     def tokenize(self, text: str, *, add_special: bool = False, parse_special: bool = False) -> list[int]:
         if self._alphabet is not None and (unknown := set(text) - self._alphabet):
             raise InvalidRequestError(f"the model's vocabulary cannot spell the character {min(unknown)!r}")
-        cuts = list(_cuts(text)) if self._kind == llama.LLAMA_VOCAB_TYPE_BPE and len(text) >= _MAX_RUN else []
+        cuts = set(cuts_before_markers(text, self._markers[parse_special]))
+        if self._kind == llama.LLAMA_VOCAB_TYPE_BPE:
+            cuts.update(cuts_in_runs(text))
         if not cuts:
             return self._tokenize(text, add_special, parse_special)
-        tokens = [self.roles["bos"]] if add_special and "bos" in self.adds else []
-        for start, end in pairwise([0, *cuts, len(text)]):
+        opening, closing = self._wrapping if add_special else ([], [])
+        tokens = opening.copy()
+        for start, end in pairwise([0, *sorted(cuts), len(text)]):
             tokens += self._tokenize(text[start:end], False, parse_special)
-        return [*tokens, self.roles["eos"]] if add_special and "eos" in self.adds else tokens
+        return tokens + closing
 
     def detokenize(self, tokens: Sequence[int]) -> str:
         text = b"".join([self.pieces[token] for token in tokens]).decode(errors="replace")
@@ -85,21 +90,17 @@ class LlamaVocabulary:
             )
         return list(buffer[:count])
 
+    def _named(self, attributes: list[int], kinds: int) -> frozenset[str]:
+        """Leaves out tokens that swallow the spaces before them, as a cut there would change the result."""
+        return frozenset(
+            piece.decode(errors="replace")
+            for piece, flags in zip(self.pieces, attributes, strict=True)
+            if flags & kinds and not flags & llama.LLAMA_TOKEN_ATTR_LSTRIP
+        )
+
     def _read_pieces(self, ids: range) -> Iterator[bytes]:
         buffer = ctypes.create_string_buffer(64)
         for token in ids:
             while (length := library.token_to_piece(self.pointer, token, buffer, len(buffer), 0, True)) < 0:
                 buffer = ctypes.create_string_buffer(-length)
             yield buffer.raw[:length]
-
-
-def _cuts(text: str) -> Iterator[int]:
-    """Positions that break up overlong runs: after a line if possible, and never inside a control token."""
-    for run in _LONG_RUN.finditer(text):
-        cut = run.start()
-        while run.end() - cut >= _MAX_RUN:
-            limit = cut + _MAX_RUN - 1
-            line_end = text.rfind("\n", cut + _MAX_RUN // 2, limit) + 1
-            bracket = max(text.rfind(mark, limit - _LONGEST_CONTROL_TOKEN, limit) for mark in "<[")
-            cut = line_end or (bracket if bracket > 0 else limit)
-            yield cut

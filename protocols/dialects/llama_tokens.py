@@ -29,7 +29,7 @@ class Tokenization(TokenTranslation):
 
     def whole(self, result: Tokenized) -> JsonObject:
         if not self._shows_pieces:
-            return {"tokens": result.tokens}
+            return {"tokens": result.tokens, "count": len(result.tokens)}
         pairs = zip(result.tokens, result.pieces, strict=True)
         return {"tokens": one_by_one({"id": token, "piece": _text_or_bytes(piece)} for token, piece in pairs)}
 
@@ -52,6 +52,13 @@ class TemplateApplication(TokenTranslation):
 
     def whole(self, result: Tokenized) -> JsonObject:
         return {"prompt": result.text}
+
+
+class ChatRendering(TemplateApplication):
+    """vllm-router asks for a chat's tokens here, and without them cannot route by cache."""
+
+    def whole(self, result: Tokenized) -> JsonObject:
+        return {"token_ids": result.tokens}
 
 
 def _text_or_bytes(piece: bytes) -> str | list[int]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from ..errors import InvalidRequestError
 from ..events import Delta, Logprob, ToolCall
-from ..replies import Choice, join_tool_calls
+from ..replies import Choice
 from ..requests import Chat, JsonObject
 from .fields import Body, Draft, unsupported
 from .openai_choices import OpenAIChoices
@@ -79,7 +79,7 @@ class ChatCompletion(OpenAIChoices):
         if delta.reasoning:
             change["reasoning_content"] = delta.reasoning
         if delta.tool_calls:
-            change["tool_calls"] = [_call_piece(piece) for piece in join_tool_calls(delta.tool_calls)]
+            change["tool_calls"] = [_call_piece(piece) for piece in delta.tool_calls]
         logprobs = _logprobs(delta.logprobs) if delta.logprobs else None
         return {"index": delta.index, "delta": change, "logprobs": logprobs, "finish_reason": None}
 
