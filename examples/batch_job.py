@@ -7,6 +7,7 @@ MODEL may be a running server's address, whose other callers then go first.
 import argparse
 import asyncio
 import json
+import re
 import sys
 from collections import deque
 from itertools import islice
@@ -24,7 +25,7 @@ def read_rows(path: Path) -> list[dict]:
     data = path.read_bytes()
     rows = []
     # Not `splitlines`, which also splits at characters that a JSON string may hold.
-    for number, line in enumerate(data.decode(json.detect_encoding(data)).split("\n"), 1):
+    for number, line in enumerate(re.split(r"\r\n?|\n", data.decode(json.detect_encoding(data))), 1):
         if not line.strip():
             continue
         try:
@@ -33,6 +34,8 @@ def read_rows(path: Path) -> list[dict]:
             raise ValueError(f"line {number}, column {error.colno}, is not JSON: {error.msg}") from None
         if not isinstance(rows[-1], dict) or not isinstance(rows[-1].get("prompt"), str):
             raise ValueError(f'line {number} is not an object with a "prompt" string')
+    if not rows:
+        raise ValueError("the file is empty")
     return rows
 
 

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import anyio
 import pytest
@@ -146,3 +147,10 @@ async def main():
 asyncio.run(main())
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "ok False\n"
+
+
+async def test_the_documented_tests_pass():
+    source = (Path(__file__).parent.parent / "docs/applications.md").read_text(encoding="utf-8")
+    exec(source.partition("```python\n")[2].partition("```")[0], names := {})
+    await names["test_a_tool_call"]()
+    await names["test_a_slow_model"]()

@@ -15,7 +15,7 @@ import msgspec
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.middleware.trustedhost import TrustedHostMiddleware
-from starlette.responses import FileResponse
+from starlette.responses import HTMLResponse
 from starlette.routing import Route, WebSocketRoute
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
@@ -24,6 +24,7 @@ from callboard.protocols import Chat, Delta, Done, Failed, Finished
 
 SYSTEM = {"role": "system", "content": "You are a friendly assistant. Keep your answers short."}
 MAX_TOKENS = 512
+PAGE = Path(__file__).with_name("index.html").read_bytes()
 HOSTS = ["127.0.0.1", "localhost"]
 
 
@@ -107,7 +108,7 @@ def create_app(engine: Engine) -> Starlette:
             tasks.start_soon(run, visitor.listen)
             tasks.start_soon(run, visitor.relay)
 
-    page = Route("/", lambda request: FileResponse(Path(__file__).with_name("index.html")))
+    page = Route("/", lambda request: HTMLResponse(PAGE))
     return Starlette(
         routes=[page, WebSocketRoute("/talk", talk)], middleware=[Middleware(TrustedHostMiddleware, HOSTS)]
     )

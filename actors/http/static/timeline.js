@@ -25,7 +25,9 @@ export class Timeline {
     const bottom = queueTop + HEIGHTS.queue;
     const width = this.#prepare(bottom + HEIGHTS.axis);
     const x = (time) => GUTTER + (Math.max(0, time - from) / span) * (width - GUTTER);
-    this.#view = { steps, x, width };
+    // Many steps can share a pixel, so the rare kinds are painted last.
+    const rarity = (step) => (step.outcome !== "ok" ? 2 : Math.sign(step.prefill));
+    this.#view = { steps, layered: steps.toSorted((a, b) => rarity(a) - rarity(b)), x, width };
 
     this.#drawLanes(lanes, lane);
     this.#drawBars("batch", batchTop, HEIGHTS.batch, ["generate", "prefill"]);
@@ -57,14 +59,14 @@ export class Timeline {
   }
 
   #drawLanes(lanes, height) {
-    const { steps, width } = this.#view;
+    const { layered, width } = this.#view;
     const top = (slot) => HEIGHTS.events + slot * height;
     const thickness = height * 0.84;
     for (let slot = 0; slot < lanes; slot++) {
       this.#box("track", GUTTER, top(slot), width - GUTTER, thickness);
       if (slot % Math.ceil(12 / height) === 0) this.#label("muted", `slot ${slot}`, 0, top(slot) + thickness / 2);
     }
-    for (const step of steps) {
+    for (const step of layered) {
       const [left, length] = this.#extent(step);
       for (const { slot, kind, tokens } of step.parts) {
         const color = step.outcome === "ok" ? kind : "abort";
@@ -78,14 +80,14 @@ export class Timeline {
 
   /** Stacked bars on a square-root scale, on which one stream's token still shows beside a chunk of hundreds. */
   #drawBars(name, top, height, fields) {
-    const { steps, width } = this.#view;
+    const { steps, layered, width } = this.#view;
     const total = (step, some) => some.reduce((sum, field) => sum + step[field], 0);
     const most = steps.reduce((high, step) => Math.max(high, total(step, fields)), 0);
     this.#box("track", GUTTER, top, width - GUTTER, height);
     this.#label("muted", name, 0, top + 7);
     if (!most) return;
     this.#label("muted", `≤ ${count(most)}`, 0, top + 20);
-    for (const step of steps) {
+    for (const step of layered) {
       const [left, length] = this.#extent(step);
       for (let layers = fields.length; layers > 0; layers--) {
         const tall = height * Math.sqrt(total(step, fields.slice(0, layers)) / most);
@@ -113,7 +115,8 @@ export class Timeline {
         const row = rows.findLastIndex((taken) => taken.every((each) => left > each.end || left + length < each.left));
         rows[row]?.push({ color, text, left, end: left + length });
         const top = row < 0 ? HEIGHTS.events - 5 : row * (HEIGHTS.label + 2);
-        this.#box(color, at - 0.75, top, 1.5, (row < 0 ? HEIGHTS.events : bottom - 4) - top);
+        this.#box(color, at - 0.75, top, 1.5, HEIGHTS.events - top);
+        if (color === "pause") this.#box(color, at - 0.75, top, 1.5, bottom - 4 - top);
       }
     }
     rows.forEach((labels, row) => {
