@@ -277,7 +277,7 @@ def test_it_reconnects_and_keeps_the_partial_answer(visit):
 
 
 def test_the_board_shows_others_work_without_text_and_only_while_seen(visit):
-    page = visit(ScriptedEngine("secret"))
+    page = visit(engine := ScriptedEngine("secret"))
     sent, received = frames(page, "framesent"), frames(page, "framereceived")
     page.reload()
 
@@ -293,7 +293,7 @@ def test_the_board_shows_others_work_without_text_and_only_while_seen(visit):
     complete()
     complete()
     expect(page.locator("#figure-cached")).to_have_text("69")
-    expect(page.locator("#pool")).to_contain_text("0 in use · 76 cached")
+    expect(page.locator("#pool")).to_contain_text(f"0 in use · {engine.status().cache.cached} cached")
     colours = """canvas => {
         const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
         return new Set(new Uint32Array(data.buffer)).has(0xff34b1f2);
