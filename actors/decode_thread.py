@@ -20,6 +20,7 @@ from .base import HostLoop
 log = get_logger(__name__)
 
 PREPARATION_THREADS = 4
+DELIVERY_SECONDS = 0.05
 STUCK_SECONDS = 60.0
 _STUCK_FACTOR = 20
 _EXIT_WAIT_SECONDS = 10.0
@@ -36,6 +37,7 @@ class DecodeThread:
         # Fills only while the loop is held up, and then only until the running tasks end: nothing is admitted.
         self._outbox: deque[Posted] = deque()
         self._notified = False
+        self._notified_at = 0.0
         self.on_posted: Callable[[], None] = lambda: None
         self.workers = ThreadPoolExecutor(PREPARATION_THREADS, "callboard-prepare")
         """They use the model's vocabulary, so this thread outlives them."""
@@ -95,10 +97,10 @@ class DecodeThread:
                 if not stepper.busy:
                     stepper.gate.wait()
                 self._step_began = time.monotonic()
-                self._outbox.append(stepper.step())
+                self._outbox.append(posted := stepper.step())
                 self._step_began = None
-                if not self._notified:
-                    self._notified = True
+                if not (self._notified or self._can_wait_a_step(runtime, posted)):
+                    self._notified, self._notified_at = True, time.monotonic()
                     self._loop.call_from_thread(self.on_posted)
         except BaseException as error:
             self.error = error
@@ -106,6 +108,19 @@ class DecodeThread:
             # From here on the gate leaves the abort flag alone, which is about to be freed.
             stepper.gate.retire()
             stepper.gate.rest()
+
+    def _can_wait_a_step(self, runtime: Runtime, posted: Posted) -> bool:
+        """With no core to spare, every turn of the loop stalls all compute threads, so quick steps share one."""
+        step = posted.step
+        return (
+            runtime.takes_every_core
+            and step is not None
+            and time.monotonic() + step.seconds < self._notified_at + DELIVERY_SECONDS
+            and posted.report is None
+            and not runtime.stepper.gate.has_mail
+            and all(slot.state in ("idle", "generating") for slot in posted.slots)
+            and all(part.kind == "generate" for part in step.parts)
+        )
 
     def _stop_and_join(self) -> None:
         self.stop()

@@ -15,6 +15,7 @@ class Runtime(NamedTuple):
     info: ModelInfo
     preparer: Preparer
     stepper: Stepper
+    takes_every_core: bool = False
 
 
 Loader = Callable[[Settings, ProgressCallback], AbstractContextManager[Runtime]]

@@ -12,6 +12,8 @@ from callboard.protocols.requests import Generation
 
 Logits = NDArray[np.float32]
 
+_LOWEST_LOGIT = np.finfo(np.float32).min
+
 
 class SamplingSettings(msgspec.Struct, frozen=True, kw_only=True):
     """The defaults are llama-server's."""
@@ -121,6 +123,16 @@ def nucleus(logits: Logits, top_p: float, min_p: float) -> NDArray[np.intp]:
     count = min(len(ordered), int(np.searchsorted(np.cumsum(ordered, dtype=np.float64), top_p * total)) + 1)
     above = tokens[weights > ordered[count - 1]]
     return np.concatenate([above, tokens[weights == ordered[count - 1]][: count - len(above)]])
+
+
+def top_k_superset(logits: Logits, k: int) -> NDArray[np.intp]:
+    """A few more tokens than top-k keeps. The k-th highest of many groups' maxima is a bound that k reach."""
+    groups = max(256, 4 * k)
+    if len(logits) < 2 * groups:
+        return np.arange(len(logits))
+    maxima = logits[: len(logits) // groups * groups].reshape(-1, groups).max(axis=0)
+    maxima.sort()
+    return (logits >= max(maxima[-k], _LOWEST_LOGIT)).nonzero()[0]
 
 
 def relative_weights(logits: Logits) -> Logits:

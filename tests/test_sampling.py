@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from callboard.engine.sampling import nucleus
+from callboard.engine.sampling import nucleus, top_k_superset
 from callboard.engine.text.stops import StopMatcher
 from callboard.engine.writing import Recipe
 
@@ -175,6 +175,24 @@ def test_stop_strings_do_not_depend_on_the_split(pieces, stops):
         if stop:
             break
     assert sent + matcher.release() == (whole[: sum(min(ends))] if ends else whole)
+
+
+@given(st.integers(0, 2**32), st.integers(1, 300), st.sampled_from([0, 0.5, 0.999]))
+def test_narrowing_loses_none_of_the_top_k(seed, k, banned):
+    rng = np.random.default_rng(seed)
+    logits = np.where(rng.random(5003) < banned, -np.inf, rng.normal(size=5003)).astype(np.float32)
+    best = [token for token in np.argsort(-logits)[:k] if np.isfinite(logits[token])]
+    assert set(best) <= set(top_k_superset(logits, k))
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("temperature", [0, 1.5])
+async def test_numpy_and_the_library_pick_alike(engine, temperature):
+    samplers, picks = engine._system.actors.ingress._preparer._samplers, []
+    for samplers.picks_without_numpy in (10**6, 0):
+        options = {"temperature": temperature, "seed": 1, "max_tokens": 1, "cache_prompt": False}
+        picks.append([(await engine.complete("She saw a", **options | {"seed": seed})).text for seed in range(12)])
+    assert picks[0] == picks[1]
 
 
 class PiecesInOrder:

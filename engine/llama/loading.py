@@ -12,7 +12,7 @@ from callboard.protocols.errors import ModelError
 from callboard.protocols.events import ModelInfo, ModelTask
 
 from ..chat import ChatFormatter
-from ..machine import available_memory
+from ..machine import available_cores, available_memory
 from ..models.resolve import resolve_model
 from ..preparation import Preparer
 from ..runtime import Runtime
@@ -57,9 +57,8 @@ def load(settings: Settings, progress: ProgressCallback) -> Iterator[Runtime]:
             stepper = PoolingStepper(context, settings.for_stepper(slots), time.monotonic)
         _warm_up(context, stepper)
         samplers = LlamaSamplers(context, vocabulary, model.sampling_defaults(), info.max_length)
-        yield Runtime(
-            info, Preparer(info, vocabulary, samplers, settings.limits, model.rerank_layout()), stepper
-        )
+        preparer = Preparer(info, vocabulary, samplers, settings.limits, model.rerank_layout())
+        yield Runtime(info, preparer, stepper, not model.on_gpu and plan.threads >= available_cores())
 
 
 def _open(source: ModelSource, settings: Settings, progress: ProgressCallback, cleanup: ExitStack) -> Model:

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import secrets
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from callboard.protocols.requests import Generation
 
-from ..sampling import Bias, Logits, Penalties, Sampler, SamplingSettings, nucleus
+from ..sampling import Bias, Logits, Penalties, Sampler, SamplingSettings, nucleus, top_k_superset
 from . import library
 from .context import LlamaContext
 from .library import llama
@@ -24,6 +25,11 @@ _MIN_TEMPERATURE = 1e-6
 _SEEDS = 2**32 - 1
 _SEED_STRIDE = 0x9E3779B1
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
+
+# NumPy narrows a vocabulary down much sooner than the library, but gives up the GIL to do so. A pick this slow
+# had to win it back from a busy host, and then the library is the quicker way for a while.
+_CONTENDED_SECONDS = 0.003
+_PICKS_AFTER_CONTENTION = 64
 
 
 class _Native:
@@ -44,6 +50,9 @@ class LlamaSamplers:
         self._max_length = max_length
         self._suppressed = vocabulary.suppressed_tokens()
         self.vocab_size = len(vocabulary.pieces)
+        self.picks_without_numpy = 0
+        records = np.zeros(self.vocab_size, _CANDIDATE)
+        self.record_fields, self.records_address = (records["id"], records["logit"]), records.ctypes.data
 
     def prepare(self, request: Generation) -> Callable[[list[int], int], Sampler]:
         settings = self._defaults.overridden_by(request)
@@ -85,13 +94,14 @@ class LlamaSampler:
         prompt: list[int],
         number: int,
     ) -> None:
+        self._owner = owner
         self._context = owner.context
         self._settings = settings
         self._bias = bias
         self._penalties = None
         if Penalties.needed(settings):
             self._penalties = Penalties(settings, owner.window(settings.repeat_last_n), prompt)
-        greedy = settings.temperature < _MIN_TEMPERATURE
+        greedy = self._greedy = settings.temperature < _MIN_TEMPERATURE
         self._uses_top_k = 0 < settings.top_k < owner.vocab_size
         # These take the logarithm of every probability, so they must not see a banned token's zero.
         self._needs_finite = not greedy and bool(settings.mirostat or settings.typical_p < 1)
@@ -99,6 +109,7 @@ class LlamaSampler:
         self._own_nucleus = settings.top_p < 1 and not (
             greedy or self._uses_top_k or self._needs_finite or dry
         )
+        self._can_narrow = not dry and (greedy or (self._uses_top_k and not self._needs_finite))
         self._chain = _Native(library.chain_init(llama.llama_sampler_chain_params(no_perf=True)))
         if dry:
             library.chain_add(self._chain.pointer, library.sampler_clone(dry.pointer))
@@ -122,7 +133,10 @@ class LlamaSampler:
             token = self._pick_among(nucleus(logits, self._settings.top_p, self._settings.min_p), logits)
         elif self._needs_finite:
             token = self._pick_among(np.flatnonzero(np.isfinite(logits)), logits)
+        elif self._can_narrow and self._owner.picks_without_numpy <= 0:
+            token = self._pick_narrowly(logits)
         else:
+            self._owner.picks_without_numpy -= 1
             token = library.sampler_sample(self._chain.pointer, self._context.pointer, row)
         if self._penalties:
             self._penalties.accept(token)
@@ -133,12 +147,22 @@ class LlamaSampler:
         if self._penalties:
             self._penalties.accept(token)
 
+    def _pick_narrowly(self, logits: Logits) -> int:
+        started = time.perf_counter()
+        if self._greedy:
+            token = int(logits.argmax())
+        else:
+            token = self._pick_among(top_k_superset(logits, self._settings.top_k), logits)
+        if time.perf_counter() - started > _CONTENDED_SECONDS:
+            self._owner.picks_without_numpy = _PICKS_AFTER_CONTENTION
+        return token
+
     def _pick_among(self, tokens: NDArray[np.intp], logits: Logits) -> int:
         if not len(tokens):
             raise RuntimeError("no token is left to sample")
-        records = np.zeros(len(tokens), _CANDIDATE)
-        records["id"], records["logit"] = tokens, logits[tokens]
-        candidates = library.Candidates(records.ctypes.data, len(records), -1, False)
+        count, (ids, values) = len(tokens), self._owner.record_fields
+        ids[:count], values[:count] = tokens, logits[tokens]
+        candidates = library.Candidates(self._owner.records_address, count, -1, False)
         library.sampler_apply(self._chain.pointer, candidates)
         if not 0 <= candidates.selected < candidates.size:
             raise RuntimeError("the sampler picked no token")

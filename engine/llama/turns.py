@@ -15,12 +15,13 @@ class Cores:
 
     def __init__(self, count: int) -> None:
         self._count = self._free = count
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
         self._line: deque[int] = deque()
 
     def take(self, threads: int) -> None:
         needed, me = min(threads, self._count), threading.get_ident()
-        with self._changed:
+        with self._lock:
             self._line.append(me)
             while self._line[0] != me or self._free < needed:
                 self._changed.wait()
@@ -30,7 +31,7 @@ class Cores:
                 self._changed.notify_all()
 
     def give_back(self, threads: int) -> None:
-        with self._changed:
+        with self._lock:
             self._free += min(threads, self._count)
             if self._line:
                 self._changed.notify_all()

@@ -75,6 +75,9 @@ class Batcher:
             ):
                 break
             count = min(sequence.gap, room)
+            if not position and sequence.computed == sequence.cached and sequence.gap > room:
+                # An odd-sized chunk is slow in proportion to its depth, so it comes first and not last.
+                count -= -sequence.gap % max(1, min(room, self._traits.efficient_batch - streaming))
             if sequence.checkpoints:
                 count = min(count, sequence.checkpoints[0] - sequence.computed)
             if sequence.unscored is not None:

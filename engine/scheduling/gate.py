@@ -40,7 +40,8 @@ class Gate:
         self._backend = backend
         self._step_budget = step_budget
         self._clock = clock
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
         # Bounded by admission: a task has one `Admit` and one `Pause` outstanding, and is cancelled once.
         self._inbox: list[Command] = []
         self._cancelled: set[int] = set()
@@ -48,8 +49,12 @@ class Gate:
         self.phase: Phase = "idle"
         self.closed = False
 
+    @property
+    def has_mail(self) -> bool:
+        return bool(self._inbox)
+
     def post(self, command: Command) -> None:
-        with self._changed:
+        with self._lock:
             self._inbox.append(command)
             if isinstance(command, CancelTasks):
                 self._cancelled.update(command.tasks)
@@ -58,7 +63,7 @@ class Gate:
             self._changed.notify()
 
     def close(self) -> None:
-        with self._changed:
+        with self._lock:
             self.closed = True
             if self.running:
                 self._abort()
@@ -66,11 +71,11 @@ class Gate:
 
     def wait(self) -> None:
         """Blocks the decode thread until it has something to read."""
-        with self._changed:
+        with self._lock:
             self._changed.wait_for(lambda: self._inbox or self.closed)
 
     def take(self) -> list[Command]:
-        with self._changed:
+        with self._lock:
             commands, self._inbox = self._inbox, []
             self._cancelled.clear()
             return commands
@@ -78,14 +83,14 @@ class Gate:
     def publish(self, members: list[Member], expected_seconds: float) -> bool:
         """Starts a step, unless unread commands have made it pointless."""
         step = Running(members, self._clock(), expected_seconds)
-        with self._changed:
+        with self._lock:
             if self.closed or (self._inbox and self._overtaken(step)):
                 return False
             self.running, self.phase = step, "decoding"
             return True
 
     def retire(self) -> None:
-        with self._changed:
+        with self._lock:
             if self.phase == "aborting":
                 self._backend.set_abort(False)
             # The phase stays "decoding" between the steps of a busy engine.

@@ -2,7 +2,7 @@
 
 from .speculation import MAX_DRAFT, Guess
 
-_SUFFIX_LENGTHS = (2, 4, 8, 16)
+_SUFFIX_LENGTHS = (2, 4, 8, 16, 32, 64)
 
 
 class NgramDrafter:

@@ -11,13 +11,13 @@ from .backend import Row, Traits
 from .batching import Part, mean_depth
 from .costs import StepCosts
 
-MAX_DRAFT = 48
+MAX_DRAFT = 63
 _MIN_CHANCE = 0.1
 _MIN_SPEEDUP = 1.05
 # A drafter that costs time is tried this often even when it does not seem to pay, in case that has changed.
 _PROBE_STEPS = 64
 # Starting points for the chance that a guess is right, by the bit length of the evidence behind it.
-_INITIAL_RATES = (0.7, 0.7, 0.3, 0.5, 0.7, 0.9)
+_INITIAL_RATES = (0.7, 0.7, 0.3, 0.5, 0.75, 0.93, 0.98, 0.99)
 
 
 class Guess(NamedTuple):
