@@ -6,6 +6,8 @@ import anyio
 import pytest
 from msgspec.structs import replace
 
+from callboard import CallboardError
+
 from .probes import (
     assert_at_rest,
     computed_tokens,
@@ -56,6 +58,7 @@ async def storm(engine, runs, seed):
     for error in await gather(*(client() for _ in range(6))):
         if error:
             raise error
+    assert counter(engine, "decode_failures") == 0
 
 
 def assert_same(choice, alone):
@@ -75,7 +78,6 @@ async def test_a_storm_equals_cold_runs(tiny, architecture, anyio_backend):
         assert engine.model.memory == KINDS[architecture]
         await storm(engine, await cold_runs(engine), seed=anyio_backend)
         await assert_at_rest(engine)
-        assert counter(engine, "decode_failures") == 0
         assert counter(engine, "pauses") > 0
         assert counter(engine, "cached_tokens") > 1000
 
@@ -102,7 +104,7 @@ async def test_the_storm_catches_an_abort_planted_on_the_hybrid_model(tiny):
             await storm(engine, runs, seed=0)
 
 
-async def test_aborting_a_hybrid_model_breaks_its_next_decode(tiny):
+async def test_the_storm_catches_retrying_after_an_abort_on_the_hybrid_model(tiny):
     async with exact_engine(tiny("lfm2"), ctx_size=512) as engine:
         runs = await cold_runs(engine)
         backend, steps = stepper_of(engine).backend, iter(range(10**9))
@@ -113,8 +115,8 @@ async def test_aborting_a_hybrid_model_breaks_its_next_decode(tiny):
             return real(rows)
 
         backend.decode = abort_now_and_then
-        await storm(engine, runs[:4], seed=0)
-        assert counter(engine, "decode_failures") > 0
+        with pytest.raises((AssertionError, CallboardError)):
+            await storm(engine, runs[:4], seed=0)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -189,3 +191,23 @@ async def test_a_reader_far_behind_pauses_only_its_own_request(tiny):
             assert engine.status().paused == 1
             assert len((await slow.reply()).choices[0].tokens) == 1500
         await assert_at_rest(engine)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "olmo3"])
+async def test_streams_beside_chunks_get_their_own_logits(tiny, architecture):
+    """Such a step takes two passes, and rows of the first must outlive the second."""
+    async with exact_engine(tiny(architecture)) as engine:
+        requests = [
+            {"prompt": letters(200, 1), "echo": True, **OPTIONS},
+            {"prompt": letters(130, 2), "seed": 1, "dry_multiplier": 0.5, "logprobs": 0},
+        ]
+        alone = [await engine.complete(**each, max_tokens=8, cache_prompt=False) for each in requests]
+        decodes = record_decodes(engine)
+        async with engine.stream(prompt="a", max_tokens=1000, **OPTIONS) as stream:
+            await anext(stream)
+            beside = await gather(*(engine.complete(**each, max_tokens=8) for each in requests))
+        for reply, expected in zip(beside, alone, strict=True):
+            assert reply.choices[0].tokens == expected.choices[0].tokens
+            logprobs = [[entry.logprob for entry in each.choices[0].logprobs] for each in (reply, expected)]
+            assert logprobs[0] == pytest.approx(logprobs[1], abs=TOLERANCE)
+        assert any(stepper_of(engine).backend._better_apart(decode.rows) for decode in decodes)

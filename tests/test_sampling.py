@@ -191,7 +191,9 @@ async def test_numpy_and_the_library_pick_alike(engine, temperature):
     samplers, picks = engine._system.actors.ingress._preparer._samplers, []
     for samplers.picks_without_numpy in (10**6, 0):
         options = {"temperature": temperature, "seed": 1, "max_tokens": 1, "cache_prompt": False}
-        picks.append([(await engine.complete("She saw a", **options | {"seed": seed})).text for seed in range(12)])
+        picks.append(
+            [(await engine.complete("She saw a", **options | {"seed": seed})).text for seed in range(12)]
+        )
     assert picks[0] == picks[1]
 
 

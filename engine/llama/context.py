@@ -78,19 +78,17 @@ class LlamaContext:
         self._compute = llama.llama_decode if self._memory else llama.llama_encode
         self._batch = _Batch(plan.traits.max_batch, plan.traits.sequence_ids)
         self._logits_type: Any = ctypes.c_float * model.vocab_size
+        self._moved: dict[int, int | Logits] | None = None
         self._ranks = plan.pooling == llama.LLAMA_POOLING_TYPE_RANK
         self._pooled_type: Any = ctypes.c_float * llama.llama_model_n_embd_out(model.pointer)
 
     def decode(self, rows: Sequence[Row]) -> tuple[Outcome, float]:
-        self._batch.fill(rows)
+        self._moved = None
         hold_complaints()
         cores.take(self._threads)
         try:
             started = time.perf_counter()
-            code = self._compute(self.pointer, self._batch.native)
-            if self._model.on_gpu:
-                # Otherwise the first getter would wait for the GPU, holding the GIL.
-                llama.llama_synchronize(self.pointer)
+            code = self._two_passes(rows) if self._better_apart(rows) else self._pass(rows)
             seconds = time.perf_counter() - started
         finally:
             cores.give_back(self._threads)
@@ -100,11 +98,60 @@ class LlamaContext:
             self.last_error = reason or f"llama.cpp returned {code}"
         return outcome, seconds
 
+    def _pass(self, rows: Sequence[Row]) -> int:
+        self._batch.fill(rows)
+        code: int = self._compute(self.pointer, self._batch.native)
+        if self._model.on_gpu:
+            # Otherwise the first getter would wait for the GPU, holding the GIL.
+            llama.llama_synchronize(self.pointer)
+        return code
+
+    def _better_apart(self, rows: Sequence[Row]) -> bool:
+        """Beside a chunk, the CPU's tiled attention reads every stream's cells for a whole tile of tokens.
+
+        That costs far more than a second pass over the weights: 63 streams with 2 prompt tokens take three times
+        as long as 64 streams.
+        """
+        if len(rows) < 2 or self._model.on_gpu or not self.traits.rewinds:
+            return False
+        lengths = [len(row.tokens) for row in rows]
+        return min(lengths) == 1 < max(lengths) and sum(lengths) >= self.traits.efficient_batch
+
+    def _two_passes(self, rows: Sequence[Row]) -> int:
+        """Chunks first, then single tokens. Only the first pass can be aborted, so it stays all or nothing."""
+        if code := self._pass([row for row in rows if len(row.tokens) > 1]):
+            return code
+        moved: dict[int, int | Logits] = {}
+        singles: list[Row] = []
+        end = 0
+        for row in rows:
+            end += len(row.tokens)
+            if len(row.tokens) == 1:
+                moved[end - 1] = len(singles)
+                singles.append(row)
+            else:
+                moved |= {at: self.logits(at - len(singles)).copy() for at in range(end - row.outputs, end)}
+        self._moved = moved
+        library.set_abort_callback(self.pointer, None, None)
+        try:
+            return self._pass(singles)
+        finally:
+            library.set_abort_callback(self.pointer, library.ABORT_CALLBACK, self._abort_flag)
+
     def set_abort(self, raised: bool) -> None:
         library.ggml_set_no_alloc(self._abort_flag, raised)
 
+    def native_row(self, row: int) -> int | None:
+        """Where the library has this row's logits, unless only we have them."""
+        place = self._moved[row] if self._moved else row
+        return place if isinstance(place, int) else None
+
     def logits(self, row: int) -> Logits:
         """Valid until the next decode."""
+        if self._moved:
+            if not isinstance(place := self._moved[row], int):
+                return place
+            row = place
         address = library.get_logits(self.pointer, row)
         if not address:
             raise RuntimeError(f"position {row} of the batch has no logits")
@@ -170,8 +217,6 @@ def _bytes_of(state: Any) -> Any:
 @contextmanager
 def open_context(model: Model, plan: ContextPlan) -> Iterator[LlamaContext]:
     with ExitStack() as cleanup:
-        # The abort callback runs hundreds of times a step, so it must not need the GIL. `ggml_get_no_alloc`
-        # returns a boolean field of a ggml context and does nothing else: an empty context is our flag.
         abort_flag = library.ggml_init(library.GgmlInitParams())
         cleanup.callback(library.ggml_free, abort_flag)
         if threadpool := library.new_threadpool(plan.threads):
@@ -199,7 +244,7 @@ def _parameters(plan: ContextPlan, abort_flag: int) -> Any:
     params.kv_unified = params.no_perf = True
     # A reduced window cache can be pinned whole by forks, and then fails decodes that our count says fit.
     params.swa_full = True
-    params.abort_callback = ctypes.cast(library.address_of("ggml_get_no_alloc"), llama.ggml_abort_callback)
+    params.abort_callback = ctypes.cast(library.ABORT_CALLBACK, llama.ggml_abort_callback)
     params.abort_callback_data = abort_flag
     if plan.pooling is not None:
         params.embeddings, params.pooling_type = True, plan.pooling

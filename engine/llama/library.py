@@ -58,6 +58,11 @@ class Candidates(ctypes.Structure):
     _fields_ = (("data", c_void_p), ("size", c_size_t), ("selected", ctypes.c_int64), ("sorted", c_bool))
 
 
+# The abort callback runs hundreds of times a step, so it must not need the GIL. This function returns a boolean
+# field of a ggml context and does nothing else: an empty context is our flag.
+ABORT_CALLBACK = address_of("ggml_get_no_alloc")
+
+set_abort_callback = _quick("llama_set_abort_callback", None, c_void_p, c_void_p, c_void_p)
 ggml_init = _quick("ggml_init", c_void_p, GgmlInitParams)
 ggml_free = _quick("ggml_free", None, c_void_p)
 ggml_set_no_alloc = _quick("ggml_set_no_alloc", None, c_void_p, c_bool)

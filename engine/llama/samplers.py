@@ -135,9 +135,11 @@ class LlamaSampler:
             token = self._pick_among(np.flatnonzero(np.isfinite(logits)), logits)
         elif self._can_narrow and self._owner.picks_without_numpy <= 0:
             token = self._pick_narrowly(logits)
+        elif (native_row := self._context.native_row(row)) is None:
+            token = self._pick_among(np.arange(len(logits)), logits)
         else:
             self._owner.picks_without_numpy -= 1
-            token = library.sampler_sample(self._chain.pointer, self._context.pointer, row)
+            token = library.sampler_sample(self._chain.pointer, self._context.pointer, native_row)
         if self._penalties:
             self._penalties.accept(token)
         return token

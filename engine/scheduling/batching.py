@@ -59,25 +59,26 @@ class Batcher:
         return parts
 
     def _add_prompts(self, parts: list[Part], prompts: list[Sequence]) -> None:
-        # With no stream to keep waiting, a step may be long: a short arrival aborts it.
-        budget = self._step_budget if parts else max(self._step_budget, LONGEST_STEP_SECONDS)
-        size = self._costs.batch_size(prompts[0].computed, budget)
         streaming = sum(len(part.row.tokens) for part in parts)
-        # Streams fill up the kernels' tiles, but must not crowd prompts out.
-        while streaming > size // 2 and size < self._traits.max_batch:
-            size += min(size, self._traits.efficient_batch)
-        room = min(size, self._traits.max_batch) - streaming
+        # With no stream to keep waiting, a step may be long: a short arrival aborts it. And each waiting prompt
+        # brings its own budget, or a burst would trickle in over many half-empty steps.
+        longest = max(self._step_budget, LONGEST_STEP_SECONDS)
+        budget = min(self._step_budget * len(prompts), longest) if parts else longest
+        size = self._costs.batch_size(prompts[0].computed, budget)
+        room = min(size, self._traits.max_batch - streaming)
         outputs = self._traits.max_outputs - len(parts)
+        # All but the last token of a prompt can come from the cache.
+        answers_a_prompt = not all(part.sequence.streaming for part in parts)
         for position, sequence in enumerate(prompts):
             # A prompt that this step completes should not wait for a chunk of a long one, nor of a deep one.
-            if position and (
+            if (position or (answers_a_prompt and sequence.passed_over < PATIENCE)) and (
                 sequence.gap > 2 * size or self._costs.batch_size(sequence.computed, budget) < size // 2
             ):
                 break
             count = min(sequence.gap, room)
             if not position and sequence.computed == sequence.cached and sequence.gap > room:
                 # An odd-sized chunk is slow in proportion to its depth, so it comes first and not last.
-                count -= -sequence.gap % max(1, min(room, self._traits.efficient_batch - streaming))
+                count -= -sequence.gap % max(1, min(room, self._traits.efficient_batch))
             if sequence.checkpoints:
                 count = min(count, sequence.checkpoints[0] - sequence.computed)
             if sequence.unscored is not None:

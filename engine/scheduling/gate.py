@@ -130,6 +130,6 @@ class Gate:
 
 def _should_overtake(arrival: Admit, members: list[Member]) -> bool:
     chunk, job = max(members, key=lambda member: member.tokens), arrival.ticket.job
-    if chunk.tokens == 1 or job.priority > chunk.priority:
+    if chunk.gap == 1 or job.priority > chunk.priority:
         return False
     return job.priority < chunk.priority or job.prompt_tokens * _SHORT_FACTOR <= chunk.gap

@@ -75,12 +75,14 @@ class Speculator:
         self._open.clear()
         self._steps += 1
         tokens, depth = mean_depth(part.row for part in parts)
-        limit = min(
-            MAX_DRAFT, free_cells, self._traits.max_outputs - len(parts), self._traits.max_batch - tokens
-        )
+        # The tiled kernel is quick for one sequence's tokens, but slow for a mix of many.
+        largest = min(self._traits.max_batch, self._traits.efficient_batch - (len(parts) > 1))
+        limit = min(MAX_DRAFT, free_cells, self._traits.max_outputs - len(parts), largest - tokens)
         base = self._costs.seconds(tokens, depth)
+        if limit <= 0 or not base:
+            return
         # Under load an extra token costs what a certain one does, and even looking for guesses is waste.
-        if limit <= 0 or not base or (tokens > 16 and self._costs.seconds(2 * tokens, depth) > 1.8 * base):
+        if self._costs.seconds(largest, depth) / largest * _MIN_SPEEDUP > base / tokens:
             return
         guesses = {
             index: guess
