@@ -20,7 +20,8 @@ from .base import HostLoop
 log = get_logger(__name__)
 
 PREPARATION_THREADS = 4
-DELIVERY_SECONDS = 0.05
+# A turn of the loop costs in proportion to the streams that it serves.
+DELIVERY_SECONDS_PER_STREAM = 0.05
 STUCK_SECONDS = 60.0
 _STUCK_FACTOR = 20
 _EXIT_WAIT_SECONDS = 10.0
@@ -111,11 +112,11 @@ class DecodeThread:
 
     def _can_wait_a_step(self, runtime: Runtime, posted: Posted) -> bool:
         """With no core to spare, every turn of the loop stalls all compute threads, so quick steps share one."""
-        step = posted.step
+        if not runtime.takes_every_core or (step := posted.step) is None:
+            return False
+        interval = min(self._settings.step_budget, DELIVERY_SECONDS_PER_STREAM * len(step.parts))
         return (
-            runtime.takes_every_core
-            and step is not None
-            and time.monotonic() + step.seconds < self._notified_at + DELIVERY_SECONDS
+            time.monotonic() + step.seconds < self._notified_at + interval
             and posted.report is None
             and not runtime.stepper.gate.has_mail
             and all(slot.state in ("idle", "generating") for slot in posted.slots)

@@ -45,7 +45,7 @@ class Batcher:
         for sequence in [suspect] if suspect else attached:
             gap = len(sequence.tokens) - sequence.computed
             if gap == 1:
-                parts.append(_part(sequence, 1))
+                parts.append(Part(sequence, Row(sequence.slot, sequence.computed, sequence.tokens[-1:], 1)))
             elif sequence.streaming:
                 parts.append(_part(sequence, min(gap, spare + 1)))
                 spare -= len(parts[-1].row.tokens) - 1
