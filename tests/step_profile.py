@@ -1,0 +1,98 @@
+"""Measures what is inside a step, and what a draft model brings: python -m tests.step_profile [steps|draft]"""
+
+import asyncio
+import sys
+import time
+from collections import Counter
+from statistics import median
+
+from callboard import Engine
+from callboard.bench import texts
+from callboard.engine.llama.samplers import LlamaSampler
+
+from .conftest import CHAT_MODEL
+from .probes import stepper_of, until
+
+LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+RUNS = 3
+LOADS = {
+    "1 stream": (1, 192, {}),
+    "8 streams": (8, 96, {}),
+    "64 streams": (64, 40, {}),
+    "1 stream, top_p alone": (1, 192, {"top_k": 0, "min_p": 0}),
+}
+
+
+def timed(owner, name, seconds, calls):
+    original = getattr(owner, name)
+
+    def wrapper(*arguments):
+        started = time.perf_counter()
+        result = original(*arguments)
+        seconds[name] += time.perf_counter() - started
+        calls[name] += 1
+        return result
+
+    setattr(owner, name, wrapper)
+
+
+async def profile_steps():
+    seconds, calls = Counter(), Counter()
+
+    async def read(engine, number, **options):
+        prompt = texts.QUESTIONS[number % len(texts.QUESTIONS)]
+        async with engine.stream(prompt=prompt, seed=number, ignore_eos=True, **options) as stream:
+            await stream.reply()
+
+    async def measure(engine, streams, tokens, options):
+        readers = asyncio.gather(
+            *(read(engine, each, max_tokens=tokens, **options) for each in range(streams))
+        )
+        await until(lambda: sum(slot.state == "generating" for slot in engine.status().slots) == streams)
+        seconds.clear(), calls.clear()
+        started = time.perf_counter()
+        await readers
+        wall, steps = time.perf_counter() - started, calls["_compute"]
+        outside = 1 - (seconds["_compute"] + seconds["pick"]) / wall
+        return (
+            1e3 * wall / steps,
+            1e3 * seconds["_plan"] / steps,
+            1e3 * seconds["pick"] / calls["pick"],
+            100 * outside,
+        )
+
+    timed(LlamaSampler, "pick", seconds, calls)
+    async with Engine(CHAT_MODEL, slots=64, ctx_size=8192, speculation=False) as engine:
+        timed(stepper_of(engine), "_plan", seconds, calls)
+        timed(stepper_of(engine).backend, "_compute", seconds, calls)
+        print(f"{'':24}{'step ms':>12}{'plan ms':>12}{'sample ms':>12}{'outside %':>12}")
+        for name, load in LOADS.items():
+            runs = [await measure(engine, *load) for _ in range(RUNS)]
+            print(f"{name:24}" + "".join(f"{median(column):12.3f}" for column in zip(*runs, strict=True)))
+
+
+async def compare_drafters():
+    async def rate(engine, question, **options):
+        usage = (await engine.chat([{"role": "user", "content": question}], **options)).usage
+        return (usage.completion_tokens - 1) / usage.generation_seconds
+
+    requests = {
+        "chat": {"question": texts.QUESTIONS[0], "max_tokens": 96, "seed": 0, "ignore_eos": True},
+        "edit": {"question": texts.EDIT_REQUEST, "max_tokens": 250, "temperature": 0, "stop": "\n```\n"},
+    }
+    async with (
+        Engine(LARGER_MODEL, speculation=False) as plain,
+        Engine(LARGER_MODEL) as ngrams,
+        Engine(LARGER_MODEL, draft_model=CHAT_MODEL) as drafted,
+    ):
+        print(f"{'tok/s':8}{'none':>12}{'n-grams':>12}{'draft model':>12}")
+        for name, request in requests.items():
+            runs = [
+                [await rate(engine, **request) for engine in (plain, ngrams, drafted)] for _ in range(RUNS)
+            ]
+            print(f"{name:8}" + "".join(f"{median(column):12.1f}" for column in zip(*runs, strict=True)))
+
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or ("steps", "draft"):
+        asyncio.run({"steps": profile_steps, "draft": compare_drafters}[part]())
