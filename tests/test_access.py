@@ -9,12 +9,13 @@ from tempfile import TemporaryDirectory
 import httpx
 import pytest
 from fastapi import FastAPI
+from starlette.responses import FileResponse
 from websockets.exceptions import InvalidStatus
 
 from callboard import Client, Limits, create_app
 from callboard.actors.listeners import listen_on_unix
 from callboard.testing import ScriptedEngine
-from tests.peers import dial, eventually, peer, read_to_end
+from tests.peers import dial, eventually, is_idle, peer, read_to_end
 from tests.serving import serving
 
 pytestmark = pytest.mark.anyio
@@ -183,6 +184,37 @@ async def test_an_unfinished_request_does_not_keep_its_connection(start):
         await eventually(lambda: not doors.server.connections)
 
 
+def raw_completion(headers=b""):
+    start = b"POST /completion HTTP/1.1\r\nHost: localhost\r\n%bContent-Length: %d\r\n\r\n"
+    return start % (headers, len(COMPLETION)) + COMPLETION
+
+
+OFFER_OF_HTTP2 = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: \r\n"
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [raw_completion(OFFER_OF_HTTP2), raw_completion() + b"\r\n", raw_completion() * 2],
+    ids=["upgrade", "blank line", "pipelined"],
+)
+async def test_a_disconnect_is_noticed_whatever_came_with_the_request(sent):
+    engine = ScriptedEngine("Hello", token_delay=600)
+    async with engine, serving(engine) as doors:
+        async with await dial(doors.url) as stream:
+            await stream.send(sent)
+            await eventually(lambda: not is_idle(engine))
+        await eventually(lambda: is_idle(engine) and not doors.server.connections)
+
+
+async def test_pipelined_requests_are_all_answered():
+    async with served() as (doors, _), await dial(doors.url) as stream:
+        await stream.send(raw_completion(OFFER_OF_HTTP2) + raw_completion())
+        await stream.send(
+            raw_completion(b"Filler: %b\r\n" % (b"x" * 9000)) * 4 + raw_completion(b"Connection: close\r\n")
+        )
+        assert (await read_to_end(stream)).count(b'"content":"Hello"') == 7
+
+
 async def test_health_fails_once_the_engine_has_died(monkeypatch):
     engine = ScriptedEngine("Hello")
     async with engine, serving(engine) as doors, http_client(doors.url) as http:
@@ -196,6 +228,13 @@ async def test_a_slow_answer_is_not_a_slow_request():
     engine = ScriptedEngine("abc", token_delay=0.4, limits=Limits(max_send_seconds=1))
     async with engine, serving(engine) as doors, http_client(doors.url) as http:
         assert (await http.post("/completion", content=COMPLETION)).json()["content"] == "abc"
+
+
+async def test_a_host_application_can_send_a_file(tmp_path):
+    (file := tmp_path / "file").write_bytes(content := bytes(range(256)) * 1000)
+    engine = ScriptedEngine()
+    async with serving(engine, app=FileResponse(file)) as doors, http_client(doors.url) as http:
+        assert (await http.get("/")).content == content
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ from anycorn.task_group import TaskGroup
 from anycorn.typing import ConnectionState
 from anycorn.utils import parse_socket_addr
 from anycorn.worker_context import WorkerContext
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 from wsproto.events import Message
 from wsproto.utilities import LocalProtocolError
 
@@ -33,6 +33,7 @@ from ..session import DISCONNECTED, MAX_HELLO_BYTES
 # For the application to notice a disconnect by itself, before it is cancelled.
 _NOTICE_SECONDS = 1.0
 _HANDOVER_SECONDS = 0.05
+_READ_AHEAD_BYTES = 16 * 1024
 _CLOSE = (b"connection", b"close")
 
 
@@ -49,12 +50,22 @@ def http_config(limits: Limits) -> Config:
     return config
 
 
+def _without_path_send(app: ASGIApp) -> ASGIApp:
+    """anycorn offers to send a file by its path, which only its own loop can do."""
+
+    async def call(scope: Scope, receive: Receive, send: Send) -> None:
+        scope.get("extensions", {}).pop("http.response.pathsend", None)
+        await app(scope, receive, send)
+
+    return call
+
+
 class HttpConnection:
     """`patience` is the time allowed for a request's headers, counted from the last response."""
 
     def __init__(self, stream: RawStream, app: ASGIApp, config: Config, patience: float) -> None:
         self._stream = stream
-        self._app: Any = app
+        self._app: Any = _without_path_send(app)
         self._config = config
         self._patience = patience
         self._scope = anyio.CancelScope(deadline=anyio.current_time() + patience)
@@ -73,6 +84,7 @@ class HttpConnection:
                 protocol = _Protocol(
                     app, self._config, WorkerContext(None), tasks, state, client, server, self._send, None
                 )
+                protocol.can_read = _WatchfulPause(self._stream, protocol)  # type: ignore[assignment]
                 try:
                     while True:
                         await protocol.handle(RawData(await self._stream.receive()))
@@ -135,6 +147,31 @@ class _Protocol(H11Protocol):
         if stream:
             with anyio.move_on_after(_HANDOVER_SECONDS):
                 await stream.handle(stream_events.StreamClosed(stream_id=stream.stream_id))
+
+
+class _WatchfulPause:
+    """anycorn waits here for the response when a request offers an upgrade or has bytes after it.
+
+    Its own wait reads nothing, so a client that left would not cancel its request.
+    """
+
+    def __init__(self, stream: RawStream, protocol: H11Protocol) -> None:
+        self._stream = stream
+        self._protocol = protocol
+        self._until_set = anyio.CancelScope()
+
+    async def clear(self) -> None:
+        self._until_set = anyio.CancelScope()
+
+    async def set(self) -> None:
+        self._until_set.cancel()
+
+    async def wait(self) -> None:
+        connection = self._protocol.connection
+        with self._until_set:
+            while len(connection.trailing_data[0]) < _READ_AHEAD_BYTES:
+                connection.receive_data(await self._stream.receive())
+            await anyio.sleep_forever()
 
 
 class _TruncatingBuffer(WebsocketBuffer):
