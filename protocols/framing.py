@@ -8,8 +8,11 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from .dialects.decoding import decode_object
+from .errors import InvalidRequestError
 from .events import ErrorCode, Failed
 from .limits import Limits
+from .packing import check_counts
 from .requests import Message, RequestId, Tagged
 
 Encoding = Literal["json", "msgpack"]
@@ -99,7 +102,9 @@ def decode_message(frame: Frame, encoding: Encoding, limits: Limits) -> Message 
         return _refusal(_leading_id(frame.head, encoding), reason, "too_large")
     too_deep = f"the message is nested more than {limits.max_json_depth} levels deep"
     try:
-        fields = msgspec.json.decode(frame) if encoding == "json" else msgspec.msgpack.decode(frame)
+        fields = _decode(frame, encoding, limits)
+    except InvalidRequestError as error:
+        return _refusal(_leading_id(frame, encoding), str(error), error.code)
     except RecursionError:
         return _refusal(_leading_id(frame, encoding), too_deep)
     except (ValueError, TypeError, OverflowError, msgspec.MsgspecError) as error:
@@ -113,6 +118,14 @@ def decode_message(frame: Frame, encoding: Encoding, limits: Limits) -> Message 
     except (ValueError, OverflowError, msgspec.MsgspecError) as error:
         return _refusal(fields.get("id"), str(error))
     return message
+
+
+def _decode(frame: bytes, encoding: Encoding, limits: Limits) -> Any:
+    """A frame of millions of empty lists would hold the loop for seconds, so its parts are counted first."""
+    if encoding == "json":
+        return decode_object(frame, limits.max_json_depth)
+    check_counts(frame)
+    return msgspec.msgpack.decode(frame)
 
 
 def _without_nulls(fields: dict[Any, Any]) -> dict[Any, Any]:

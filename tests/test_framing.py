@@ -1,5 +1,6 @@
 import json
 import tracemalloc
+from unittest.mock import patch
 
 import jsonschema
 import msgspec
@@ -8,9 +9,9 @@ from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
-from callboard import Limits
+from callboard import InvalidRequestError, Limits
 from callboard.cli import main
-from callboard.protocols import Chat, Complete, Failed, Message, Tokenize
+from callboard.protocols import Chat, Complete, Failed, Message, Tokenize, packing
 from callboard.protocols.framing import Oversized, Splitter, decode_message, encode, framed
 
 ENCODERS = {"json": msgspec.json.encode, "msgpack": msgspec.msgpack.encode}
@@ -153,6 +154,23 @@ def test_depth_is_limited(depth, refused):
 )
 def test_awkward_frames_are_refused(encoding, frame):
     assert isinstance(decode_message(frame, encoding, Limits()), Failed)
+
+
+@either_encoding
+@pytest.mark.parametrize("flood", [[[]] * 200_001, [0] * 2_300_000], ids=["containers", "values"])
+def test_a_flood_is_refused_undecoded(encoding, flood):
+    failure = decode({"type": "cancel", "id": "a", "x": flood}, encoding)
+    assert (failure.id, failure.code) == ("a", "too_large")
+
+
+@given(values, st.sampled_from([0, 31, 32, 255, 256, 65_535, 65_536]))
+def test_counting_keeps_its_place_in_messagepack(value, size):
+    noise = [value, "\x90" * size, "a" * size, b"\x90" * size, msgspec.msgpack.Ext(1, b"\x90" * size)]
+    noise += [msgspec.msgpack.Ext(1, b"\x90" * 2**power) for power in range(5)]
+    with patch.object(packing, "MAX_CONTAINERS", 100):
+        packing.check_counts(msgspec.msgpack.encode([noise, dict.fromkeys(range(20), ())]))
+        with pytest.raises(InvalidRequestError, match="arrays and objects"):
+            packing.check_counts(msgspec.msgpack.encode([noise, [[]] * 100]))
 
 
 def test_the_schema_describes_the_messages():
