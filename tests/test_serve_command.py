@@ -1,5 +1,6 @@
 """`callboard serve`, as a process with the real model."""
 
+import io
 import json
 import os
 import signal
@@ -16,6 +17,7 @@ from click.testing import CliRunner
 
 from callboard import Client, InvalidRequestError, Limits, UnavailableError
 from callboard.cli import main
+from callboard.cli.logs import LoadingProgress
 from callboard.cli.serve import serve
 from tests.peers import PATIENCE, eventually, peer
 from tests.serving import serve_command
@@ -111,12 +113,24 @@ def test_a_bad_model_is_reported_and_so_is_an_open_address_without_a_key():
         (["--max-queue", "0"], "--max-queue"),
         (["--max-send-seconds", "nan"], "--max-send-seconds"),
         (["--api-key", ""], "empty"),
+        (["--api-key", "secret\n"], "newline"),
         (["--no-speculation", "-md", "x"], "speculation"),
     ],
 )
 def test_a_bad_flag_is_a_usage_error(flags, cause):
     result = CliRunner().invoke(main, ["serve", *flags])
     assert result.exit_code == 2 and cause in result.output
+
+
+@pytest.mark.parametrize(("total", "shown"), [(4_000_000, "25%"), (0, "1.00MB")])
+def test_a_download_that_began_without_a_size_shows_its_progress(monkeypatch, total, shown):
+    monkeypatch.setattr(sys, "stderr", terminal := io.StringIO())
+    terminal.isatty = lambda: True
+    with LoadingProgress() as progress:
+        progress("Downloading", 0, 0)
+        progress("Downloading", 1_000_000, total)
+        progress._bar.refresh()
+    assert shown in terminal.getvalue()
 
 
 def test_every_limit_is_a_described_flag():

@@ -24,6 +24,8 @@ def build_app(
 ) -> Starlette:
     if api_key is not None and not api_key.strip():
         raise ValueError("the API key is empty")
+    if api_key is not None and api_key != api_key.strip():
+        raise ValueError("the API key starts or ends with a space or a newline, which no header can carry")
     if isinstance(allowed_origins, str) or isinstance(allowed_hosts, str):
         raise TypeError("allowed_origins and allowed_hosts are lists of strings")
     if ping_interval is not None and not ping_interval > 0:

@@ -47,16 +47,19 @@ class LoadingProgress:
     """An `on_progress` callback: a bar on a terminal, and elsewhere a log event every few seconds."""
 
     def __init__(self) -> None:
-        self._stage: str | None = None
+        self._stage: tuple[str, int] | None = None
         self._bar: tqdm[Any] | None = None
         self._report_due = 0.0
 
     def __call__(self, stage: str, done: int, total: int) -> None:
-        if stage != self._stage:
+        # A download may learn its size only once it has begun.
+        if (stage, total) != self._stage:
             self.close()
-            self._stage, self._report_due = stage, 0.0
+            self._stage, self._report_due = (stage, total), 0.0
             self._bar = _new_bar(stage, total) if sys.stderr.isatty() else None
         if self._bar is not None:
+            if done and not total:
+                self._bar.bar_format = "{desc}: {n_fmt}B"
             self._bar.update(done - self._bar.n)
         elif time.monotonic() >= self._report_due:
             self._report_due = time.monotonic() + _REPORT_SECONDS
