@@ -7,7 +7,7 @@ import sys
 import time
 import uuid
 from collections import namedtuple
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import httpx
@@ -18,12 +18,13 @@ from .conftest import CHAT_MODEL
 pytest.importorskip("vllm_router", reason="needs the router extra")
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "replicas.py"
+GREETING = {"model": "any", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
 Replica = namedtuple("Replica", "url pid")
 
 
-@pytest.fixture(scope="module")
-def cluster():
-    command = [sys.executable, EXAMPLE, "--port", "0", "-m", CHAT_MODEL, "-t", "1", "-c", "4096"]
+@contextmanager
+def running(*flags):
+    command = [sys.executable, EXAMPLE, "--port", "0", "-m", CHAT_MODEL, "-t", "1", "-c", "4096", *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
         try:
             *replicas, router = (process.stdout.readline().split() for _ in range(3))
@@ -31,6 +32,12 @@ def cluster():
                 yield client, [Replica(words[1], int(words[-1])) for words in replicas]
         finally:
             process.terminate()
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with running() as started:
+        yield started
 
 
 def busy(replica):
@@ -97,6 +104,27 @@ def test_a_disconnect_cancels_through_the_router(cluster, streamed):
                 "/v1/completions", json={"prompt": "a", "max_tokens": 3000, "ignore_eos": True}, timeout=1
             )
     wait_for(lambda: sum(ended(replica, "cancelled") for replica in replicas) == before + 1)
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "last_event"),
+    [
+        ("/v1/messages", GREETING, "message_stop"),
+        ("/v1/responses", {"input": "Hi", "max_output_tokens": 2}, "response.incomplete"),
+    ],
+)
+def test_other_dialects_pass_through_with_their_extra_fields(cluster, path, body, last_event):
+    router, _ = cluster
+    assert router.post(path, json=body).json()["usage"]["output_tokens"] == 2
+    assert f"event: {last_event}" in router.post(path, json={**body, "stream": True}).text
+    assert "`priority`" in router.post(path, json={**body, "priority": "high"}).json()["error"]["message"]
+
+
+def test_the_router_passes_a_key_on_only_for_its_own_routes():
+    with running("--api-key", "k") as (router, _):
+        for headers, status in [({"authorization": "Bearer k"}, 200), ({"x-api-key": "k"}, 200), ({}, 401)]:
+            assert router.post("/v1/chat/completions", json=GREETING, headers=headers).status_code == status
+            assert router.post("/v1/messages", json=GREETING, headers=headers).status_code == 401
 
 
 def test_killing_a_replica_fails_only_its_open_streams(cluster):
