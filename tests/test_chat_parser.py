@@ -146,7 +146,7 @@ def test_what_is_no_call_stays_text(name, output):
     assert parse(PROMPTS[name], output) == (output, "", [])
 
 
-@settings(max_examples=400)
+@settings(max_examples=max(400, settings().max_examples))
 @given(st.sampled_from(OUTPUTS), st.data())
 def test_damaged_output_gives_one_result_for_every_split(case, data):
     name, output = case[:2]
@@ -183,6 +183,12 @@ def test_text_and_arguments_stream_as_they_come():
     (second,) = parser.feed("lo").tool_calls
     assert (second.index, second.id, second.name, second.arguments) == (0, "", "", "lo")
     assert parser.finish().tool_calls == [], "a call that is cut off must not look complete"
+
+
+@pytest.mark.parametrize("arguments", [r'{"\ud800": 1}', r'"{\"\ud800\": 1}"'])
+def test_half_a_surrogate_pair_stays_an_escape(arguments):
+    output = f'<tool_call>{{"name": "clock", "arguments": {arguments}}}</tool_call>'
+    assert parse(PROMPTS["Hermes"], output)[2] == [("clock", r'{"\ud800": 1}')]
 
 
 def test_deep_nesting_is_no_error():

@@ -4,12 +4,15 @@ import re
 import jsonschema
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from callboard.engine.text.constraints import ConstraintCompiler
 from callboard.protocols.errors import CallboardError, InvalidRequestError
 from tests.chat_fixtures import (
     TEMPLATES,
     TOOLS,
+    USER,
     VOCABULARY,
     WEATHER,
     SmallVocabulary,
@@ -88,6 +91,8 @@ def test_an_ordinary_request_has_no_constraint():
             ]
         },
         {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a", "b"]},
+        {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {"const": None}},
+        {"type": "array", "items": {"type": "boolean"}, "uniqueItems": False},
         {"type": "string", "pattern": "^[a-c]{2}\\d$", "x-guidance": {"lenient": True}},
     ],
 )
@@ -95,6 +100,12 @@ def test_whatever_is_sampled_validates(schema):
     start = compiled(json_schema=schema)
     for seed in range(15):
         jsonschema.validate(json.loads(wander(start.copy(), seed)), schema)
+
+
+def test_a_null_keyword_is_absent():
+    schema = PLACE | {"required": None, "additionalProperties": None}
+    assert follows(compiled(json_schema=schema), "{}")
+    assert not follows(compiled(json_schema=schema), '{"other": 1}')
 
 
 def test_listed_properties_are_the_only_ones_unless_the_schema_says_otherwise():
@@ -162,6 +173,16 @@ def test_a_required_call_is_valid_in_every_format(name):
         for tool, arguments in decoded(calls):
             jsonschema.validate(arguments, {"weather": PLACE, "clock": {"const": {}}}[tool])
     assert counts == ({1} if name in ("Llama 3", "gpt-oss") else {1, 2})
+
+
+@pytest.mark.parametrize("schema", [None, PLACE])
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_required_call_may_follow_a_continued_message(name, schema):
+    messages = [USER, {"role": "assistant", "content": "Let me see."}]
+    options = {"messages": messages, "tools": TOOLS[1:], "tool_choice": "required", "json_schema": schema}
+    output = wander(compiled(TEMPLATES[name], **options), 0)
+    text, _, calls = parse(prompt_for(TEMPLATES[name], **options), output)
+    assert (text, set(calls)) == ("", {("clock", "{}")})
 
 
 @pytest.mark.parametrize(
@@ -270,3 +291,49 @@ def test_a_bad_constraint_is_refused_silently_with_its_cause(options, cause, cap
     with pytest.raises(InvalidRequestError, match=re.escape(cause)):
         compiled(**options)
     assert capfd.readouterr() == ("", "")
+
+
+def _sequence(items):
+    return " ".join(item[0] for item in items), "".join(item[1] for item in items)
+
+
+def _options(items):
+    return f"({' | '.join(item[0] for item in items)})", f"(?:{'|'.join(item[1] for item in items)})"
+
+
+def _repeat(item, count):
+    return f"({item[0]}){count}", f"(?:{item[1]}){count}"
+
+
+# Each is one language, spelt in GBNF and as a Python pattern.
+LANGUAGES = st.recursive(
+    st.sampled_from([('""', ""), ('"a"', "a"), (r'"a\n"', "a\n"), (r'"\u00e9"', "é"), (".", "(?s:.)")])
+    | st.sampled_from(["[a-b]", "[^a]", r"[\né]"]).map(lambda both: (both, both)),
+    lambda inner: (
+        st.lists(inner, min_size=1, max_size=3).map(_sequence)
+        | st.lists(inner, min_size=2, max_size=3).map(_options)
+        | st.builds(_repeat, inner, st.sampled_from(["*", "+", "?", "{0}", "{2}", "{1,2}", "{2,}"]))
+    ),
+    max_leaves=6,
+)
+
+
+@given(LANGUAGES, st.booleans(), st.lists(st.text("ab\né", max_size=4), min_size=1, max_size=8))
+def test_gbnf_means_what_the_same_pattern_does(language, recursive, texts):
+    rule, pattern = language
+    start = compiled(grammar=f"root ::= {rule}" + ' | "(" root ")"' * recursive)
+    for text in texts:
+        assert follows(start.copy(), text) == bool(re.fullmatch(pattern, text))
+
+
+@given(
+    LANGUAGES, st.integers(0, 40), st.integers(0, 3), st.text('"\\[]^-(){},|*#:=<ux09 \nrootéa', max_size=4)
+)
+def test_damaged_gbnf_is_enforced_or_refused(language, place, length, noise):
+    sound = f"root ::= {language[0]}"
+    try:
+        constraint = compiled(grammar=sound[:place] + noise + sound[place + length :])
+    except InvalidRequestError as error:
+        assert "grammar" in str(error)
+    else:
+        assert allowed(constraint)

@@ -99,6 +99,7 @@ async def test_a_bad_field_is_a_400_under_the_clients_name_for_it(api):
         (COMPLETIONS, {"guided_json": {}}, "`guided_json`"),
         (COMPLETIONS, {"timeout": 0}, "`timeout`"),
         (COMPLETIONS, {"priority": "high"}, "`priority`"),
+        (COMPLETIONS, {"sse_ping_interval": 10**400}, "`sse_ping_interval`"),
         (COMPLETIONS, {"tenant": 7}, "`tenant`"),
         ("/completion", {"n_cmpl": 500}, "`n_cmpl`"),
         ("/completion", {"n_predict": "many"}, "`n_predict`"),
@@ -204,7 +205,7 @@ MODEL = ModelInfo(
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=max(300, settings().max_examples))
 @given(
     st.dictionaries(WORDS, json_values(WORDS, WORDS | st.none() | st.booleans() | st.integers()), max_size=2)
 )

@@ -20,7 +20,8 @@ _MAX_DEPTH = 128
 
 
 def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    """Half a surrogate pair goes back to being an escape, because no encoder would take it."""
+    return json.dumps(text, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
 
 def _literal(word: str) -> str:

@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from callboard.protocols.events import ToolCall
 
 from .calls import TOOL_NAME, CallReader
-from .formats import CHANNEL, MESSAGE, MESSAGE_ENDS, START, Layout, ReasoningFormat
+from .formats import ANALYSIS, CHANNEL, MESSAGE, MESSAGE_ENDS, START, Layout, ReasoningFormat
 from .scanner import Reading, Scanner, Sink, discard
 
 _RECIPIENT = re.compile(rf"to=functions\.({TOOL_NAME.pattern})")
@@ -123,7 +123,7 @@ class OutputParser:
     def _read_text_and_calls(self) -> Reading[None]:
         layout, scanner = self._layout, self._scanner
         yield from scanner.spaces(self._text.write)
-        if layout.calls.bare and not layout.continued:
+        if layout.calls.bare and (layout.must_call or layout.verbatim or not layout.continued):
             yield from self._attempt(self._calls.envelope(bare=True))
         if layout.verbatim and not self.called_tools and not (yield from scanner.sees(*layout.calls.openers)):
             return
@@ -154,7 +154,7 @@ class OutputParser:
     def _read_channels(self) -> Reading[None]:
         """Reads gpt-oss's messages, each with a header that says whom it is for."""
         scanner = self._scanner
-        if self._layout.start != "turn":
+        if self._layout.start != "turn" and not (yield from scanner.accept(ANALYSIS.closer)):
             yield from self._read_message("analysis" if self._layout.start == "reasoning" else "final")
         while (yield from scanner.peek()):
             header = "final"

@@ -11,7 +11,7 @@ from callboard.protocols.errors import InvalidRequestError
 from callboard.protocols.requests import Generation, JsonObject
 
 from ..chat.control import ControlTokens
-from ..chat.formats import FINAL_HEADER, Layout, ReasoningFormat
+from ..chat.formats import ANALYSIS, FINAL_HEADER, Layout, ReasoningFormat
 from .gbnf import gbnf_to_lark
 from .schemas import MAX_PATTERN_LENGTH, prepared_schema
 
@@ -97,7 +97,9 @@ class _Turn:
             bodies.append(f"{self._spelt(header)} @answer")
             parts.append({"name": "answer", **answer})
         if layout.tools:
-            bodies.append(self._calls())
+            # On channels a call is a message of its own, so one that is being continued must end first.
+            ending = ANALYSIS.closer + ANALYSIS.gap if layout.channels and layout.start == "answer" else ""
+            bodies.append(f"{self._spelt(ending)} {self._calls()}")
         for index, (name, parameters) in enumerate(layout.tools.items()):
             schema = prepared_schema({"type": "object", **parameters}, f"the parameters of {name!r}")
             parts.append({"name": f"tool_{index}", "json_schema": schema})

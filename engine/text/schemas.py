@@ -15,6 +15,7 @@ MAX_PATTERN_LENGTH = 4096
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _NESTED = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _KEEP_OPEN = {"additionalProperties", "patternProperties", "minProperties", "enum", "const"}
+_IDLE: dict[str, tuple[object, ...]] = {"uniqueItems": (False,), "propertyNames": ({}, {"type": "string"})}
 _MAX_JSON_DEPTH = 64
 _MAX_DEPTH = 128
 _MAX_KEYS = 2000
@@ -39,6 +40,7 @@ def prepared_schema(schema: JsonObject, subject: str) -> JsonObject:
         for node in nodes:
             _check_size(node)
             _narrow_bounds(node)
+            _drop_idle_keywords(node)
     except _Refusal as refusal:
         raise InvalidRequestError(f"Cannot enforce {subject}: {refusal}") from None
     if not any(map(_combines, nodes)):
@@ -131,6 +133,13 @@ def _narrow_bounds(node: JsonObject) -> None:
     for key, sign in (("minimum", -1), ("exclusiveMinimum", -1), ("maximum", 1), ("exclusiveMaximum", 1)):
         if isinstance(node.get(key), int | float) and sign * node[key] > _MAX_BOUND:
             node[key] = sign * _MAX_BOUND
+
+
+def _drop_idle_keywords(node: JsonObject) -> None:
+    """Generators write keywords that ask for nothing, such as `"required": null`, and the library refuses them."""
+    for key, value in list(node.items()):
+        if (value is None and key != "const") or value in _IDLE.get(key, ()):
+            del node[key]
 
 
 def _combines(node: JsonObject) -> bool:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import msgspec
 
@@ -12,6 +12,8 @@ from ..requests import JsonObject, Request
 from .fields import Body, Draft
 
 encode = msgspec.json.Encoder().encode
+
+_PingInterval = Annotated[int, msgspec.Meta(le=10**9)]
 
 
 class Context(NamedTuple):
@@ -93,7 +95,7 @@ class StreamTranslation(ReplyTranslation):
 
     def __init__(self, body: Body, context: Context) -> None:
         self.streaming = body.flag("stream")
-        self.ping_interval = body.get("sse_ping_interval", int)
+        self.ping_interval = body.get("sse_ping_interval", _PingInterval)
         super().__init__(body, context)
 
     def stream(self, event: RequestEvent) -> bytes:
