@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 import anyio
+import anyio.lowlevel
 
 Message = TypeVar("Message")
 
@@ -58,11 +59,12 @@ class Actor(ABC, Generic[Message]):
 
 
 class HostLoop:
-    """The two things that anyio does not offer across asyncio and trio."""
+    """The loop that is running now, with what anyio does not offer across asyncio and trio."""
 
     def __init__(self) -> None:
         self._call_soon: Callable[[Callable[[], None]], object]
         self._spawn: Callable[[Callable[[], Coroutine[Any, Any, None]]], object]
+        self._token = anyio.lowlevel.current_token()
         if anyio.get_cancelled_exc_class() is asyncio.CancelledError:
             loop = asyncio.get_running_loop()
             self._call_soon = loop.call_soon_threadsafe
@@ -72,6 +74,10 @@ class HostLoop:
 
             self._call_soon = trio.lowlevel.current_trio_token().run_sync_soon
             self._spawn = trio.lowlevel.spawn_system_task
+
+    @property
+    def is_current(self) -> bool:
+        return anyio.lowlevel.current_token() == self._token
 
     def call_from_thread(self, callback: Callable[[], None]) -> None:
         """Does not wait for the loop, which may be busy or gone. The callback must not raise."""

@@ -11,6 +11,7 @@ from callboard.protocols.errors import UnavailableError
 from callboard.protocols.events import Acknowledged, Event, Failed, ModelInfo, Status, Welcome
 from callboard.protocols.requests import PROTOCOL_VERSION, Cancel, Hello, Message, Request, Subscribe
 
+from .base import HostLoop
 from .ingress import Call, Ingress
 from .result_queue import Watch
 
@@ -23,12 +24,14 @@ class Channel:
     def __init__(
         self,
         ingress: Ingress,
+        loop: HostLoop,
         info: ModelInfo,
         status: Callable[[], Status],
         watch: Callable[[Watch], None],
         on_close: Callable[["Channel"], None],
     ) -> None:
         self._ingress = ingress
+        self._loop = loop
         self._info = info
         self._status = status
         self._watch = watch
@@ -42,6 +45,9 @@ class Channel:
 
     async def send(self, message: Message) -> None:
         """Waits only while very many events are unread. A refusal comes back as a `Failed` event."""
+        if not self._loop.is_current:
+            # Nothing would wake the actors, so the caller would wait for ever.
+            raise UnavailableError("the engine can be called only on the event loop that started it")
         await anyio.lowlevel.checkpoint()
         while len(self._mailbox) >= MAX_UNREAD_EVENTS and not self._closed:
             await self._change()

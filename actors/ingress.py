@@ -153,8 +153,10 @@ class Ingress(Actor[IngressMessage]):
         timeout = getattr(request, "timeout", None)
         if isinstance(timeout, int | float) and 0 < timeout <= 1e9:
             self._preparing_until.set(call.serial, ((call.arrival + timeout,), call.serial))
-        done = Prepared(call.serial)
-        call.preparation = self._workers.submit(self._preparer.prepare, request, call.arrival)
+        # A cancelled job stays in the workers' queue, uncounted, so it must let go of the request.
+        held, arrival, done = [request], call.arrival, Prepared(call.serial)
+        call.preparation = self._workers.submit(lambda: self._preparer.prepare(held[0], arrival))
+        call.preparation.add_done_callback(lambda _: held.clear())
         call.preparation.add_done_callback(
             lambda _: self._loop.call_from_thread(lambda: self.inbox.send(done))
         )

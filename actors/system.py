@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 import anyio
+import anyio.to_thread
 
 from callboard.engine.log import get_logger
 from callboard.engine.runtime import Loader, Runtime
@@ -14,7 +15,7 @@ from callboard.engine.scheduling.policy import Job
 from callboard.engine.scheduling.router import Router
 from callboard.engine.settings import Settings
 from callboard.protocols.errors import CallboardError, ModelError, UnavailableError
-from callboard.protocols.events import ModelInfo, SlotStatus, Status, Step
+from callboard.protocols.events import CacheStatus, ModelInfo, SlotStatus, Status, Step
 
 from .base import Actor, HostLoop, Inbox
 from .channel import Channel
@@ -46,6 +47,7 @@ class Actors:
         slots = Inbox[SlotDispatcherMessage](capacity)
         results = Inbox[ResultQueueMessage](capacity)
         self.info, policy = runtime.info, settings.scheduling_policy()
+        self._stopped = False
         self.metrics = Metrics(self.status)
         self.ingress = Ingress(
             ingress,
@@ -78,11 +80,17 @@ class Actors:
     def status(self) -> Status:
         queue, paused = self.task_queue.counts
         backend = self.slot_dispatcher
+        if self._stopped:
+            idle = [SlotStatus(id=slot.id) for slot in backend.slots]
+            return Status(
+                phase="idle", slots=idle, queue=0, paused=0, cache=CacheStatus(cells=backend.cache.cells)
+            )
         slots = list(map(_slot_status, backend.slots, self.task_dispatcher.occupants))
         return Status(phase=backend.phase, slots=slots, queue=queue, paused=paused, cache=backend.cache)
 
     def end_every_request(self, reason: str) -> None:
         """Runs once the actors have stopped, so that each open choice and request still gets its last event."""
+        self._stopped = True
         router, unread = self.result_queue.router, self.result_queue.inbox.receiver
         routes = [unread.receive_nowait() for _ in range(unread.statistics().current_buffer_used)]
         for actor in self.all:
@@ -151,7 +159,12 @@ class ActorSystem:
         if self._ended:
             raise UnavailableError(self._ended)
         channel = Channel(
-            actors.ingress, actors.info, actors.status, actors.result_queue.inbox.send, self._channels.discard
+            actors.ingress,
+            self._loop,
+            actors.info,
+            actors.status,
+            actors.result_queue.inbox.send,
+            self._channels.discard,
         )
         self._channels.add(channel)
         return channel
@@ -159,31 +172,37 @@ class ActorSystem:
     async def start(self) -> None:
         if self._thread:
             raise RuntimeError("an engine can be started only once")
-        loop = HostLoop()
-        thread = self._thread = DecodeThread(self.settings, self._load, loop)
-        self._scope, self._supervisor_done = anyio.CancelScope(), anyio.Event()
+        self._loop = HostLoop()
+        thread = self._thread = DecodeThread(self.settings, self._load, self._loop)
+        self._scope, self._running, self._supervisor_done = anyio.CancelScope(), anyio.Event(), anyio.Event()
         thread.start()
         try:
-            await thread.loaded.wait()
+            await self._launch(thread)
+        except Exception as error:
+            self._ended = self._ended or f"the engine failed to start: {error}"
+            await self.aclose()
+            raise
         except BaseException:
             # The thread frees what it has loaded by itself, and a download may take a while to notice.
-            self._ended = "the engine's start was cancelled"
+            self._ended = self._ended or "the engine's start was cancelled"
             thread.stop()
             raise
-        runtime = thread.runtime
-        if runtime is None or self._ended:
-            self._ended = self._ended or f"the engine failed to start: {thread.error}"
+        info = self.info
+        log.info("engine started", model=info.name, slots=info.slots, ctx_size=info.ctx_size)
+
+    async def _launch(self, thread: DecodeThread) -> None:
+        await thread.loaded.wait()
+        if self._ended:
+            raise UnavailableError(self._ended)
+        if (runtime := thread.runtime) is None:
             if isinstance(thread.error, CallboardError):
                 raise thread.error
+            self._ended = f"the engine failed to start: {thread.error}"
             raise ModelError(self._ended) from thread.error
-        self._actors = Actors(self.settings, runtime, thread, loop)
-        loop.spawn(lambda: self._supervise(thread))
-        log.info(
-            "engine started",
-            model=runtime.info.name,
-            slots=runtime.info.slots,
-            ctx_size=runtime.info.ctx_size,
-        )
+        self._actors = Actors(self.settings, runtime, thread, self._loop)
+        self._loop.spawn(lambda: self._supervise(thread))
+        # If asyncio's loop ends before a task's first turn, Python prints a warning.
+        await self._running.wait()
 
     async def drain(self) -> None:
         """Refuses new requests, and returns when the open ones have ended."""
@@ -197,8 +216,12 @@ class ActorSystem:
         if (thread := self._thread) is None:
             return
         self._ended = self._ended or "the engine is closed"
-        self._scope.cancel()
         thread.stop()
+        if not self._loop.is_current:
+            # Our events belong to the other loop, which may be gone. If not, its supervisor sees the thread stop.
+            await anyio.to_thread.run_sync(thread.join)
+            return
+        self._scope.cancel()
         with anyio.CancelScope(shield=True):
             if self._actors:
                 await self._supervisor_done.wait()
@@ -223,15 +246,20 @@ class ActorSystem:
             self.actors.end_every_request(self._ended)
             for channel in list(self._channels):
                 channel.close()
+            self._running.set()
             self._supervisor_done.set()
 
     async def _watch(self, actor: Actor[Any]) -> None:
+        self._running.set()
         try:
             await actor.run()
         except Exception as error:
             self._fail(type(actor).__name__, error)
 
     def _fail(self, part: str, error: BaseException | None) -> None:
+        if self._thread and self._thread.error:
+            # The workers end with the thread, and the ingress may notice that first.
+            part, error = "decode thread", self._thread.error
         if not self._ended:
             self._ended = f"the engine has stopped, because its {part} failed: {error!r}"
             log.error("engine failed", part=part, exc_info=error)

@@ -140,11 +140,11 @@ class Calls(ABC):
 
     async def apply_template(self, messages: Messages, **options: Unpack[TemplateOptions]) -> str:
         """The prompt that `chat` would give the model."""
-        fields: dict[str, Any] = {"messages": messages, **options}
+        fields: dict[str, Any] = {"messages": messages, **_given(Chat, options)}
         return (await self._translate(Tokenize(id=_new_id(), input=Chat(id="chat", **fields)))).text
 
     def _stream(self, kind: type[Request], options: Mapping[str, Any], **content: Any) -> Stream:
-        fields = {**options, **content}
+        fields = {**_given(kind, options), **content}
         if isinstance(fields.get("stop"), str):
             fields["stop"] = [fields["stop"]]
         if (response_format := fields.pop("response_format", None)) is not None:
@@ -166,6 +166,12 @@ class Calls(ABC):
 async def _whole(stream: Stream) -> Reply:
     async with stream:
         return await stream.reply()
+
+
+def _given(kind: type[Request], options: Mapping[str, Any]) -> dict[str, Any]:
+    """`None` means the default, as `null` does on the wire. A misspelt name stays, to be refused."""
+    known = kind.__struct_fields__
+    return {name: value for name, value in options.items() if value is not None or name not in known}
 
 
 def _new_id() -> str:

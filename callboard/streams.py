@@ -35,6 +35,7 @@ class Stream:
         self._response_format = response_format
         self._exchange: Exchange | None = None
         self._builder = ReplyBuilder()
+        self._cancelled = False
         self._ended = False
         self._error: CallboardError | None = None
 
@@ -44,6 +45,8 @@ class Stream:
             raise RuntimeError("a stream can be entered only once")
         self._exchange = await self._send(self._request)
         try:
+            if self._cancelled:
+                self.cancel()
             await self._receive(self._exchange)
         except BaseException:
             self._exchange.close()
@@ -71,6 +74,7 @@ class Stream:
 
     def cancel(self) -> None:
         """Never waits. Iteration ends after the text that was already written."""
+        self._cancelled = True
         if self._exchange:
             self._exchange.cancel(self._request.id)
 

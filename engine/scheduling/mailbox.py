@@ -2,8 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable, Hashable
+from typing import cast
 
-from callboard.protocols.events import Delta, Event, Progress, Status, Step
+from callboard.protocols.events import Delta, Event, Finished, Progress, Status, Step
 from callboard.protocols.replies import join_deltas
 
 FAR_BEHIND_TOKENS = 1024
@@ -16,7 +17,7 @@ class Mailbox:
     def __init__(self, wake: Callable[[], None]) -> None:
         self._wake = wake
         self._unread: deque[Event | list[Delta] | list[Progress | Status]] = deque()
-        self._deltas: dict[tuple[str, int], list[Delta]] = {}
+        self._deltas: dict[Hashable, list[Delta]] = {}
         self._states: dict[Hashable, list[Progress | Status]] = {}
         self._tokens = 0
         self._steps = 0
@@ -37,6 +38,11 @@ class Mailbox:
             self._put_delta(event)
         elif isinstance(event, Progress | Status):
             self._put_state(event)
+        elif isinstance(event, Finished):
+            # A later request with the same id must not merge into what is unread of this one.
+            self._deltas.pop(_subject(event), None)
+            self._states.pop(_subject(event), None)
+            self._unread.append(event)
         elif not isinstance(event, Step):
             self._unread.append(event)
         elif self._steps < MAX_UNREAD_STEPS:
@@ -50,13 +56,14 @@ class Mailbox:
             self._steps -= isinstance(entry, Step)
             return entry
         last = entry[-1]
-        if isinstance(last, Delta):
-            return self._take_deltas(self._deltas.pop((last.id, last.index)))
-        return self._states.pop(_subject(last))[-1]
+        merging = self._deltas if isinstance(last, Delta) else self._states
+        if merging.get(subject := _subject(last)) is entry:
+            del merging[subject]
+        return self._take_deltas(cast("list[Delta]", entry)) if isinstance(last, Delta) else last
 
     def _put_delta(self, delta: Delta) -> None:
         self._tokens += len(delta.tokens)
-        run = self._deltas.setdefault((delta.id, delta.index), [])
+        run = self._deltas.setdefault(_subject(delta), [])
         if not run:
             self._unread.append(run)
         run.append(delta)
@@ -76,5 +83,5 @@ class Mailbox:
         return delta
 
 
-def _subject(state: Progress | Status) -> Hashable:
-    return (state.id, state.index) if isinstance(state, Progress) else None
+def _subject(event: Delta | Finished | Progress | Status) -> Hashable:
+    return None if isinstance(event, Status) else (event.id, event.index)
