@@ -180,7 +180,10 @@ class Preparer:
 
     def _embedding_input(self, item: str | list[int], truncate: bool) -> list[int]:
         limit = self._info.max_length
-        tokens = self._tokens([item], early_refusal=not truncate)
+        if isinstance(item, str) and not truncate:
+            # Most embedding vocabularies drop white space, however much there is.
+            self._refuse_hopeless(len(item) - sum(map(item.count, " \t\r\n")))
+        tokens = self._tokens([item], early_refusal=False)
         if not truncate or len(tokens) <= limit:
             return tokens
         closing = tokens[-1:] if tokens[-1] in self._vocabulary.control else []
@@ -188,10 +191,13 @@ class Preparer:
 
     def _pair(self, query: list[int], text: str, truncate: bool) -> list[int]:
         document = self._vocabulary.tokenize(text)
-        pair = self._rerank_layout.prompt(self._vocabulary, query, document)
-        excess = len(pair) - self._info.max_length
-        if truncate and 0 < excess < len(document):
-            pair = self._rerank_layout.prompt(self._vocabulary, query, document[:-excess])
+        lay_out = partial(self._rerank_layout.prompt, self._vocabulary)
+        if truncate:
+            # The longer of the two loses its end first, as in transformers.
+            room = max(0, self._info.max_length - len(lay_out([], [])))
+            query = query[: max(room // 2, room - len(document))]
+            document = document[: room - len(query)]
+        pair = lay_out(query, document)
         self._check_length(len(pair), self._info.max_length)
         return pair
 

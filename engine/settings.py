@@ -2,13 +2,13 @@
 
 import math
 import os
-from collections.abc import Callable
 from typing import Literal, get_args
 
 from msgspec import Struct, field
 
 from callboard.protocols.limits import Limits
 
+from .models.progress import Progress
 from .scheduling.policy import GuardedPolicy, Policy
 from .scheduling.stepper import StepperSettings
 
@@ -19,7 +19,7 @@ MAX_SLOTS = 192
 
 CacheType = Literal["f32", "f16", "bf16", "q8_0", "q4_0"]
 ModelSource = str | os.PathLike[str]
-ProgressCallback = Callable[[str, int, int], None]
+ProgressCallback = Progress
 
 
 class Settings(Struct, frozen=True, kw_only=True):

@@ -41,12 +41,8 @@ def count_parts(request: Request, limits: Limits) -> tuple[int, int]:
 
 
 def is_one_prompt(prompt: object) -> bool:
-    """A list that starts or ends with a token id is one prompt, as in llama-server, which mixes ids and text."""
-    return (
-        not (isinstance(prompt, list | tuple) and prompt)
-        or isinstance(prompt[0], int)
-        or isinstance(prompt[-1], int)
-    )
+    """A list with a token id in it is one prompt, as in llama-server, which mixes ids and text."""
+    return not (isinstance(prompt, list | tuple) and prompt) or int in map(type, prompt)
 
 
 def validated(request: AnyRequest, limits: Limits) -> AnyRequest:

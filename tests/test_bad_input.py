@@ -3,9 +3,11 @@
 import math
 
 import pytest
-from gguf import GGUFReader
+from gguf import GGUFReader, TokenType
 
 from callboard import ContextOverflowError, Engine, InvalidRequestError, Limits, ModelError, OverloadedError
+from callboard.engine.scheduling.backend import Row
+from callboard.engine.text.cutting import Markers
 from callboard.protocols import Complete, Embed, Failed
 
 from .conftest import EMBEDDING_MODEL, RERANK_MODEL
@@ -140,12 +142,10 @@ def edited_copy(source, target, edit):
     return target
 
 
-async def test_long_runs_do_not_overflow_the_stack_of_std_regex(tiny, tmp_path):
-    def use_a_regex_splitter(reader):
-        reader.fields["tokenizer.ggml.pre"].parts[-1][:] = list(b"gpt-4o")
-
-    async with exact_engine(edited_copy(tiny(), tmp_path / "regex.gguf", use_a_regex_splitter)) as engine:
-        for run in ("a", " ", "!", "7", "\n", "/\n", "é"):
+@pytest.mark.parametrize("splitter", ["gpt-4o", "exaone-moe"])
+async def test_long_runs_do_not_overflow_the_stack_of_std_regex(tiny, splitter):
+    async with exact_engine(tiny(splitter=splitter)) as engine:
+        for run in ("a", " ", "!", "7", "\n", "/\n", "é", "a ", "한 "):
             text = run * 100_000
             assert await engine.detokenize(await engine.tokenize(text)) == text
         text = "a" * 2040 + "<|im_end|>" + "a" * 3000
@@ -155,13 +155,31 @@ async def test_long_runs_do_not_overflow_the_stack_of_std_regex(tiny, tmp_path):
 async def test_a_vocabulary_without_byte_tokens_refuses_what_it_cannot_spell(tiny, tmp_path):
     def drop_byte_tokens(reader):
         types = reader.fields["tokenizer.ggml.token_type"]
-        for index in types.data[128:256]:
-            types.parts[index][0] = 1
+        names = reader.fields["tokenizer.ggml.tokens"]
+        for kind, name in zip(types.data[128:256], names.data[128:256], strict=True):
+            types.parts[kind][0], names.parts[name][1] = 1, ord("1")
 
     async with exact_engine(edited_copy(tiny(spm=True), tmp_path / "spm.gguf", drop_byte_tokens)) as engine:
         assert await engine.tokenize("a b")
         with pytest.raises(InvalidRequestError, match="cannot spell"):
             await engine.tokenize("日")
+        dry = {"prompt": "a b", "max_tokens": 2, "ignore_eos": True, "dry_multiplier": 1}
+        assert (await engine.complete(**dry, dry_sequence_breakers=["\n", "a b"])).finish_reason == "length"
+        with pytest.raises(InvalidRequestError, match="dry_sequence_breakers"):
+            await engine.complete(**dry, dry_sequence_breakers=["a日"])
+
+
+async def test_a_batch_past_the_limits_of_the_context_never_reaches_the_library(exact):
+    backend = stepper_of(exact).backend
+    traits = backend.traits
+    for tokens, outputs in ((traits.max_batch + 1, 1), (traits.max_outputs + 1, traits.max_outputs + 1)):
+        with pytest.raises(ValueError):
+            backend.decode([Row(0, 0, letters(tokens), outputs)])
+
+
+async def test_a_list_with_a_token_id_anywhere_is_one_prompt(exact):
+    reply = await exact.complete(["x", 121, "z"], echo=True, max_tokens=0)
+    assert [choice.text for choice in reply.choices] == ["xyz"]
 
 
 @pytest.mark.parametrize("damage", ["missing", "empty", "text", "cut in the header", "cut in the weights"])
@@ -231,11 +249,34 @@ async def test_a_channel_survives_what_is_not_a_request(exact):
 
 
 @pytest.mark.parametrize("spm", [False, True])
-async def test_cutting_a_long_text_at_control_tokens_changes_no_token(tiny, spm):
+@pytest.mark.parametrize("phrase", ["the end <|im_end|> of it<|im_start|>a <b> c", "in the  rain "])
+async def test_cutting_a_long_text_at_control_tokens_or_words_changes_no_token(tiny, spm, phrase):
     async with exact_engine(tiny(spm=spm)) as engine:
-        text = "the end <|im_end|> of it<|im_start|>a <b> c" * 1000
+        text = phrase * 1000
         whole = engine._system.actors.ingress._preparer._vocabulary._tokenize(text, True, True)
         assert await engine.tokenize(text, add_special=True) == whole
+
+
+@pytest.mark.parametrize("phrase", ["he x. ", "x hehe", "he", "<he>", "[<s>]"])
+async def test_text_full_of_special_tokens_reaches_the_library_in_pieces(tiny, tmp_path, phrase):
+    """The library takes quadratic time over them, and not all are in brackets: Gemma has runs of newlines."""
+
+    def make_he_special(reader):
+        types = reader.fields["tokenizer.ggml.token_type"]
+        types.parts[types.data[257]][0] = TokenType.USER_DEFINED
+
+    async with exact_engine(edited_copy(tiny(spm=True), tmp_path / "spm.gguf", make_he_special)) as engine:
+        vocabulary, lengths = engine._system.actors.ingress._preparer._vocabulary, []
+        real = vocabulary._tokenize
+        vocabulary._tokenize = lambda text, *flags: lengths.append(len(text)) or real(text, *flags)
+        text = phrase * (9000 // len(phrase))
+        assert await engine.tokenize(text) == real(text, False, True)
+        assert len(lengths) == 2
+
+
+def test_a_cut_leaves_a_special_token_the_space_that_it_swallows():
+    text = "word \n<mask>" * 3000
+    assert {text[cut : cut + 8] for cut in Markers({"<mask>": True}).cuts(text)} == {" \n<mask>"}
 
 
 async def test_a_chat_that_cannot_fit_is_not_even_rendered(exact):

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -30,7 +31,9 @@ CASES = {
 
 def always_draft(engine):
     """A tiny model's steps are all overhead, so what its measured costs would decide is not worth testing."""
-    stepper_of(engine)._speculator._best_count = lambda chances, *_: len(chances)
+    speculator = stepper_of(engine)._speculator
+    speculator._costs = SimpleNamespace(seconds=lambda tokens, depth: 1.0)
+    speculator._best_count = lambda chances, *_: len(chances)
 
 
 def drafts(engine):
@@ -104,6 +107,12 @@ async def test_it_is_off_where_state_cannot_be_rolled_back(tiny, architecture):
 async def test_a_draft_model_must_share_the_vocabulary(tiny):
     with pytest.raises(ModelError, match="vocabulary"):
         await Engine(CHAT_MODEL, threads=1, ctx_size=256, draft_model=tiny()).start()
+
+
+async def test_both_models_must_generate(tiny):
+    for model, draft_model in ((tiny(pooling="last"), tiny()), (tiny(), tiny(pooling="last"))):
+        with pytest.raises(ModelError, match="does not generate"):
+            await exact_engine(model, draft_model=draft_model).start()
 
 
 async def test_copying_takes_fewer_steps_than_tokens_on_the_real_model(engine):

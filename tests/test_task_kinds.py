@@ -1,6 +1,7 @@
 """Embedding, reranking and infill."""
 
 import threading
+from itertools import groupby
 
 import numpy as np
 import pytest
@@ -41,6 +42,7 @@ async def test_token_arrays_raw_vectors_and_truncation(embedder):
     unit, raw = await embedder.embed(TEXTS[3]), np.array((await embedder.embed([tokens], normalize=False))[0])
     assert abs(np.linalg.norm(raw) - 1) > 0.1
     assert raw / np.linalg.norm(raw) == pytest.approx(unit, abs=0.002)
+    assert await embedder.embed(TEXTS[3] + " " * 10_000) == pytest.approx(unit, abs=0.002)
     with pytest.raises(ContextOverflowError, match=r"256 .* 402"):
         await embedder.embed(["fine", "word " * 400])
     assert await embedder.embed("word " * 1000, truncate=True) == pytest.approx(
@@ -82,6 +84,8 @@ async def test_rerank_top_n_and_truncation():
         with pytest.raises(ContextOverflowError):
             await engine.rerank("What is Norway's capital?", documents)
         ranked = await engine.rerank("What is Norway's capital?", documents, top_n=2, truncate=True)
+        long, cut = [(await engine.rerank("tea " * n, ["milk"], truncate=True))[0] for n in (900, 508)]
+    assert long.score == pytest.approx(cut.score, abs=0.002)
     assert [entry.index for entry in ranked] == [1, 2]
 
 
@@ -123,4 +127,4 @@ async def test_two_engines_take_turns_on_the_cores(tiny, monkeypatch):
         async with chat.stream(prompt="a", n=64, max_tokens=500, temperature=0) as stream:
             await anext(stream)
             assert len(await embedder.embed(TEXTS)) == 60
-    assert "embed,chat,embed" in ",".join(order)
+    assert "embed,chat,embed" in ",".join(name for name, _ in groupby(order))

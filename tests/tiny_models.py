@@ -27,7 +27,7 @@ FIM_TOKENS = {
 
 
 def write_tiny_model(
-    path, architecture, *, fim=False, chat_template=CHATML, seed=0, spm=False, pooling=None
+    path, architecture, *, fim=False, chat_template=CHATML, seed=0, spm=False, pooling=None, splitter="smollm"
 ) -> Path:
     """Write a model to `path`. In both vocabularies, token n is the byte n, for n below 256."""
     assert architecture in ARCHITECTURES, architecture
@@ -35,7 +35,7 @@ def write_tiny_model(
     writer = GGUFWriter(path, "olmo2" if architecture == "olmo3" else architecture)
     writer.add_name(f"tiny-{architecture}")
     _add_dimensions(writer, architecture)
-    printable = _add_vocabulary(writer, fim, spm)
+    printable = _add_vocabulary(writer, fim, spm, splitter)
     if chat_template:
         writer.add_chat_template(chat_template)
     if pooling:
@@ -81,7 +81,7 @@ def byte_level_alphabet():
     return [chr(byte) if chr(byte).isprintable() and byte != 32 else next(stand_ins) for byte in range(256)]
 
 
-def _add_vocabulary(writer, fim, spm):
+def _add_vocabulary(writer, fim, spm, splitter):
     """Returns, for each token, whether it is printable ASCII."""
     space = "▁" if spm else byte_level_alphabet()[32]
     merges = [(space, "t"), ("h", "e"), (space + "t", "he"), ("i", "n"), (space, "a")]
@@ -98,7 +98,7 @@ def _add_vocabulary(writer, fim, spm):
         writer.add_token_scores([-float(index) for index in range(len(tokens))])
         writer.add_unk_token_id(tokens.index("<|endoftext|>"))
     else:
-        writer.add_tokenizer_pre("smollm")
+        writer.add_tokenizer_pre(splitter)
         writer.add_token_merges([" ".join(merge) for merge in merges])
     writer.add_add_bos_token(spm)
     writer.add_add_space_prefix(spm)

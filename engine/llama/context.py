@@ -37,7 +37,9 @@ class ContextPlan(Struct, frozen=True, kw_only=True):
 class _Batch:
     """Arrays that the library reads in place, so that a step is one call whatever its size."""
 
-    def __init__(self, size: int, sequence_ids: int) -> None:
+    def __init__(self, traits: Traits) -> None:
+        size, sequence_ids = traits.max_batch, traits.sequence_ids
+        self._max_outputs = traits.max_outputs
         self._tokens: Any = (ctypes.c_int32 * size)()
         self._positions: Any = (ctypes.c_int32 * size)()
         self._id_counts = (ctypes.c_int32 * size)(*[1] * size)
@@ -55,6 +57,8 @@ class _Batch:
 
     def fill(self, rows: Sequence[Row]) -> None:
         """Raises if the rows do not fit, where the library would end the process."""
+        if sum([row.outputs for row in rows]) > self._max_outputs:
+            raise ValueError(f"a batch can have at most {self._max_outputs} outputs")
         end = 0
         for seq, position, tokens, outputs in rows:
             count = len(tokens)
@@ -76,7 +80,7 @@ class LlamaContext:
         self._abort_flag = abort_flag
         self._memory = llama.llama_get_memory(pointer)
         self._compute = llama.llama_decode if self._memory else llama.llama_encode
-        self._batch = _Batch(plan.traits.max_batch, plan.traits.sequence_ids)
+        self._batch = _Batch(plan.traits)
         self._logits_type: Any = ctypes.c_float * model.vocab_size
         self._moved: dict[int, int | Logits] | None = None
         self._ranks = plan.pooling == llama.LLAMA_POOLING_TYPE_RANK

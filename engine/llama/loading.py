@@ -44,6 +44,8 @@ def load(settings: Settings, progress: ProgressCallback) -> Iterator[Runtime]:
             ChatFormatter(vocabulary, settings.chat_template)
         nature = sizing.examine(model, settings)
         generates = nature.pooling is None
+        if settings.draft_model is not None and not generates:
+            raise ModelError(f"{model.path} does not generate text, so it has no use for a draft model")
         slots = settings.slots or (sizing.DEFAULT_SLOTS if generates else sizing.DEFAULT_POOLING_SLOTS)
         context, plan = _open_context(model, nature, settings, slots, cleanup)
         info = _describe(model, vocabulary, nature, plan, settings, slots)
@@ -93,6 +95,8 @@ def _drafter(
     model = _open(settings.draft_model, settings, progress, cleanup)
     check_vocabularies(vocabulary, LlamaVocabulary(model))
     nature = sizing.examine(model, settings)
+    if nature.pooling is not None:
+        raise ModelError(f"{model.path} does not generate text, so it cannot be a draft model")
     if not plan.traits.rewinds or nature.memory not in ("attention", "sliding_window"):
         raise ModelError("a draft model needs both models to take tokens back, which recurrent state cannot")
     context, _ = _open_context(model, nature, replace(settings, ctx_size=plan.ctx_size), slots, cleanup)

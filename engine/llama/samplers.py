@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from callboard.protocols.errors import InvalidRequestError
 from callboard.protocols.requests import Generation
 
 from ..sampling import Bias, Logits, Penalties, Sampler, SamplingSettings, nucleus, top_k_superset
@@ -70,6 +71,12 @@ class LlamaSamplers:
         """Creating this sampler reads the whole vocabulary, so it is done once here, and cloned."""
         if not settings.dry_multiplier or not settings.dry_penalty_last_n:
             return None
+        for breaker in settings.dry_sequence_breakers:
+            # The library tokenises what follows a breaker's first byte.
+            if len(breaker.encode()) > 1 and not self._vocabulary.spells_every_part(breaker):
+                raise InvalidRequestError(
+                    f"`dry_sequence_breakers` has {breaker!r}, which the model's vocabulary cannot spell"
+                )
         breakers = [breaker.encode() for breaker in settings.dry_sequence_breakers if breaker]
         pointer = llama.llama_sampler_init_dry(
             self._vocabulary.pointer,

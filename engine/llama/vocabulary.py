@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from callboard.protocols.errors import InvalidRequestError, ModelError
 
-from ..text.cutting import cuts_before_markers, cuts_in_runs
+from ..text.cutting import Markers, cuts_in_runs
 from ..text.vocabulary import Role
 from . import library
 from .library import llama
@@ -57,10 +57,14 @@ class LlamaVocabulary:
             [token for token in tokens[: count.value] if 0 <= token < len(self.pieces)] if count.value else []
         )
 
+    def spells_every_part(self, text: str) -> bool:
+        """Whether the library can tokenise `text` from any byte on, even one inside a character."""
+        return self._alphabet is None or (text.isascii() and self._alphabet.issuperset(text))
+
     def tokenize(self, text: str, *, add_special: bool = False, parse_special: bool = False) -> list[int]:
         if self._alphabet is not None and (unknown := set(text) - self._alphabet):
             raise InvalidRequestError(f"the model's vocabulary cannot spell the character {min(unknown)!r}")
-        cuts = set(cuts_before_markers(text, self._markers[parse_special]))
+        cuts = set(self._markers[parse_special].cuts(text))
         if self._kind == llama.LLAMA_VOCAB_TYPE_BPE:
             cuts.update(cuts_in_runs(text))
         if not cuts:
@@ -90,12 +94,13 @@ class LlamaVocabulary:
             )
         return list(buffer[:count])
 
-    def _named(self, attributes: list[int], kinds: int) -> frozenset[str]:
-        """Leaves out tokens that swallow the spaces before them, as a cut there would change the result."""
-        return frozenset(
-            piece.decode(errors="replace")
-            for piece, flags in zip(self.pieces, attributes, strict=True)
-            if flags & kinds and not flags & llama.LLAMA_TOKEN_ATTR_LSTRIP
+    def _named(self, attributes: list[int], kinds: int) -> Markers:
+        return Markers(
+            {
+                piece.decode(errors="replace"): bool(flags & llama.LLAMA_TOKEN_ATTR_LSTRIP)
+                for piece, flags in zip(self.pieces, attributes, strict=True)
+                if flags & kinds
+            }
         )
 
     def _read_pieces(self, ids: range) -> Iterator[bytes]:
