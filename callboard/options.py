@@ -17,7 +17,7 @@ class GenerationOptions(SchedulingOptions, total=False):
     id_slot: int | None
     cache_prompt: bool
     cache_salt: str
-    stop: str | Sequence[str]
+    stop: str | Sequence[str] | None
     ignore_eos: bool
     logprobs: int | None
     seed: int | None
@@ -26,7 +26,7 @@ class GenerationOptions(SchedulingOptions, total=False):
     top_p: float | None
     min_p: float | None
     typical_p: float | None
-    logit_bias: dict[int, float]
+    logit_bias: dict[int, float] | None
     repeat_penalty: float | None
     repeat_last_n: int | None
     frequency_penalty: float | None
@@ -53,7 +53,7 @@ class CompletionOptions(GenerationOptions, total=False):
 
 
 class TemplateOptions(TypedDict, total=False):
-    tools: Sequence[Mapping[str, Any]]
+    tools: Sequence[Mapping[str, Any]] | None
     tool_choice: Literal["auto", "none", "required"] | dict[str, Any]
     parallel_tool_calls: bool
     chat_template_kwargs: dict[str, Any]

@@ -1,7 +1,7 @@
 """The checks that a request passes before any costly work is done for it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -29,7 +29,7 @@ def count_parts(request: Request, limits: Limits) -> tuple[int, int]:
         items = request.prompt
     elif isinstance(request, Embed | Rerank):
         items = request.inputs if isinstance(request, Embed) else request.documents
-    prompts = len(items) if isinstance(items, list | tuple) else 1
+    prompts = len(items) if isinstance(items, Collection) and not isinstance(items, str) else 1
     n = request.n if isinstance(request, Generation) else 1
     if not isinstance(n, int) or not 1 <= n <= limits.max_choices:
         raise InvalidRequestError(f"`n` must be a whole number from 1 to {limits.max_choices}, not {n!r:.40}")
@@ -37,23 +37,30 @@ def count_parts(request: Request, limits: Limits) -> tuple[int, int]:
         raise InvalidRequestError("the request has no inputs")
     if prompts > (most := min(limits.max_prompts, limits.max_queue)):
         raise InvalidRequestError(f"the request has {prompts} inputs, and the limit is {most}")
+    # Ending a request costs the event loop some work for every choice.
+    if prompts * n > (most := max(limits.max_prompts, limits.max_choices)):
+        raise InvalidRequestError(
+            f"the prompts times `n` make {prompts * n} choices, and the limit is {most}"
+        )
     return prompts, n
 
 
 def is_one_prompt(prompt: object) -> bool:
     """A list with a token id in it is one prompt, as in llama-server, which mixes ids and text."""
-    return not (isinstance(prompt, list | tuple) and prompt) or int in map(type, prompt)
+    if isinstance(prompt, str) or not isinstance(prompt, Collection):
+        return True
+    return not len(prompt) or int in map(type, prompt)
 
 
 def validated(request: AnyRequest, limits: Limits) -> AnyRequest:
     """Returns a checked copy. A message that was built in process has had none of the decoder's checks."""
     try:
         _check_free_form(request.input if isinstance(request, Tokenize) else request, limits)
-        encoded = msgspec.json.encode(request)
+        encoded = msgspec.json.encode(request, enc_hook=_as_builtin)
         if len(encoded) > limits.max_body_bytes:
             size, most = len(encoded), limits.max_body_bytes
             raise InvalidRequestError(f"the request has {size} bytes, and the limit is {most}", "too_large")
-        request = msgspec.convert(msgspec.to_builtins(request), type(request))
+        request = msgspec.convert(msgspec.to_builtins(request, enc_hook=_as_builtin), type(request))
     except UnicodeEncodeError:
         raise InvalidRequestError(
             "the request has text that is not valid Unicode (a lone surrogate)"
@@ -66,6 +73,12 @@ def validated(request: AnyRequest, limits: Limits) -> AnyRequest:
     if isinstance(request, Generation):
         _check_sizes(request, limits)
     return request
+
+
+def _as_builtin(value: object) -> object:
+    if isinstance(value, Mapping | Sequence):
+        return dict(value) if isinstance(value, Mapping) else list(value)
+    raise TypeError(f"a request cannot hold a value of type {type(value).__name__}")
 
 
 def _check_free_form(request: object, limits: Limits) -> None:
@@ -83,7 +96,7 @@ def _check_free_form(request: object, limits: Limits) -> None:
 
 
 def _children(value: object) -> Iterable[object]:
-    return value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
 
 
 def _check_sizes(request: Generation, limits: Limits) -> None:

@@ -9,7 +9,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_queue: int = 4096
     """Prompts that the engine holds at once, running or waiting."""
     max_prompts: int = 2048
-    """Prompts, inputs or documents in one request."""
+    """Prompts times `n`, inputs or documents in one request."""
     max_choices: int = 128
     """The largest `n`."""
     max_stop_strings: int = 64
@@ -28,3 +28,9 @@ class Limits(Struct, frozen=True, kw_only=True):
     """The time that a client has to send a whole request, or its `hello`."""
     min_priority: int | None = None
     """The most urgent priority that a request may ask for."""
+
+    def __post_init__(self) -> None:
+        for name in self.__struct_fields__:
+            value, kind = getattr(self, name), int | float if name == "max_send_seconds" else int
+            if name.startswith("max_") and not (isinstance(value, kind) and value > 0):
+                raise ValueError(f"{name} must be a positive {'whole ' * (kind is int)}number, not {value!r}")

@@ -1,6 +1,7 @@
 """Bad input gets an error that names its cause. Much of it would end the process if it reached the library."""
 
 import math
+from types import MappingProxyType
 
 import pytest
 from gguf import GGUFReader, TokenType
@@ -43,6 +44,7 @@ REFUSED = [
     ({"top_k": 2**40}, "top_k"),
     ({"max_tokens": -1}, "max_tokens"),
     ({"max_tokens": "5"}, "max_tokens"),
+    ({"prompt": ["a"] * 100, "n": 100}, "10000 choices"),
     ({"n": 0}, "`n`"),
     ({"n": 10**9}, "`n`"),
     ({"id_slot": 4}, "id_slot"),
@@ -284,3 +286,16 @@ async def test_a_chat_that_cannot_fit_is_not_even_rendered(exact):
     for messages in ([{"role": "user", "content": "a"}] * 3000, [{"role": "user", "content": parts}]):
         with pytest.raises(ContextOverflowError, match="at least"):
             await exact.chat(messages)
+
+
+async def test_any_mapping_or_sequence_will_do(exact):
+    assert (await exact.complete(range(97, 100), max_tokens=1)).usage.prompt_tokens == 3
+    assert "hi" in await exact.apply_template([MappingProxyType({"role": "user", "content": "hi"})])
+
+
+@pytest.mark.parametrize(
+    "limit", [{"max_queue": 1e4}, {"max_choices": 0}, {"max_send_seconds": math.nan}], ids=str
+)
+def test_bad_limits(limit):
+    with pytest.raises(ValueError, match=next(iter(limit))):
+        Limits(**limit)
