@@ -154,6 +154,11 @@ class ActorSystem:
             return self._ended or "the engine has not started"
         return self._actors.ingress.refusal or ("the decode thread is stuck" if self._thread.stuck else None)
 
+    def count_refusal(self, code: str) -> None:
+        """For a request that a door turned away before the ingress saw it."""
+        if self._actors:
+            self._actors.metrics.count_request(code)
+
     def connect(self) -> Channel:
         actors = self.actors
         if self._ended:

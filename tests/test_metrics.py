@@ -55,6 +55,15 @@ async def test_counters_and_histograms_agree_with_the_replies(tiny):
     assert seen["step_seconds_count"] >= 10
 
 
+async def test_a_refusal_over_http_is_counted_once_wherever_it_is_made(tiny):
+    async with exact_engine(tiny()) as engine:
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(create_app(engine))) as http:
+            for body in ("{", '{"prompt": [1000000]}'):
+                response = await http.post("http://localhost/v1/completions", content=body)
+                assert response.status_code == 400
+        assert (await scrape(engine))["requests_total invalid_request"] == 2
+
+
 async def test_a_scrape_in_mid_decode_shows_the_work_and_then_its_abort(tiny):
     async with exact_engine(tiny(), slots=1) as engine, engine.connect() as channel:
         stop = Stop(stepper_of(engine).backend, "decode", lambda rows: rows[0].start > 110)

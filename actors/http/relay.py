@@ -180,6 +180,7 @@ class Relay:
 
     def _refusal(self, error: CallboardError) -> Failed:
         log.info("request refused", request_id=self._id, outcome=error.code)
+        self._system.count_refusal(error.code)
         return failure_from(error, self._id)
 
     def _error(self, failure: Failed, status: int | None = None) -> tuple[int, bytes, list[Header]]:
