@@ -33,8 +33,8 @@ class Residency:
         self._on_detach = on_detach
         self.attached: list[Sequence] = []
         self.pauses = 0
-        # Holds until the next step, or until `attached` changes.
-        self._room_for_newcomers: int | None = None
+        # The gaps and headroom of the attached. Holds until the next step or detachment.
+        self._reserved: int | None = None
 
     @property
     def room(self) -> int:
@@ -43,7 +43,7 @@ class Residency:
 
     def settle(self, seated: Iterable[Sequence]) -> list[Sequence]:
         """Makes the attached sequences fit, then attaches what else does. Returns the newcomers."""
-        self._room_for_newcomers = None
+        self._reserved = None
         waiting = [sequence for sequence in seated if not sequence.attached]
         while self.room < 0:
             self._pause_one(self.attached)
@@ -76,7 +76,7 @@ class Residency:
 
     def _mark_detached(self, sequence: Sequence) -> None:
         self.attached.remove(sequence)
-        self._room_for_newcomers = None
+        self._reserved = None
         sequence.attached = sequence.streaming = False
         sequence.computed = sequence.passed_over = 0
         self._on_detach(sequence.slot)
@@ -122,15 +122,16 @@ class Residency:
         sequence.attached, sequence.passed_over = True, 0
         sequence.checkpoints = [] if self._traits.trims else _checkpoints(sequence, match.seen)
         self.attached.append(sequence)
-        self._room_for_newcomers = None
+        if self._reserved is not None:
+            self._reserved += sequence.gap + self._headroom([sequence])
         return True
 
     def _room_for(self, sequence: Sequence) -> int:
         if not self.attached:
             return self.room
-        if self._room_for_newcomers is None:
-            self._room_for_newcomers = self.room - self._headroom(self.attached)
-        return self._room_for_newcomers - self._headroom([sequence])
+        if self._reserved is None:
+            self._reserved = self._memory.spare - self.room + self._headroom(self.attached)
+        return self._memory.spare - self._reserved - self._headroom([sequence])
 
     def _make_way_for(self, sequence: Sequence) -> bool:
         """Pauses one less urgent sequence, if pausing them all would be enough."""
