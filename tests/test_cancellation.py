@@ -42,12 +42,13 @@ async def exact(tiny):
 
 @pytest.mark.anyio
 async def test_abort_inside_a_decode_leaves_the_survivor_unchanged():
-    async with Engine(CHAT_MODEL, threads=1, ctx_size=2048, speculation=False) as engine:
+    # A large budget makes the chunk long on any machine, so that the cancel lands inside it.
+    async with Engine(CHAT_MODEL, threads=1, ctx_size=2048, speculation=False, step_budget=60) as engine:
         request = {"prompt": "1, 2, 3, 4, 5, 6,", "max_tokens": 24, "cache_prompt": False, **GREEDY}
         alone = await engine.complete(**request)
         no_hurry(engine)
         decodes = record_decodes(engine)
-        stop = Stop(stepper_of(engine).backend, "_compute", lambda _, batch: batch.n_tokens > 30)
+        stop = Stop(stepper_of(engine).backend, "_compute", lambda _, batch: batch.n_tokens > 64)
         async with engine.connect() as channel:
             await channel.send(Complete(id="survivor", **request))
             await until(lambda: decodes)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import anyio
 import pytest
 
-from callboard import Limits, UnavailableError
+from callboard import UnavailableError
 from callboard.actors.decode_thread import PREPARATION_THREADS
 from callboard.protocols import Complete, Delta
 from callboard.testing import ScriptedEngine
@@ -69,9 +69,13 @@ async def test_closing_while_loading_is_not_the_models_fault():
     assert isinstance(started, UnavailableError) and not decode_thread_lives(engine)
 
 
-async def test_a_start_that_fails_after_loading_frees_the_model():
-    engine = ScriptedEngine(limits=Limits(max_queue=-(10**6)))
-    with pytest.raises(ValueError):
+async def test_a_start_that_fails_after_loading_frees_the_model(monkeypatch):
+    def no_actors(*arguments):
+        raise MemoryError("no room for the actors")
+
+    monkeypatch.setattr("callboard.actors.system.Actors", no_actors)
+    engine = ScriptedEngine()
+    with pytest.raises(MemoryError, match="no room"):
         await engine.start()
     assert not decode_thread_lives(engine)
 
