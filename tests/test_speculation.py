@@ -132,3 +132,9 @@ async def test_forced_tokens_go_in_as_one_chunk(tiny):
         one_by_one = await engine.complete("x", regex=pattern, temperature=0, logprobs=0)
     assert forced.text == one_by_one.text
     assert steps < 12 < len(decodes) - steps
+
+
+def test_a_guess_stops_before_an_end_token():
+    tokens = [1, 2, 3, 4, 9, 5, 6, 1, 2]
+    assert NgramDrafter().guess(0, tokens).length == 7
+    assert NgramDrafter([8, 9]).guess(0, tokens).length == 2

@@ -91,7 +91,7 @@ def _drafter(
     cleanup: ExitStack,
 ) -> Drafter | None:
     if settings.draft_model is None:
-        return NgramDrafter() if settings.speculation else None
+        return NgramDrafter(vocabulary.end_of_generation) if settings.speculation else None
     model = _open(settings.draft_model, settings, progress, cleanup)
     check_vocabularies(vocabulary, LlamaVocabulary(model))
     nature = sizing.examine(model, settings)

@@ -1,5 +1,7 @@
 """Drafts without a model: what followed the last time that the text ended like this."""
 
+from collections.abc import Iterable
+
 from .speculation import MAX_DRAFT, Guess
 
 _SUFFIX_LENGTHS = (2, 4, 8, 16, 32, 64)
@@ -10,7 +12,8 @@ class NgramDrafter:
 
     seconds_per_token = 0.0
 
-    def __init__(self) -> None:
+    def __init__(self, end_tokens: Iterable[int] = ()) -> None:
+        self._ends = list(map(chr, end_tokens))
         self._texts: dict[int, str] = {}
         self._continues_at: dict[int, int] = {}
 
@@ -26,7 +29,11 @@ class NgramDrafter:
         if not evidence:
             return None
         self._continues_at[slot] = end
-        return Guess(evidence, min(MAX_DRAFT, len(text) - end))
+        following = text[end : end + MAX_DRAFT]
+        # An answer that copies a message as far as its end token stops there.
+        for token in self._ends:
+            following = following.partition(token)[0]
+        return Guess(evidence, len(following))
 
     def draft(self, slot: int, tokens: list[int], count: int) -> list[int]:
         start = self._continues_at[slot]
