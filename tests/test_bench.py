@@ -359,6 +359,14 @@ def test_the_chart_draws_bars_to_scale_and_shows_losses(tmp_path):
     assert "0 of 2 targets met" in render_table(results)
 
 
+def test_the_chart_claims_no_win_that_its_bars_contradict():
+    results = results_of(
+        subject=[{"solo": rate} for rate in (70, 80, 110)], peer=[{"solo": rate} for rate in (60, 90, 100)]
+    )
+    labels = {text.text for text in ElementTree.fromstring(render_chart(results)).iter(f"{SVG}text")}
+    assert "level" in labels
+
+
 def test_a_real_run_starts_and_stops_its_own_server(tmp_path):
     before = psutil.Process().children()
     saved = tmp_path / "r.json"

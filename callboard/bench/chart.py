@@ -95,7 +95,9 @@ def _advantage(summary: Summary) -> str:
         return ""
     speed = 1 / comparison.value.median if summary.row.unit == "s" else comparison.value.median
     factor = max(speed, 1 / speed)
-    if factor < 1.005:
+    # In a close race, the median of the pairs' ratios can point the other way from the bars.
+    lead = summary.sides["subject"].median - summary.sides["peer"].median
+    if factor < 1.005 or lead * (comparison.value.median - 1) < 0:
         return "level"
     digits = 0 if factor >= 10 else 1 if factor >= 2 else 2
     return f"{factor:.{digits}f}× {'faster' if speed > 1 else 'slower'}"
