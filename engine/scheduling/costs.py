@@ -102,8 +102,10 @@ class StepCosts:
         seconds = self.seconds(size, start + size / 2)
         if not seconds:
             return size
-        if seconds > max(budget, LONGEST_STEP_SECONDS):
-            return self._smaller_size(size, start, max(budget, LONGEST_STEP_SECONDS))
+        # Just past the limit, half the tokens can take as long. So a step that can be aborted may overrun it.
+        longest = max(budget, LONGEST_STEP_SECONDS * (2 if self._traits.abortable else 1))
+        if seconds > longest:
+            return self._smaller_size(size, start, longest)
         while 2 * size <= self._traits.max_batch:
             growth = self._shared_slope * size * size
             seconds = min(2 * seconds + growth, self.seconds(2 * size, start + size))
