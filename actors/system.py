@@ -7,25 +7,26 @@ import anyio
 import anyio.to_thread
 
 from callboard.engine.log import get_logger
-from callboard.engine.runtime import Loader, Runtime
-from callboard.engine.scheduling.backlog import Backlog
-from callboard.engine.scheduling.messages import Route, ToTaskDispatcher, ToTaskQueue
-from callboard.engine.scheduling.placement import SlotTable
-from callboard.engine.scheduling.policy import Job
-from callboard.engine.scheduling.router import Router
+from callboard.engine.messages import Route, ToTaskDispatcher, ToTaskQueue
+from callboard.engine.policy import Job
 from callboard.engine.settings import Settings
+from callboard.engine.step.runtime import Loader, Runtime
 from callboard.protocols.errors import CallboardError, ModelError, UnavailableError
 from callboard.protocols.events import CacheStatus, ModelInfo, SlotStatus, Status, Step
+from callboard.protocols.loop import HostLoop
 
-from .base import Actor, HostLoop, Inbox
-from .channel import Channel
-from .decode_thread import DecodeThread
-from .ingress import Ingress, IngressMessage
+from .base import Actor, Inbox
+from .ingress.actor import Ingress, IngressMessage
+from .ingress.channel import Channel
 from .metrics import Metrics
-from .result_queue import ResultQueue, ResultQueueMessage, Steps
-from .slot_dispatcher import SlotDispatcher, SlotDispatcherMessage
-from .task_dispatcher import TaskDispatcher
-from .task_queue import TaskQueue
+from .result_queue.actor import ResultQueue, ResultQueueMessage, Steps
+from .result_queue.delivery import Router
+from .slot_dispatcher.actor import SlotDispatcher, SlotDispatcherMessage
+from .slot_dispatcher.decode_thread import DecodeThread
+from .task_dispatcher.actor import TaskDispatcher
+from .task_dispatcher.placement import SlotTable
+from .task_queue.actor import TaskQueue
+from .task_queue.backlog import Backlog
 
 log = get_logger(__name__)
 
@@ -148,14 +149,15 @@ class ActorSystem:
     def status(self) -> Status:
         return self.actors.status()
 
+    def render_metrics(self) -> bytes:
+        return self.actors.metrics.render()
+
     def problem(self) -> str | None:
-        """Why the engine should get no traffic, or None if it is healthy."""
         if self._actors is None or self._thread is None:
             return self._ended or "the engine has not started"
         return self._actors.ingress.refusal or ("the decode thread is stuck" if self._thread.stuck else None)
 
     def count_refusal(self, code: str) -> None:
-        """For a request that a door turned away before the ingress saw it."""
         if self._actors:
             self._actors.metrics.count_request(code)
 

@@ -3,11 +3,12 @@
 What this module, `callboard.protocols` and `callboard.testing` export is public. The rest is internal.
 """
 
-from .actors.channel import Channel
+from callboard.actors.ingress.channel import Channel
+from callboard.engine.policy import Job, Policy
+
 from .asgi import create_app
 from .calls import Ranked
 from .client import Client
-from .engine.scheduling.policy import Job, Policy
 from .local import Engine
 from .protocols.errors import (
     CallboardError,

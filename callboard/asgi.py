@@ -28,10 +28,12 @@ def create_app(
         ping_interval: Seconds of silence after which an event stream gets a comment. `None` sends none.
     """
     # An application that serves nothing should not pay for importing the routes.
-    from callboard.actors.http.app import build_app
+    from callboard.actors.ingress.http.app import build_app
+    from callboard.page import page_routes
 
     return build_app(
         engine._system,
+        page_routes(),
         api_key=api_key,
         allowed_origins=allowed_origins,
         allowed_hosts=allowed_hosts,

@@ -1,11 +1,11 @@
 """The engine, inside the caller's process."""
 
+from contextlib import AbstractContextManager
 from typing import Self
 
-from callboard.actors.channel import Channel
+from callboard.actors.ingress.channel import Channel
 from callboard.actors.system import ActorSystem
-from callboard.engine.runtime import Loader, load_llama
-from callboard.engine.scheduling.policy import Policy
+from callboard.engine.policy import Policy
 from callboard.engine.settings import (
     DEFAULT_MODEL,
     DEFAULT_STEP_BUDGET,
@@ -14,6 +14,7 @@ from callboard.engine.settings import (
     ProgressCallback,
     Settings,
 )
+from callboard.engine.step.runtime import Loader, Runtime
 from callboard.protocols.events import ModelInfo, Status
 from callboard.protocols.limits import Limits
 from callboard.protocols.requests import Request
@@ -105,7 +106,7 @@ class Engine(Calls):
         return self._system.connect()
 
     def _loader(self) -> Loader:
-        return load_llama
+        return _load_llama
 
     async def _send(self, request: Request) -> Channel:
         channel = self.connect()
@@ -115,3 +116,10 @@ class Engine(Calls):
             channel.close()
             raise
         return channel
+
+
+def _load_llama(settings: Settings, progress: ProgressCallback) -> AbstractContextManager[Runtime]:
+    # Importing the binding loads the library, which is too slow for the event loop.
+    from callboard.engine.llama.loading import load
+
+    return load(settings, progress)

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any, get_args
 
-from callboard.engine.runtime import Loader
-from callboard.engine.scheduling.policy import Policy
+from callboard.engine.policy import Policy
 from callboard.engine.scripted.loading import ScriptedTask, scripted_runtime
 from callboard.engine.scripted.script import Replies, Script
+from callboard.engine.step.runtime import Loader
 from callboard.protocols.limits import Limits
 
 from .local import Engine

@@ -8,9 +8,8 @@ from msgspec import Struct, field
 
 from callboard.protocols.limits import Limits
 
-from .models.progress import Progress
-from .scheduling.policy import GuardedPolicy, Policy
-from .scheduling.stepper import StepperSettings
+from .policy import GuardedPolicy, Policy
+from .progress import Progress
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_STEP_BUDGET = 0.1
@@ -55,14 +54,6 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     def scheduling_policy(self) -> Policy:
         return GuardedPolicy(self.policy) if self.policy else Policy()
-
-    def for_stepper(self, slots: int, host_cache_bytes: int = 0) -> StepperSettings:
-        return StepperSettings(
-            slots=slots,
-            policy=self.scheduling_policy(),
-            step_budget=self.step_budget,
-            host_cache_bytes=host_cache_bytes,
-        )
 
 
 def _check_range(name: str, value: int | None, low: int, high: int) -> None:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from .dialects.decoding import decode_object
+from .decoding import decode_object
 from .errors import InvalidRequestError
 from .events import ErrorCode, Failed
 from .limits import Limits

@@ -1,6 +1,6 @@
 """Counts the parts of a MessagePack message without building them. msgspec has no limits of its own."""
 
-from .dialects.decoding import MAX_CONTAINERS
+from .decoding import MAX_CONTAINERS
 from .errors import InvalidRequestError
 
 _MAX_VALUES = 2_200_000

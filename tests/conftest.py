@@ -1,4 +1,5 @@
 import functools
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -7,6 +8,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.register_profile("long", max_examples=20_000, deadline=None, database=None)
 settings.load_profile("seeded")
 
+ROOT = Path(__file__).parent.parent
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 RERANK_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -29,7 +31,7 @@ async def engine(anyio_backend):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """Returns the path of a tiny float32 model, written once for each set of arguments."""
-    from .tiny_models import write_tiny_model
+    from tests.support.tiny_models import write_tiny_model
 
     @functools.cache
     def path(architecture="llama", **options):

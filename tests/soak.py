@@ -15,9 +15,9 @@ from contextlib import asynccontextmanager, suppress
 
 import psutil
 
-from .conftest import CHAT_MODEL
-from .probes import letters
-from .serving import serve_command
+from tests.conftest import CHAT_MODEL
+from tests.support.probes import letters
+from tests.support.serving import serve_command
 
 SERVER_FLAGS = ("--ctx-size", 256, "--cache-ram", 16, "--max-queue", 180)
 PATIENCE = 600

@@ -9,9 +9,8 @@ from statistics import median
 from callboard import Engine
 from callboard.bench import texts
 from callboard.engine.llama.samplers import LlamaSampler
-
-from .conftest import CHAT_MODEL
-from .probes import stepper_of, until
+from tests.conftest import CHAT_MODEL
+from tests.support.probes import stepper_of, until
 
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 RUNS = 3

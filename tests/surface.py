@@ -10,7 +10,7 @@ import msgspec
 import callboard
 import callboard.protocols
 import callboard.testing
-from callboard.actors.http import api
+from callboard.actors.ingress.http import api
 from callboard.cli import main
 
 RECORD = Path(__file__).with_name("surface.txt")

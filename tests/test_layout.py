@@ -1,51 +1,63 @@
-"""Imports run one way, and the scheduler stays free of I/O, the library and the clock."""
+"""What the layers' contracts in `pyproject.toml` cannot say, and that those hold."""
 
-import ast
 import re
+import subprocess
 import sys
 import tomllib
 from importlib.metadata import packages_distributions
+from itertools import permutations
 from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
-LAYERS = ("protocols", "engine", "actors", "callboard")
+import grimp
+import pytest
+
+from tests.conftest import ROOT
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+PACKAGES = PROJECT["tool"]["setuptools"]["packages"]
 
 
-def imports():
-    """Each source file, with each absolute import in it."""
-    for layer in LAYERS:
-        for path in (ROOT / layer).rglob("*.py"):
-            for node in ast.walk(ast.parse(path.read_text())):
-                if isinstance(node, ast.Import):
-                    yield from ((path.relative_to(ROOT), alias.name) for alias in node.names)
-                elif isinstance(node, ast.ImportFrom) and not node.level:
-                    yield path.relative_to(ROOT), node.module
+@pytest.fixture(scope="module")
+def graph():
+    return grimp.build_graph("callboard", include_external_packages=True, cache_dir=None)
 
 
-def test_imports_run_one_way():
-    for path, name in imports():
-        first, second, *_ = [*name.split("."), None]
-        assert first not in LAYERS[:3], f"{path} imports a bare {name}"
-        if first == "callboard" and path.parts[0] != "callboard":
-            assert second in LAYERS[: LAYERS.index(path.parts[0])], f"{path} imports {name}"
+def test_the_contracts_hold():
+    command = [Path(sys.executable).with_name("lint-imports"), "--no-cache"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
 
 
-def test_one_folder_imports_the_binding_and_the_scheduler_is_pure():
-    for path, name in imports():
-        first = name.split(".")[0]
-        if first == "llama_cpp":
-            assert path.parent == Path("engine/llama")
-        if path.parent == Path("engine/scheduling"):
-            assert first not in ("anyio", "asyncio", "trio", "time", "random"), path
+def test_no_folder_imports_one_that_imports_it(graph):
+    def imports(first, second):
+        return graph.direct_import_exists(importer=first, imported=second, as_packages=True)
+
+    for first, second in permutations(PACKAGES, 2):
+        if not (first.startswith(f"{second}.") or second.startswith(f"{first}.")):
+            assert not (imports(first, second) and imports(second, first)), (first, second)
 
 
-def test_every_import_is_a_declared_dependency():
+def test_the_lower_layers_and_the_ground_import_nothing_above_them(graph):
+    layers = tuple(f"callboard.{layer}" for layer in ("actors", "engine", "protocols"))
+    ground = graph.find_children("callboard.engine") - set(PACKAGES)
+    for module in (module for module in graph.modules if module.startswith(layers)):
+        ours = {
+            name for name in graph.find_modules_directly_imported_by(module) if name.startswith("callboard")
+        }
+        assert all(name.startswith(layers) for name in ours), module
+        if module in ground:
+            assert all(name in ground or name.startswith("callboard.protocols") for name in ours), module
+
+
+def test_every_folder_is_in_the_wheel(graph):
+    assert {module for module in graph.modules if graph.find_matching_modules(f"{module}.*")} <= set(PACKAGES)
+    assert set(PACKAGES) <= graph.modules
+
+
+def test_every_import_is_a_declared_dependency(graph):
     def normal(name):
         return re.match(r"[\w-]+", name)[0].lower().replace("_", "-")
 
-    declared = set(
-        map(normal, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
-    )
-    providers = packages_distributions()
-    outside = {name.split(".")[0] for _, name in imports()} - {"callboard", *sys.stdlib_module_names}
+    declared, providers = set(map(normal, PROJECT["project"]["dependencies"])), packages_distributions()
+    outside = {name.split(".")[0] for name in graph.modules} - {"callboard", *sys.stdlib_module_names}
     assert {name for name in outside if declared.isdisjoint(map(normal, providers[name]))} == set()

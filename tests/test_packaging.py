@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from .conftest import CHAT_MODEL
+from tests.conftest import CHAT_MODEL
 
 ROOT = Path(__file__).parent.parent
 FOLDERS = ("callboard", "actors", "engine", "protocols")

@@ -1,4 +1,4 @@
-from .soak import soak
+from tests.soak import soak
 
 
 def test_a_short_soak(tiny):

@@ -1,4 +1,4 @@
-from . import surface
+from tests import surface
 
 
 def test_nothing_that_was_released_has_gone():

@@ -12,12 +12,12 @@ import click
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 from click.core import ParameterSource
 
-from callboard.actors.channel import Channel
+from callboard.actors.ingress.channel import Channel
 from callboard.client import Client
+from callboard.client.remote import RemoteChannel
 from callboard.local import Engine
 from callboard.protocols import Chat, Delta, Done, Failed, Finished, Progress
 from callboard.protocols.errors import CallboardError, ContextOverflowError, error_from
-from callboard.remote import RemoteChannel
 
 from .engine_options import engine_options
 from .logs import LoadingProgress, configure_logging

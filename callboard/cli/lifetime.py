@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import anyio
 
-from callboard.actors.http.server import Server
+from callboard.actors.ingress.server import Server
 from callboard.local import Engine
 from callboard.protocols.errors import CallboardError
 

@@ -9,9 +9,9 @@ from typing import Any
 import anyio
 import click
 
-from callboard.actors.http.guards import is_loopback
-from callboard.actors.http.server import MAX_CLOSING, Server
-from callboard.actors.listeners import listen_on_tcp, listen_on_unix
+from callboard.actors.ingress.http.guards import is_loopback
+from callboard.actors.ingress.server import MAX_CLOSING, Server
+from callboard.actors.ingress.sockets.listeners import listen_on_tcp, listen_on_unix
 from callboard.asgi import DEFAULT_PING_INTERVAL, create_app
 from callboard.local import Engine
 from callboard.protocols.errors import CallboardError

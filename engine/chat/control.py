@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 
-from ..text.vocabulary import Vocabulary
+from ..vocabulary import Vocabulary
 
 # llama.cpp takes quadratic time in the number of control tokens in one text.
 _MOST_NAMES_AT_ONCE = 256

@@ -8,7 +8,7 @@ from functools import partial
 from callboard.protocols.errors import InvalidRequestError
 from callboard.protocols.requests import Chat, JsonObject
 
-from ..text.vocabulary import Role, Vocabulary
+from ..vocabulary import Role, Vocabulary
 from .adapt import fit_system, fit_tools
 from .control import ControlTokens, new_mark
 from .formats import GENERIC, Layout

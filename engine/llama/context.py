@@ -12,8 +12,8 @@ from msgspec import Struct
 
 from callboard.protocols.errors import ModelError
 
-from ..sampling import Logits
-from ..scheduling.backend import Outcome, Row, Traits
+from ..backend import Outcome, Row, Traits
+from ..output.sampling import Logits
 from ..settings import CacheType
 from . import library
 from .library import llama

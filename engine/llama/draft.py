@@ -2,10 +2,10 @@
 
 from callboard.protocols.errors import ModelError
 
-from ..scheduling.backend import Row
-from ..scheduling.prefix_tree import common_length
-from ..scheduling.speculation import Guess
-from ..text.vocabulary import Vocabulary
+from ..backend import Row
+from ..cache.prefix_tree import common_length
+from ..step.speculation import Guess
+from ..vocabulary import Vocabulary
 from .context import LlamaContext
 
 MAX_DRAFT = 8

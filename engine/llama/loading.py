@@ -11,19 +11,19 @@ from msgspec.structs import replace
 from callboard.protocols.errors import ModelError
 from callboard.protocols.events import ModelInfo, ModelTask
 
+from ..backend import Row
 from ..chat import ChatFormatter
 from ..machine import available_cores, available_memory
 from ..models.resolve import resolve_model
-from ..preparation import Preparer
-from ..runtime import Runtime
-from ..scheduling.backend import Row
-from ..scheduling.generating import GeneratingStepper
-from ..scheduling.ngrams import NgramDrafter
-from ..scheduling.pooling import PoolingStepper
-from ..scheduling.speculation import Drafter
-from ..scheduling.stepper import Stepper
+from ..prepare.layouts import FIM_ROLES
+from ..prepare.preparer import Preparer
 from ..settings import ModelSource, ProgressCallback, Settings
-from ..text.layouts import FIM_ROLES
+from ..step.generating import GeneratingStepper
+from ..step.ngrams import NgramDrafter
+from ..step.pooling import PoolingStepper
+from ..step.runtime import Runtime
+from ..step.speculation import Drafter
+from ..step.stepper import Stepper, StepperSettings
 from . import sizing
 from .context import ContextPlan, LlamaContext, open_context
 from .draft import ModelDrafter, check_vocabularies
@@ -53,10 +53,10 @@ def load(settings: Settings, progress: ProgressCallback) -> Iterator[Runtime]:
         if generates:
             drafter = _drafter(vocabulary, plan, settings, slots, progress, cleanup)
             stepper = GeneratingStepper(
-                context, settings.for_stepper(slots, _host_cache(settings)), time.monotonic, drafter
+                context, StepperSettings.of(settings, slots, _host_cache(settings)), time.monotonic, drafter
             )
         else:
-            stepper = PoolingStepper(context, settings.for_stepper(slots), time.monotonic)
+            stepper = PoolingStepper(context, StepperSettings.of(settings, slots), time.monotonic)
         _warm_up(context, stepper)
         samplers = LlamaSamplers(context, vocabulary, model.sampling_defaults(), info.max_length)
         preparer = Preparer(info, vocabulary, samplers, settings.limits, model.rerank_layout())

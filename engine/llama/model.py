@@ -11,10 +11,10 @@ import msgspec
 from callboard.protocols.errors import ModelError
 from callboard.protocols.requests import Generation
 
-from ..models import DOCUMENT_OFFSET_KEY
-from ..sampling import SamplingSettings
+from ..output.sampling import SamplingSettings
+from ..prepare.layouts import RerankLayout
 from ..settings import ProgressCallback
-from ..text.layouts import RerankLayout
+from ..vocabulary import DOCUMENT_OFFSET_KEY
 from . import library
 from .library import llama
 from .log import hold_complaints, release_complaints, start_library

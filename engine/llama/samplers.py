@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from callboard.protocols.errors import InvalidRequestError
 from callboard.protocols.requests import Generation
 
-from ..sampling import Bias, Logits, Penalties, Sampler, SamplingSettings, nucleus, top_k_superset
+from ..output.sampling import Bias, Logits, Penalties, Sampler, SamplingSettings, nucleus, top_k_superset
 from . import library
 from .context import LlamaContext
 from .library import llama

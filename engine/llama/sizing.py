@@ -5,8 +5,8 @@ from typing import NamedTuple
 from callboard.protocols.errors import ModelError
 from callboard.protocols.events import MemoryKind
 
+from ..backend import Row, Traits
 from ..machine import available_cores, available_memory
-from ..scheduling.backend import Row, Traits
 from ..settings import Settings
 from .context import ContextPlan, LlamaContext, open_context
 from .library import llama

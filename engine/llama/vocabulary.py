@@ -6,8 +6,8 @@ from itertools import pairwise
 
 from callboard.protocols.errors import InvalidRequestError, ModelError
 
-from ..text.cutting import Markers, cuts_in_runs
-from ..text.vocabulary import Role
+from ..prepare.cutting import Markers, cuts_in_runs
+from ..vocabulary import Role
 from . import library
 from .library import llama
 from .model import Model

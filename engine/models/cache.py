@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from .progress import Progress
+from ..progress import Progress
 
 # Raise this when the converter's output changes, so that older conversions are made again.
 CONVERSION_FORMAT = 1

@@ -5,10 +5,10 @@ from pathlib import Path, PurePosixPath
 
 from callboard.protocols.errors import ModelError
 
+from ..progress import Progress
 from . import cache
 from .gguf_files import choose_quant, first_shard, models_among, quant_of, shards_of, stem_of
 from .hub import Repository
-from .progress import Progress
 
 
 def fetch(repo: str, quant: str | None, progress: Progress) -> Path:
@@ -49,8 +49,8 @@ def _download_gguf(repository: Repository, models: list[str], quant: str | None,
 
 
 def _convert(repository: Repository, staging: Path, progress: Progress) -> None:
-    from .checkpoint import Checkpoint
     from .convert import convert
+    from .convert.checkpoint import Checkpoint
 
     sources = staging / "sources"
 

@@ -15,7 +15,7 @@ from huggingface_hub import constants, get_session, get_token
 
 from callboard.protocols.errors import ModelError
 
-from .progress import Progress
+from ..progress import Progress
 
 _LISTING_TIMEOUT = 30.0
 _RETRY_DELAYS = (0.1, 1.0, 4.0)

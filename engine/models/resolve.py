@@ -10,9 +10,9 @@ from pathlib import Path
 
 from callboard.protocols.errors import ModelError
 
+from ..progress import Interrupted, Progress, interruptible
 from . import cache
 from .gguf_files import first_shard, models_among
-from .progress import Interrupted, Progress, interruptible
 
 _REPOSITORY = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(\w[\w.+-]*))?", re.ASCII)
 _CONVERTER_INPUTS = (".json", ".safetensors", ".jinja", ".model")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..scheduling.backend import Outcome, Row, Traits
+from ..backend import Outcome, Row, Traits
 from .vocabulary import END
 
 EMBEDDING_SIZE = 256

@@ -5,15 +5,16 @@ from typing import Literal
 
 from callboard.protocols.events import ModelInfo
 
+from ..backend import Traits
 from ..chat.template import CHATML
-from ..preparation import Preparer
-from ..runtime import Runtime
-from ..sampling import SamplingSettings
-from ..scheduling.backend import Traits
-from ..scheduling.generating import GeneratingStepper
-from ..scheduling.pooling import PoolingStepper
+from ..output.sampling import SamplingSettings
+from ..prepare.layouts import RerankLayout
+from ..prepare.preparer import Preparer
 from ..settings import Settings
-from ..text.layouts import RerankLayout
+from ..step.generating import GeneratingStepper
+from ..step.pooling import PoolingStepper
+from ..step.runtime import Runtime
+from ..step.stepper import StepperSettings
 from .backend import EMBEDDING_SIZE, ScriptedBackend
 from .script import Script
 from .vocabulary import SIZE
@@ -36,7 +37,7 @@ def scripted_runtime(settings: Settings, script: Script, task: ScriptedTask, tok
     return Runtime(
         info,
         Preparer(info, script.vocabulary, script, settings.limits, _RERANK_LAYOUT),
-        new_stepper(backend, settings.for_stepper(info.slots), time.monotonic),
+        new_stepper(backend, StepperSettings.of(settings, info.slots), time.monotonic),
     )
 
 

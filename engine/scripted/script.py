@@ -7,7 +7,7 @@ import numpy as np
 from callboard.protocols.errors import CallboardError
 from callboard.protocols.requests import Generation
 
-from ..sampling import Logits, Sampler
+from ..output.sampling import Logits, Sampler
 from .vocabulary import END, SIZE, ByteVocabulary
 
 Replies = str | Sequence[str] | Callable[[str], str]

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from callboard.protocols.errors import InvalidRequestError
 
-from ..text.vocabulary import Role
+from ..vocabulary import Role
 
 _NAMES = ("<|im_end|>", "<|im_start|>", "<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>")
 _IDS = {name: token for token, name in enumerate(_NAMES, 256)}

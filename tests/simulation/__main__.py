@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from tqdm import tqdm
 
-from callboard.engine.scheduling.messages import Admit, Enqueue, Offer, Room, Route
+from callboard.engine.messages import Admit, Enqueue, Offer, Room, Route
 
 from .campaign import MAX_STEPS, run_seeds
 from .workload import scenario

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from callboard.actors.system import _MESSAGES_PER_PROMPT
-from callboard.engine.scheduling.messages import Admit, CancelTasks, Offer
+from callboard.engine.messages import Admit, CancelTasks, Offer
 from callboard.protocols.events import Delta, Finished
 
 from .library import POISON, digest_of

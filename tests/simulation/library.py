@@ -7,7 +7,7 @@ refuses is refused here, what it corrupts silently is corrupted silently, and wh
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from callboard.engine.scheduling.backend import Traits
+from callboard.engine.backend import Traits
 
 KINDS = ("attention", "sliding_window", "hybrid", "recurrent")
 VOCABULARY = 1000

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from callboard.engine.scheduling.policy import Policy
+from callboard.engine.policy import Policy
 
 from .library import BYTES_PER_CELL, POISON, Library, traits_of
 

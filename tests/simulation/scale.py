@@ -5,11 +5,11 @@ from collections import deque
 from random import Random
 from statistics import fmean, median
 
-from callboard.engine.scheduling.backlog import Backlog
-from callboard.engine.scheduling.messages import Enqueue, StepReport
-from callboard.engine.scheduling.placement import SlotTable
-from callboard.engine.scheduling.policy import Policy
-from callboard.engine.scheduling.tasks import Task
+from callboard.actors.task_dispatcher.placement import SlotTable
+from callboard.actors.task_queue.backlog import Backlog
+from callboard.engine.messages import Enqueue, StepReport
+from callboard.engine.policy import Policy
+from callboard.engine.tasks import Task
 
 from .scripting import text
 from .world import World

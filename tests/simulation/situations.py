@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from callboard.engine.scheduling.messages import Admit, CancelTasks, Hold, Pause, Release, Requeue
+from callboard.engine.messages import Admit, CancelTasks, Hold, Pause, Release, Requeue
 
 from .library import POISON
 

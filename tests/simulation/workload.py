@@ -2,7 +2,7 @@
 
 from random import Random
 
-from callboard.engine.scheduling.policy import GuardedPolicy, Policy
+from callboard.engine.policy import GuardedPolicy, Policy
 
 from .library import BYTES_PER_CELL, KINDS, POISON
 from .machine import Config

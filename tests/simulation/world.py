@@ -12,17 +12,17 @@ from random import Random
 
 from msgspec.structs import replace
 
-from callboard.engine.scheduling.backlog import Backlog
-from callboard.engine.scheduling.generating import GeneratingStepper
-from callboard.engine.scheduling.mailbox import FAR_BEHIND_TOKENS, Mailbox
-from callboard.engine.scheduling.messages import CancelTasks, Enqueue, Results, Route, Tick
-from callboard.engine.scheduling.ngrams import NgramDrafter
-from callboard.engine.scheduling.placement import SlotTable
-from callboard.engine.scheduling.pooling import PoolingStepper
-from callboard.engine.scheduling.router import Router
-from callboard.engine.scheduling.stepper import StepperSettings
-from callboard.engine.scheduling.tasks import Task
+from callboard.actors.result_queue.delivery import Router
+from callboard.actors.task_dispatcher.placement import SlotTable
+from callboard.actors.task_queue.backlog import Backlog
+from callboard.engine.messages import CancelTasks, Enqueue, Results, Route, Tick
+from callboard.engine.step.generating import GeneratingStepper
+from callboard.engine.step.ngrams import NgramDrafter
+from callboard.engine.step.pooling import PoolingStepper
+from callboard.engine.step.stepper import StepperSettings
+from callboard.engine.tasks import Task
 from callboard.protocols.events import Delta
+from callboard.protocols.mailbox import FAR_BEHIND_TOKENS, Mailbox
 
 from .checks import Checker, require
 from .machine import Config, Machine

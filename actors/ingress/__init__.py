@@ -1,0 +1,1 @@
+"""The ingress, where every door meets the engine."""

@@ -1,0 +1,137 @@
+"""A frontend's connection to the actors."""
+
+from collections.abc import Callable
+from typing import Self
+
+import anyio
+import anyio.lowlevel
+
+from callboard.engine.messages import Watch
+from callboard.protocols.errors import UnavailableError
+from callboard.protocols.events import Acknowledged, Event, Failed, ModelInfo, Status, Welcome
+from callboard.protocols.loop import HostLoop
+from callboard.protocols.mailbox import MAX_UNREAD_EVENTS, Mailbox
+from callboard.protocols.requests import PROTOCOL_VERSION, Cancel, Hello, Message, Request, Subscribe
+
+from .actor import Call, Ingress
+
+
+class Channel:
+    """Send messages, receive events. Request ids are the channel's own, and closing it cancels its requests."""
+
+    def __init__(
+        self,
+        ingress: Ingress,
+        loop: HostLoop,
+        info: ModelInfo,
+        status: Callable[[], Status],
+        watch: Callable[[Watch], None],
+        on_close: Callable[["Channel"], None],
+    ) -> None:
+        self._ingress = ingress
+        self._loop = loop
+        self._info = info
+        self._status = status
+        self._watch = watch
+        self._on_close = on_close
+        # Not an anyio stream: a native `Task.cancel()` can lose the item that one has just handed over.
+        self._mailbox = Mailbox(self._wake)
+        self._changed: anyio.Event | None = None
+        self._calls: dict[str, Call] = {}
+        self._wish = Subscribe()
+        self._closed = False
+
+    async def send(self, message: Message) -> None:
+        """Waits only while very many events are unread. A refusal comes back as a `Failed` event."""
+        if not self._loop.is_current:
+            # Nothing would wake the actors, so the caller would wait for ever.
+            raise UnavailableError("the engine can be called only on the event loop that started it")
+        await anyio.lowlevel.checkpoint()
+        while len(self._mailbox) >= MAX_UNREAD_EVENTS and not self._closed:
+            await self._change()
+        if self._closed:
+            raise UnavailableError(self._ingress.refusal or "the channel is closed")
+        match message:
+            case Cancel():
+                self._mailbox.put(Acknowledged(id=message.id, found=self.cancel(message.id)))
+            case Subscribe():
+                self._subscribe(message)
+                self._mailbox.put(self._status())
+            case Hello():
+                self._mailbox.put(self._greet(message))
+            case _:
+                self._submit(message)
+
+    def cancel(self, request_id: str) -> bool:
+        """Never waits, and may be repeated. Says whether the request was still open."""
+        call = self._calls.get(request_id)
+        if call:
+            self._ingress.cancel(call)
+        return call is not None
+
+    async def receive(self) -> Event:
+        """Raises `UnavailableError` once the channel or the engine has closed and nothing is unread."""
+        if self._mailbox:
+            await anyio.lowlevel.checkpoint()
+        while not self._mailbox:
+            if self._closed:
+                raise UnavailableError(self._ingress.refusal or "the channel is closed")
+            await self._change()
+        self._wake()
+        return self._mailbox.take()
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            for call in self._calls.values():
+                self._ingress.cancel(call)
+            self._subscribe(Subscribe())
+            self._on_close(self)
+            self._wake()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.close()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        try:
+            return await self.receive()
+        except UnavailableError:
+            raise StopAsyncIteration from None
+
+    def _submit(self, request: Request) -> None:
+        if not isinstance(request, Request) or not isinstance(request.id, str):
+            self._complain(f"expected a protocol message with a string id, not this {type(request).__name__}")
+        elif request.id in self._calls:
+            self._complain(f"the id {request.id!r} belongs to a request that is still open")
+        elif call := self._ingress.admit(request, self._mailbox, self._calls.pop):
+            self._calls[request.id] = call
+
+    def _complain(self, message: str) -> None:
+        self._mailbox.put(Failed(id=None, code="invalid_request", message=message))
+
+    def _greet(self, hello: Hello) -> Welcome | Failed:
+        if hello.version == PROTOCOL_VERSION:
+            return Welcome(version=PROTOCOL_VERSION, model=self._info)
+        message = f"this server speaks protocol version {PROTOCOL_VERSION}, not {hello.version}"
+        return Failed(id=None, code="unsupported", message=message)
+
+    def _subscribe(self, wish: Subscribe) -> None:
+        if wish != self._wish:
+            self._wish = wish
+            self._watch(Watch(self._mailbox, wish))
+
+    async def _change(self) -> None:
+        if self._changed is None:
+            self._changed = anyio.Event()
+        await self._changed.wait()
+
+    def _wake(self) -> None:
+        if self._changed:
+            self._changed.set()
+            self._changed = None

@@ -1,0 +1,203 @@
+"""The one path from an HTTP request to the engine and back, whatever the dialect."""
+
+import secrets
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import anyio
+import anyio.to_thread
+from starlette.types import Receive, Scope, Send
+
+from callboard.engine.log import get_logger
+from callboard.protocols.decoding import decode_object
+from callboard.protocols.dialects.errors import error_response_for
+from callboard.protocols.dialects.fields import Body
+from callboard.protocols.dialects.translation import (
+    Context,
+    ReplyTranslation,
+    StreamTranslation,
+    TokenTranslation,
+    Translation,
+    encode,
+)
+from callboard.protocols.errors import CallboardError, RequestTimeoutError, UnavailableError, failure_from
+from callboard.protocols.events import Accepted, Delta, Done, Failed, Finished, RequestEvent, Tokenized
+from callboard.protocols.replies import ReplyBuilder
+
+from ..channel import Channel
+from ..service import Service
+from .bodies import Header, read_body, send_early, send_whole
+from .sse import EventStream
+
+log = get_logger(__name__)
+
+T = TypeVar("T")
+
+# Up to about a millisecond of work stays on the loop, where it costs less than a hop to a thread.
+_LARGE_BODY_BYTES = 32 * 1024
+_MANY_VALUES = 4096
+_VALUES_PER_LOGPROB = 8
+
+
+def error_headers(failure: Failed) -> list[Header]:
+    if failure.code in ("overloaded", "unavailable"):
+        return [(b"retry-after", b"1")]
+    # The SDKs would repeat a request whose own time limit has passed.
+    return [(b"x-should-retry", b"false")] if failure.code == "timeout" else []
+
+
+class Relay:
+    """Serves one request."""
+
+    def __init__(
+        self, service: Service, kind: type[Translation], scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        self._service = service
+        self._kind = kind
+        self._scope = scope
+        self._receive = receive
+        self._send = send
+        self._id = kind.id_prefix + secrets.token_hex(12)
+        # OpenAI's SDK reads the first, and Anthropic's the second.
+        self._headers = [(b"x-request-id", self._id.encode()), (b"request-id", self._id.encode())]
+        self._stream = EventStream(send, self._headers)
+        self._reply = ReplyBuilder()
+        self._tokenized: Tokenized | None = None
+        self._expired: list[Finished] = []
+        self._values = 0
+        self._client_left = False
+
+    async def run(self, ping_interval: float | None) -> None:
+        try:
+            data = await read_body(self._scope, self._receive, self._service.settings.limits)
+        except CallboardError as error:
+            status = 408 if isinstance(error, RequestTimeoutError) else None
+            await send_early(self._receive, self._send, *self._error(self._refusal(error), status))
+            return
+        if data is None:
+            return
+        try:
+            translation = await _compute(len(data) > _LARGE_BODY_BYTES, lambda: self._translate(data))
+            async with self._service.connect() as channel:
+                await channel.send(translation.request)
+                last = await self._attend(channel, translation, ping_interval)
+        except CallboardError as error:
+            await send_whole(self._send, *self._error(self._refusal(error)))
+            return
+        if not self._client_left:
+            await self._conclude(translation, last)
+
+    def _translate(self, data: bytes) -> Translation:
+        body = Body(decode_object(data, self._service.settings.limits.max_json_depth))
+        return self._kind(body, Context(self._id, self._service.info, int(time.time()), time.monotonic))
+
+    async def _attend(
+        self, channel: Channel, translation: Translation, ping_interval: float | None
+    ) -> Done | Failed:
+        streamed = (
+            translation if isinstance(translation, StreamTranslation) and translation.streaming else None
+        )
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._watch_client, channel)
+            if streamed:
+                interval = ping_interval if streamed.ping_interval is None else streamed.ping_interval
+                if interval and interval > 0:
+                    tasks.start_soon(self._stream.ping, interval)
+            try:
+                last = await self._follow(channel, translation, streamed)
+            except UnavailableError as error:
+                last = failure_from(error, self._id)
+            await self._stream.stop_pings()
+            tasks.cancel_scope.cancel()
+        return last
+
+    async def _watch_client(self, channel: Channel) -> None:
+        """No server cancels a handler whose client has left. Closing the channel cancels the request."""
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self._client_left = True
+        channel.close()
+
+    async def _follow(
+        self, channel: Channel, translation: Translation, streamed: StreamTranslation | None
+    ) -> Done | Failed:
+        while not (self._client_left or self._stream.broken):
+            event = await channel.receive()
+            if isinstance(event, Done | Failed):
+                return event
+            if isinstance(translation, ReplyTranslation):
+                if isinstance(event, Delta):
+                    event = translation.trimmed(event)
+                    if translation.satisfied:
+                        channel.cancel(self._id)
+                elif isinstance(event, Accepted):
+                    translation.accept(event)
+            assert isinstance(event, RequestEvent)
+            self._values += _values_in(event)
+            if streamed:
+                await self._forward(streamed, event)
+            else:
+                self._keep(event)
+        raise UnavailableError("the client has left")
+
+    async def _forward(self, translation: StreamTranslation, event: RequestEvent) -> None:
+        if isinstance(event, Finished) and event.finish_reason in ("timeout", "error"):
+            # The last event decides what these become.
+            self._expired.append(event)
+        elif data := await _compute(_values_in(event) > _MANY_VALUES, lambda: translation.stream(event)):
+            await self._stream.write(data)
+
+    def _keep(self, event: RequestEvent) -> None:
+        self._reply.add(event)
+        if isinstance(event, Tokenized):
+            self._tokenized = event
+
+    async def _conclude(self, translation: Translation, last: Done | Failed) -> None:
+        if isinstance(last, Failed):
+            last = translation.reworded(last)
+        if isinstance(last, Failed) and not self._stream.opened:
+            await send_whole(self._send, *self._error(last))
+        elif isinstance(translation, StreamTranslation) and translation.streaming:
+            timed_out = isinstance(last, Failed) and last.code == "timeout"
+            events: list[RequestEvent] = (
+                [*self._expired, Done(id=self._id, usage=last.usage)] if timed_out else [last]
+            )
+            ending = await _compute(
+                self._values > _MANY_VALUES, lambda: b"".join(map(translation.stream, events))
+            )
+            await self._stream.write(ending, last=True)
+        else:
+            self._reply.add(last)
+            body = await _compute(self._values > _MANY_VALUES, lambda: self._whole(translation))
+            await send_whole(self._send, 200, body, self._headers)
+
+    def _whole(self, translation: Translation) -> bytes:
+        if isinstance(translation, ReplyTranslation):
+            return encode(translation.whole(self._reply.reply()))
+        assert isinstance(translation, TokenTranslation) and self._tokenized
+        return encode(translation.whole(self._tokenized))
+
+    def _refusal(self, error: CallboardError) -> Failed:
+        log.info("request refused", request_id=self._id, outcome=error.code)
+        self._service.count_refusal(error.code)
+        return failure_from(error, self._id)
+
+    def _error(self, failure: Failed, status: int | None = None) -> tuple[int, bytes, list[Header]]:
+        return *error_response_for(self._scope["path"], failure, status), self._headers + error_headers(
+            failure
+        )
+
+
+async def _compute(heavy: bool, work: Callable[[], T]) -> T:
+    return await anyio.to_thread.run_sync(work) if heavy else work()
+
+
+def _values_in(event: RequestEvent) -> int:
+    """Roughly what it costs to translate and encode."""
+    if isinstance(event, Delta):
+        entries = len(event.logprobs) * (1 + len(event.logprobs[-1].top)) if event.logprobs else 0
+        return entries * _VALUES_PER_LOGPROB
+    if isinstance(event, Finished):
+        return 64 + len(event.embedding or ())
+    return len(event.tokens) if isinstance(event, Tokenized) else 0

@@ -1,0 +1,1 @@
+"""The result queue, which writes each request's events."""

@@ -1,0 +1,1 @@
+"""The slot dispatcher, which owns the decode thread."""

@@ -1,0 +1,136 @@
+"""The thread that loads the model, runs step after step, and frees it. It never waits for the event loop."""
+
+import atexit
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import anyio
+
+from callboard.engine.log import get_logger
+from callboard.engine.messages import Posted
+from callboard.engine.settings import Settings
+from callboard.engine.step.runtime import Loader, Runtime
+from callboard.protocols.errors import UnavailableError
+from callboard.protocols.loop import HostLoop
+
+log = get_logger(__name__)
+
+PREPARATION_THREADS = 4
+# A turn of the loop costs in proportion to the streams that it serves.
+DELIVERY_SECONDS_PER_STREAM = 0.05
+STUCK_SECONDS = 60.0
+_STUCK_FACTOR = 20
+_EXIT_WAIT_SECONDS = 10.0
+
+
+class DecodeThread:
+    def __init__(self, settings: Settings, load: Loader, loop: HostLoop) -> None:
+        self._settings = settings
+        self._load = load
+        self._loop = loop
+        self._thread = threading.Thread(target=self._run, name="callboard-decode", daemon=True)
+        self._stopping = False
+        self._step_began: float | None = None
+        # Fills only while the loop is held up, and then only until the running tasks end: nothing is admitted.
+        self._outbox: deque[Posted] = deque()
+        self._notified = False
+        self._notified_at = 0.0
+        self.on_posted: Callable[[], None] = lambda: None
+        self.workers = ThreadPoolExecutor(PREPARATION_THREADS, "callboard-prepare")
+        """They use the model's vocabulary, so this thread outlives them."""
+        self.runtime: Runtime | None = None
+        self.error: BaseException | None = None
+        self.loaded = anyio.Event()
+        """Also set if loading fails."""
+        self.stopped_stepping = anyio.Event()
+        self.freed = anyio.Event()
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping = True
+        if self.runtime:
+            self.runtime.stepper.gate.close()
+
+    def join(self) -> None:
+        """Returns at once after `freed`."""
+        self._thread.join(_EXIT_WAIT_SECONDS)
+
+    @property
+    def stuck(self) -> bool:
+        began = self._step_began
+        running = self.runtime.stepper.gate.running if self.runtime else None
+        allowed = max(STUCK_SECONDS, _STUCK_FACTOR * running.expected_seconds if running else 0.0)
+        return began is not None and time.monotonic() - began > allowed
+
+    def take_posted(self) -> list[Posted]:
+        self._notified = False
+        return [self._outbox.popleft() for _ in range(len(self._outbox))]
+
+    def _run(self) -> None:
+        try:
+            with self._load(self._settings, self._report_progress) as runtime:
+                # A daemon thread that is still decoding at exit would crash in the library's destructors.
+                atexit.register(self._stop_and_join)
+                try:
+                    self._serve(runtime)
+                finally:
+                    self._loop.call_from_thread(self.stopped_stepping.set)
+                    self.workers.shutdown(cancel_futures=True)
+        except BaseException as error:
+            self.error = error
+        finally:
+            atexit.unregister(self._stop_and_join)
+            self.runtime = None
+            for event in (self.loaded, self.stopped_stepping, self.freed):
+                self._loop.call_from_thread(event.set)
+
+    def _serve(self, runtime: Runtime) -> None:
+        self.runtime, stepper = runtime, runtime.stepper
+        self._loop.call_from_thread(self.loaded.set)
+        try:
+            while not self._stopping:
+                if not stepper.busy:
+                    stepper.gate.wait()
+                self._step_began = time.monotonic()
+                self._outbox.append(posted := stepper.step())
+                self._step_began = None
+                if not (self._notified or self._can_wait_a_step(runtime, posted)):
+                    self._notified, self._notified_at = True, time.monotonic()
+                    self._loop.call_from_thread(self.on_posted)
+        except BaseException as error:
+            self.error = error
+        finally:
+            # From here on the gate leaves the abort flag alone, which is about to be freed.
+            stepper.gate.retire()
+            stepper.gate.rest()
+
+    def _can_wait_a_step(self, runtime: Runtime, posted: Posted) -> bool:
+        """With no core to spare, every turn of the loop stalls all compute threads, so quick steps share one."""
+        if not runtime.takes_every_core or (step := posted.step) is None:
+            return False
+        interval = min(self._settings.step_budget, DELIVERY_SECONDS_PER_STREAM * len(step.parts))
+        return (
+            time.monotonic() + step.seconds < self._notified_at + interval
+            and posted.report is None
+            and not runtime.stepper.gate.has_mail
+            and all(slot.state in ("idle", "generating") for slot in posted.slots)
+            and all(part.kind == "generate" for part in step.parts)
+        )
+
+    def _stop_and_join(self) -> None:
+        self.stop()
+        self.join()
+
+    def _report_progress(self, stage: str, done: int, total: int) -> None:
+        if self._stopping:
+            raise UnavailableError("the engine was closed while it was loading")
+        if callback := self._settings.on_progress:
+            try:
+                callback(stage, done, total)
+            except Exception:
+                log.exception("on_progress failed")

@@ -1,0 +1,1 @@
+"""The task dispatcher, which gives out slots."""

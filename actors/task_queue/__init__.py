@@ -1,0 +1,1 @@
+"""The task queue, which orders waiting tasks."""

@@ -1,0 +1,270 @@
+"""A client's connection to a server, and the channel that `Client.connect()` makes of one."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Self
+
+import anyio
+import anyio.lowlevel
+import msgspec
+
+from callboard.protocols.errors import CallboardError, InvalidRequestError, UnavailableError, error_from
+from callboard.protocols.events import Acknowledged, Done, Event, Failed, Welcome
+from callboard.protocols.loop import HostLoop
+from callboard.protocols.mailbox import MAX_UNREAD_EVENTS, Mailbox
+from callboard.protocols.raw_stream import DISCONNECTED
+from callboard.protocols.requests import Cancel, Hello, Message, Request, RequestId
+
+from .wires import Address, Wire
+
+CONNECT_SECONDS = 30.0
+_MAX_UNSENT_BYTES = 1024 * 1024
+
+_decode_event = msgspec.msgpack.Decoder(Event).decode
+
+
+class Changes:
+    """Wakes those who wait for some state to change."""
+
+    def __init__(self) -> None:
+        self._event: anyio.Event | None = None
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        await anyio.lowlevel.checkpoint()
+        while not condition():
+            self._event = self._event or anyio.Event()
+            await self._event.wait()
+
+    def announce(self) -> None:
+        if self._event:
+            self._event.set()
+            self._event = None
+
+
+class Connection:
+    """Runs in a task of its own: any task may close it, and a cancelled caller never cuts a frame in two."""
+
+    def __init__(
+        self,
+        address: Address,
+        api_key: str | None,
+        on_event: Callable[[Event], None],
+        on_end: Callable[[], None],
+    ) -> None:
+        self._address = address
+        self._on_event = on_event
+        self._on_end = on_end
+        self._hello = pack(Hello(api_key=api_key))
+        self._unsent: deque[bytes] = deque()
+        self._unsent_bytes = 0
+        self._changes = Changes()
+        self._scope = anyio.CancelScope()
+        self._last_word = "it was closed at the other end"
+        self._loop = HostLoop()
+        self.welcome: Welcome | None = None
+        self.failure: Failed | None = None
+        """Why the connection has ended."""
+        self.finished = anyio.Event()
+        self._loop.spawn(self._run)
+
+    async def ready(self) -> None:
+        """Waits for the handshake, and for room to `post`."""
+        await self._changes.until(
+            lambda: self.failure or (self.welcome and self._unsent_bytes < _MAX_UNSENT_BYTES)
+        )
+        if self.failure:
+            raise error_from(self.failure)
+
+    def post(self, payload: bytes) -> None:
+        if not self.failure:
+            self._unsent.append(payload)
+            self._unsent_bytes += len(payload)
+            self._changes.announce()
+
+    def close(self, reason: str) -> None:
+        self._end(UnavailableError(reason))
+
+    def _end(self, error: CallboardError) -> None:
+        if not self.failure:
+            self.failure = Failed(id=None, code=error.code, message=str(error))
+            self._unsent.clear()
+            self._scope.cancel()
+            self._changes.announce()
+            self._on_end()
+
+    async def _run(self) -> None:
+        try:
+            with self._scope:
+                self._scope.deadline = anyio.current_time() + CONNECT_SECONDS
+                wire = await self._address.dial()
+                async with wire.stream:
+                    await self._talk(wire)
+            self._lose(f"there was no answer within {CONNECT_SECONDS:g} s")
+        except Exception as error:
+            self._lose(error)
+        finally:
+            self.close("the client's event loop has ended")
+            self.finished.set()
+
+    async def _talk(self, wire: Wire) -> None:
+        await wire.open()
+        await wire.send(self._hello)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._write, wire)
+            while True:
+                for frame in await wire.receive():
+                    self._take(frame)
+
+    async def _write(self, wire: Wire) -> None:
+        while True:
+            await self._changes.until(lambda: self._unsent)
+            payload = self._unsent.popleft()
+            await wire.send(payload)
+            self._unsent_bytes -= len(payload)
+            self._changes.announce()
+
+    def _take(self, frame: bytes) -> None:
+        try:
+            event = _decode_event(frame)
+        except msgspec.ValidationError as error:
+            if "`$.type`" in str(error) and self.welcome:
+                return  # An event of a newer server.
+            raise
+        if self.welcome:
+            if isinstance(event, Failed) and event.id is None and event.code == "unavailable":
+                self._last_word = event.message
+            else:
+                self._on_event(event)
+        elif isinstance(event, Welcome):
+            self.welcome, self._scope.deadline = event, float("inf")
+            self._changes.announce()
+        elif isinstance(event, Failed):
+            raise error_from(event)
+
+    def _lose(self, cause: BaseException | str) -> None:
+        while isinstance(cause, BaseExceptionGroup):
+            cause = cause.exceptions[0]
+        if isinstance(cause, CallboardError):
+            self._end(cause)
+            return
+        if isinstance(cause, OSError) and isinstance(cause.__cause__, OSError):
+            cause = cause.__cause__
+        what = "lost the connection to" if self.welcome else "could not connect to"
+        self.close(
+            f"{what} {self._address.text}: {self._last_word if isinstance(cause, DISCONNECTED) else cause}"
+        )
+
+
+class Unread:
+    """Events that wait for their reader. Deltas merge here, so the connection never waits for a slow one."""
+
+    def __init__(self) -> None:
+        self.changes = Changes()
+        self.mailbox = Mailbox(self.changes.announce)
+
+    async def take(self, connection: Connection) -> Event:
+        await self.changes.until(lambda: self.mailbox or connection.failure)
+        if not self.mailbox and connection.failure:
+            raise error_from(connection.failure)
+        self.changes.announce()
+        return self.mailbox.take()
+
+
+class RemoteChannel:
+    """A `Channel` on a connection of its own."""
+
+    def __init__(
+        self, address: Address, api_key: str | None, on_close: Callable[["RemoteChannel"], None]
+    ) -> None:
+        self._unread = Unread()
+        self._open: set[str] = set()
+        self._cancelled: set[str] = set()
+        # In process, `cancel()` is answered by its result, and only a `Cancel` message by an event.
+        self._acknowledgements_wanted: deque[bool] = deque()
+        self._on_close = on_close
+        self.connection = Connection(address, api_key, self._deliver, self._ended)
+
+    async def send(self, message: Message) -> None:
+        """Waits only while very many events are unread. A refusal comes back as a `Failed` event."""
+        unread = self._unread
+        await unread.changes.until(lambda: len(unread.mailbox) < MAX_UNREAD_EVENTS or self.connection.failure)
+        await self.connection.ready()
+        request_id = message.id if isinstance(message, Request) and isinstance(message.id, str) else None
+        try:
+            self.connection.post(pack(message))
+        except InvalidRequestError as error:
+            refused = None if request_id in self._open else request_id
+            unread.mailbox.put(Failed(id=refused, code=error.code, message=str(error)))
+            return
+        if isinstance(message, Cancel) and _is_id(message.id):
+            self._acknowledgements_wanted.append(True)
+        elif request_id is not None and _is_id(request_id):
+            self._open.add(request_id)
+
+    def cancel(self, request_id: str) -> bool:
+        """Never waits, and may be repeated. Says whether the request's last event has yet to arrive."""
+        if request_id in self._open and request_id not in self._cancelled:
+            self._cancelled.add(request_id)
+            self._acknowledgements_wanted.append(False)
+            self.connection.post(pack(Cancel(id=request_id)))
+        return request_id in self._open
+
+    async def receive(self) -> Event:
+        """Raises `UnavailableError` once the connection has closed and nothing is unread."""
+        return await self._unread.take(self.connection)
+
+    def close(self) -> None:
+        self._open.clear()
+        self.connection.close("the channel is closed")
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self.connection.ready()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.close()
+        with anyio.CancelScope(shield=True):
+            await self.connection.finished.wait()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        try:
+            return await self.receive()
+        except UnavailableError:
+            raise StopAsyncIteration from None
+
+    def _deliver(self, event: Event) -> None:
+        if isinstance(event, Done | Failed):
+            self._open.discard(event.id)
+            self._cancelled.discard(event.id)
+        if not isinstance(event, Acknowledged) or self._acknowledgements_wanted.popleft():
+            self._unread.mailbox.put(event)
+
+    def _ended(self) -> None:
+        assert self.connection.failure
+        while self._open:
+            self._unread.mailbox.put(msgspec.structs.replace(self.connection.failure, id=self._open.pop()))
+        self._unread.changes.announce()
+        self._on_close(self)
+
+
+def pack(message: Message) -> bytes:
+    """MessagePack, because JSON would turn a NaN into a null, which means a default, and not an error."""
+    try:
+        return msgspec.msgpack.encode(message)
+    except (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError) as error:
+        raise InvalidRequestError(f"the request cannot be sent: {error}") from None
+
+
+def _is_id(value: object) -> bool:
+    """The server refuses any other without naming it."""
+    try:
+        return bool(msgspec.convert(value, RequestId))
+    except msgspec.ValidationError:
+        return False

@@ -1,0 +1,95 @@
+"""Sequences saved in host memory, to be restored when that is cheaper than computing them again."""
+
+from collections.abc import Callable
+from itertools import count
+from typing import NamedTuple
+
+from ..backend import Backend
+from ..tasks import Salt
+from .prefix_tree import PrefixTree
+
+# Until a copy has been timed.
+_ASSUMED_BYTES_PER_SECOND = 1e9
+
+
+class Snapshot(NamedTuple):
+    tokens: list[int]
+    state: object
+    size: int
+
+
+class HostCache:
+    """Drops the least recently used. A hit leaves the snapshot in place for the next prompt that shares it."""
+
+    def __init__(self, backend: Backend, limit: int, clock: Callable[[], float]) -> None:
+        self._backend = backend
+        self._limit = limit
+        self._clock = clock
+        self._index = PrefixTree()
+        self._snapshots: dict[int, Snapshot] = {}
+        self._keys = count()
+        self._seconds_per_byte = 1 / _ASSUMED_BYTES_PER_SECOND
+        self.size = 0
+
+    def copy_seconds(self, size: int) -> float:
+        return size * self._seconds_per_byte
+
+    def find(self, salt: Salt, tokens: list[int], limit: int) -> tuple[Snapshot, int] | None:
+        """The snapshot with the longest usable prefix, and that prefix's length."""
+        match = self._index.match(salt, tokens, limit, self._usable)
+        if match.holder is None:
+            return None
+        snapshot = self._snapshots[match.holder] = self._snapshots.pop(match.holder)
+        return snapshot, match.length
+
+    def save(self, seq: int, salt: Salt, tokens: list[int], recompute_seconds: float) -> None:
+        """Saves `seq` if writing it and reading it back beats `recompute_seconds`."""
+        if not self._limit or self._index.match(salt, tokens, len(tokens), self._usable).length == len(
+            tokens
+        ):
+            return
+        size = self._backend.state_size(seq)
+        if size > self._limit or 2 * self.copy_seconds(size) > recompute_seconds:
+            return
+        self._drop_superseded(salt, tokens)
+        while self.size + size > self._limit:
+            self._drop(next(iter(self._snapshots)))
+        started = self._clock()
+        state = self._backend.save(seq)
+        if state is None:
+            return
+        self._learn((self._clock() - started) / max(size, 1))
+        key = next(self._keys)
+        self._snapshots[key] = Snapshot(tokens, state, size)
+        self.size += size
+        known = self._index.match(salt, tokens, len(tokens), lambda key, length: True)
+        if known.holder is not None:
+            self._index.share(known.holder, key, known.length)
+        if known.length < len(tokens):
+            self._index.extend(key, salt, tokens[known.length :])
+
+    def forget(self, salt: Salt) -> None:
+        for key in [key for key, leaf in self._index.leaves.items() if leaf.salt == salt]:
+            self._drop(key)
+
+    def _learn(self, seconds_per_byte: float) -> None:
+        # One slow copy must not rule out all later ones, since only copies correct the figure.
+        self._seconds_per_byte += (
+            min(seconds_per_byte, 2 * self._seconds_per_byte) - self._seconds_per_byte
+        ) / 4
+
+    def _usable(self, key: int, length: int) -> bool:
+        return self._backend.traits.trims or self._ends_at(key, length)
+
+    def _ends_at(self, key: int, length: int) -> bool:
+        return self._index.length(key) == length
+
+    def _drop_superseded(self, salt: Salt, tokens: list[int]) -> None:
+        if self._backend.traits.trims:
+            shorter = self._index.match(salt, tokens, len(tokens), self._ends_at).holder
+            if shorter is not None:
+                self._drop(shorter)
+
+    def _drop(self, key: int) -> None:
+        self.size -= self._snapshots.pop(key).size
+        self._index.truncate(key, 0)

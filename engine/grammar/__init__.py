@@ -1,0 +1,1 @@
+"""Schemas, grammars and the constraints made of them."""

@@ -1,0 +1,170 @@
+"""One choice's way from logits to deltas: constrain, sample, detokenise, stop and parse."""
+
+import math
+from codecs import getincrementaldecoder
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from callboard.protocols.events import Delta, FinishReason, Logprob, ToolCall
+from callboard.protocols.replies import join_tool_calls
+
+from ..chat import OutputParser, Parsed
+from ..grammar.constraints import Constraint
+from ..vocabulary import Vocabulary
+from .sampling import Logits, Sampler, relative_weights
+from .stops import StopMatcher
+
+# Keeps a step short for the other streams. The rest of a longer run follows in later steps.
+MAX_FORCED_TOKENS = 32
+_LOWEST_LOGPROB = -9999.0
+
+_Utf8Decoder = getincrementaldecoder("utf-8")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Recipe:
+    """What the choices of one prompt have in common."""
+
+    vocabulary: Vocabulary
+    request_id: str
+    first_index: int
+    prompt: list[int]
+    max_tokens: int
+    new_sampler: Callable[[list[int], int], Sampler]
+    stop: list[str]
+    hidden_tokens: frozenset[int]
+    logprobs: int | None = None
+    echo: str | None = None
+    constraint: Constraint | None = None
+    new_parser: Callable[[], OutputParser] | None = None
+
+    def new_writer(self, number: int) -> "ChoiceWriter":
+        return ChoiceWriter(self, number)
+
+
+class ChoiceWriter:
+    def __init__(self, recipe: Recipe, number: int) -> None:
+        self._recipe = recipe
+        self._index = recipe.first_index + number
+        self._sampler = recipe.new_sampler(recipe.prompt, number)
+        self._constraint = recipe.constraint.copy() if recipe.constraint else None
+        self._parser = recipe.new_parser() if recipe.new_parser else None
+        self._stops = StopMatcher(recipe.stop) if recipe.stop else None
+        self._decoder = _Utf8Decoder("replace")
+        self._written = 0
+        self._text = recipe.echo or ""
+        self._reasoning = ""
+        self._tool_calls: list[ToolCall] = []
+        self._tokens: list[int] = []
+        self._logprobs: list[Logprob] = []
+        if recipe.echo is not None and recipe.logprobs is not None:
+            self._logprobs.append(self._entry(recipe.prompt[0], None, []))
+        self.finish_reason: FinishReason | None = None
+        self.stop_string: str | None = None
+
+    def score(self, row: int) -> None:
+        self._record_logprob(self._sampler.logits(row), self._recipe.prompt[len(self._logprobs)])
+
+    def sample(self, row: int) -> list[int]:
+        raw = None if self._recipe.logprobs is None else self._sampler.logits(row).copy()
+        if self._constraint:
+            self._constraint.mask(self._sampler.logits(row))
+        token = self._sampler.pick(row)
+        self._write(token)
+        if raw is not None:
+            self._record_logprob(raw, token)
+        # A forced token is never predicted, so it would have no logprob.
+        elif self._constraint and not self.finish_reason:
+            return [token, *self._force(self._constraint)]
+        return [token]
+
+    def end(self, reason: FinishReason) -> None:
+        self.finish_reason = reason
+        if self.stop_string is None:
+            self._take_text(self._decoder.decode(b"", final=True))
+        if self._stops:
+            self._emit(self._stops.release())
+        if self._parser:
+            self._add(self._parser.finish())
+        if reason == "stop" and self._constraint and self.stop_string is not None:
+            # "stop" promises output that meets the constraint, which a stop string has just cut short.
+            self.finish_reason = "length"
+        elif reason == "stop" and self._parser and self._parser.called_tools:
+            self.finish_reason = "tool_calls"
+
+    def drain(self) -> Delta | None:
+        # An echo is kept back until all of the prompt has been scored.
+        if not (self._tokens or (self.finish_reason and (self._text or self._reasoning or self._tool_calls))):
+            return None
+        delta = Delta(
+            id=self._recipe.request_id,
+            index=self._index,
+            text=self._text,
+            reasoning=self._reasoning,
+            tool_calls=join_tool_calls(self._tool_calls) if self._tool_calls else [],
+            tokens=self._tokens,
+            logprobs=self._logprobs,
+        )
+        self._text = self._reasoning = ""
+        self._tool_calls, self._tokens, self._logprobs = [], [], []
+        return delta
+
+    def _force(self, constraint: Constraint) -> list[int]:
+        written = []
+        for token in constraint.forced()[:MAX_FORCED_TOKENS]:
+            self._sampler.accept(token)
+            self._write(token)
+            written.append(token)
+            if self.finish_reason:
+                break
+        return written
+
+    def _write(self, token: int) -> None:
+        recipe = self._recipe
+        self._tokens.append(token)
+        self._written += 1
+        if token not in recipe.hidden_tokens:
+            self._take_text(self._decoder.decode(recipe.vocabulary.pieces[token]))
+        if token in recipe.vocabulary.end_of_generation or self.stop_string is not None:
+            self.end("stop")
+            return
+        if self._constraint:
+            self._constraint.accept(token)
+        if self._constraint and self._constraint.finished:
+            self.end("stop")
+        elif self._written >= recipe.max_tokens:
+            self.end("length")
+
+    def _take_text(self, text: str) -> None:
+        if self._stops:
+            text, self.stop_string = self._stops.feed(text)
+        self._emit(text)
+
+    def _emit(self, text: str) -> None:
+        if not self._parser:
+            self._text += text
+        elif text:
+            self._add(self._parser.feed(text))
+
+    def _add(self, parsed: Parsed) -> None:
+        self._text += parsed.text
+        self._reasoning += parsed.reasoning
+        self._tool_calls += parsed.tool_calls
+
+    def _record_logprob(self, logits: Logits, token: int) -> None:
+        count = min(self._recipe.logprobs or 0, len(logits))
+        normaliser = float(logits.max()) + math.log(relative_weights(logits).sum())
+        likeliest = np.argpartition(logits, -count)[-count:].tolist() if count else []
+        likeliest.sort(key=lambda candidate: -logits[candidate])
+        top = [self._entry(candidate, float(logits[candidate]) - normaliser, []) for candidate in likeliest]
+        self._logprobs.append(self._entry(token, float(logits[token]) - normaliser, top))
+
+    def _entry(self, token: int, logprob: float | None, top: list[Logprob]) -> Logprob:
+        piece = self._recipe.vocabulary.pieces[token]
+        # JSON has no infinity.
+        logprob = None if logprob is None else max(_LOWEST_LOGPROB, logprob)
+        return Logprob(
+            token=token, text=piece.decode(errors="replace"), bytes=list(piece), logprob=logprob, top=top
+        )

@@ -1,0 +1,1 @@
+"""From a request to tasks. Runs on the workers of the ingress."""

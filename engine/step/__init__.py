@@ -1,0 +1,1 @@
+"""What the decode thread does in a step."""

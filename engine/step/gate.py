@@ -1,0 +1,135 @@
+"""The one place where the event loop and the decode thread meet.
+
+The decode thread cannot read its inbox during a decode, so whoever posts a command also decides whether it
+should abort that decode. One lock covers the inbox, the running step and the flag. Publishing a step looks
+at the unread commands again, so an early cancel never misses its step. Retiring it lowers the flag, so a late
+cancel never reaches the next.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+from callboard.protocols.events import Phase
+
+from ..backend import Backend
+from ..messages import Admit, CancelTasks, Command
+
+# An arrival is short if the prompt that it would interrupt has this many times more left to compute.
+_SHORT_FACTOR = 4
+
+
+class Member(NamedTuple):
+    """One row of the running step."""
+
+    task: int
+    tokens: int
+    gap: int
+    priority: int
+    aborted_before: bool
+
+
+class Running(NamedTuple):
+    members: list[Member]
+    started: float
+    expected_seconds: float
+
+
+class Gate:
+    def __init__(self, backend: Backend, step_budget: float, clock: Callable[[], float]) -> None:
+        self._backend = backend
+        self._step_budget = step_budget
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        # Bounded by admission: a task has one `Admit` and one `Pause` outstanding, and is cancelled once.
+        self._inbox: list[Command] = []
+        self._cancelled: set[int] = set()
+        self.running: Running | None = None
+        self.phase: Phase = "idle"
+        self.closed = False
+
+    @property
+    def has_mail(self) -> bool:
+        return bool(self._inbox)
+
+    def post(self, command: Command) -> None:
+        with self._lock:
+            self._inbox.append(command)
+            if isinstance(command, CancelTasks):
+                self._cancelled.update(command.tasks)
+            if self.running and self._worth_aborting(self.running, command):
+                self._abort()
+            self._changed.notify()
+
+    def close(self) -> None:
+        with self._lock:
+            self.closed = True
+            if self.running:
+                self._abort()
+            self._changed.notify()
+
+    def wait(self) -> None:
+        """Blocks the decode thread until it has something to read."""
+        with self._lock:
+            self._changed.wait_for(lambda: self._inbox or self.closed)
+
+    def take(self) -> list[Command]:
+        with self._lock:
+            commands, self._inbox = self._inbox, []
+            self._cancelled.clear()
+            return commands
+
+    def publish(self, members: list[Member], expected_seconds: float) -> bool:
+        """Starts a step, unless unread commands have made it pointless."""
+        step = Running(members, self._clock(), expected_seconds)
+        with self._lock:
+            if self.closed or (self._inbox and self._overtaken(step)):
+                return False
+            self.running, self.phase = step, "decoding"
+            return True
+
+    def retire(self) -> None:
+        with self._lock:
+            if self.phase == "aborting":
+                self._backend.set_abort(False)
+            # The phase stays "decoding" between the steps of a busy engine.
+            self.running, self.phase = None, "decoding"
+
+    def rest(self) -> None:
+        self.phase = "idle"
+
+    def _overtaken(self, step: Running) -> bool:
+        return any(member.task in self._cancelled for member in step.members) or any(
+            self._worth_aborting(step, command) for command in self._inbox
+        )
+
+    def _abort(self) -> None:
+        if self._backend.traits.abortable and self.phase != "aborting":
+            self.phase = "aborting"
+            self._backend.set_abort(True)
+
+    def _worth_aborting(self, step: Running, command: Command) -> bool:
+        survivors = [member for member in step.members if member.task not in self._cancelled]
+        if not survivors:
+            return True
+        # Nobody loses two steps in a row, so survivors always advance.
+        if any(member.aborted_before for member in survivors):
+            return False
+        elapsed = self._clock() - step.started
+        if isinstance(command, Admit):
+            return step.expected_seconds - elapsed > self._step_budget and _should_overtake(
+                command, survivors
+            )
+        # Aborting saves the cancelled share of what remains, and wastes the survivors' share of what is done.
+        cancelled = 1 - sum(member.tokens for member in survivors) / sum(
+            member.tokens for member in step.members
+        )
+        return cancelled > 0.5 and elapsed <= cancelled * (step.expected_seconds or float("inf"))
+
+
+def _should_overtake(arrival: Admit, members: list[Member]) -> bool:
+    chunk, job = max(members, key=lambda member: member.tokens), arrival.ticket.job
+    if chunk.gap == 1 or job.priority > chunk.priority:
+        return False
+    return job.priority < chunk.priority or job.prompt_tokens * _SHORT_FACTOR <= chunk.gap

@@ -1,0 +1,170 @@
+"""The steps of a model that writes text."""
+
+from collections.abc import Callable
+
+from callboard.protocols.events import CacheStatus, FinishReason, Progress
+
+from ..backend import Backend
+from ..cache.pool import Memory
+from ..tasks import Task, Writer
+from .batching import Batcher, Part
+from .residency import Residency
+from .roster import Sequence
+from .speculation import Drafter, Speculator
+from .stepper import Stepper, StepperSettings
+
+
+class GeneratingStepper(Stepper):
+    def __init__(
+        self,
+        backend: Backend,
+        settings: StepperSettings,
+        clock: Callable[[], float],
+        drafter: Drafter | None = None,
+    ) -> None:
+        super().__init__(backend, settings, clock)
+        traits = backend.traits
+        self.memory = Memory(backend, settings.slots, settings.host_cache_bytes, self.costs, clock)
+        self._speculator = Speculator(drafter, traits, self.costs) if drafter and traits.rewinds else None
+        on_detach = self._speculator.forget if self._speculator else lambda slot: None
+        self.residency = Residency(self.memory, traits, settings.policy, on_detach)
+        self._batcher = Batcher(traits, self.costs, settings.step_budget)
+
+    def _plan(self) -> list[Part]:
+        residency, seated = self.residency, self.roster.seated.values()
+        for sequence in residency.settle(seated):
+            self._begin(sequence)
+        self.roster.pauses += residency.pauses
+        residency.pauses = 0
+        parts = self._batcher.plan(residency.attached, seated)
+        if self._speculator and parts and all(part.sequence.streaming for part in parts):
+            self._speculator.extend(parts, residency.room)
+        self.memory.make_room(sum([len(part.row.tokens) for part in parts]))
+        return parts
+
+    def _begin(self, sequence: Sequence) -> None:
+        if sequence.started_at is None:
+            sequence.started_at, sequence.cached = self.clock(), sequence.computed
+            if not sequence.number:
+                self._cached_tokens += sequence.cached
+            self._report_progress(sequence)
+        elif not sequence.generated:
+            # What it lost while it was paused has to be computed after all.
+            sequence.cached = min(sequence.cached, sequence.computed)
+
+    def _take_outputs(self, parts: list[Part]) -> list[int]:
+        # Memory is brought up to date for all before anyone ends, since an ending task empties its slots.
+        accepted, failures, batch_end = [], {}, 0
+        for part in parts:
+            batch_end += len(part.row.tokens)
+            right = 0
+            try:
+                if part.row.outputs:
+                    right = self._write(part, batch_end - part.row.outputs)
+            except Exception as error:
+                failures[part.sequence.group] = error
+            self._advance(part, right)
+            accepted.append(right)
+        for group, failure in failures.items():
+            self.roster.fail(group.task, failure)
+        for sequence, _, _ in parts:
+            if sequence.attached and (reason := self._finish_reason(sequence)):
+                self.roster.finish(sequence, reason)
+        return accepted
+
+    def _write(self, part: Part, output: int) -> int:
+        """Reads the part's logits, from batch position `output` on. Returns the drafted tokens that were right."""
+        sequence, row, drafted = part
+        task = sequence.group.task
+        if sequence.writer is None:
+            assert task.new_writer
+            sequence.writer = task.new_writer(sequence.number)
+        writer, end = sequence.writer, row.start + len(row.tokens) - drafted
+        if sequence.unscored is not None:
+            output = _score(sequence, writer, output, end)
+        right = 0
+        if end == len(sequence.tokens) and task.max_tokens:
+            right = self._sample(sequence, writer, output, row.tokens[len(row.tokens) - drafted :])
+        if delta := writer.drain():
+            self.roster.results.items.append((task.id, delta))
+        return right
+
+    def _sample(self, sequence: Sequence, writer: Writer, output: int, draft: list[int]) -> int:
+        produced = writer.sample(output)
+        right = 0
+        while right < len(draft) and produced[right] == draft[right] and not writer.finish_reason:
+            right += 1
+            # Forced tokens that follow need no logits, but are checked against the draft all the same.
+            if right == len(produced):
+                produced += writer.sample(output + right)
+        if not sequence.streaming:
+            self._report_progress(sequence, len(sequence.tokens))
+            sequence.streaming = True
+            if sequence.first_token_at is None:
+                sequence.first_token_at = self.clock()
+        sequence.tokens += produced
+        served, tenant = self.roster.report.served, sequence.group.task.tenant
+        served[tenant] = served.get(tenant, 0) + len(produced)
+        if self._speculator:
+            self._speculator.learn(sequence.slot, produced)
+        return right
+
+    def _advance(self, part: Part, right: int) -> None:
+        sequence, row, drafted = part
+        kept = len(row.tokens) - drafted + right
+        sequence.computed += kept
+        if right < drafted:
+            self.backend.truncate(row.seq, sequence.computed)
+        self.memory.tree.extend(row.seq, sequence.group.task.salt, row.tokens[:kept])
+        if sequence.suspect_until and row.start + len(row.tokens) >= sequence.suspect_until:
+            sequence.suspect_until = sequence.failures_alone = 0
+        if sequence.checkpoints and sequence.checkpoints[0] == sequence.computed:
+            del sequence.checkpoints[0]
+            self.memory.checkpoint(row.seq)
+        if not sequence.streaming:
+            self._report_progress(sequence)
+
+    def _finish_reason(self, sequence: Sequence) -> FinishReason | None:
+        if sequence.writer and sequence.writer.finish_reason:
+            return sequence.writer.finish_reason
+        # With nothing to generate, the gap closes for good.
+        if sequence.computed == len(sequence.tokens):
+            return "length"
+        limit, since = sequence.group.task.max_generation_time, sequence.first_token_at
+        return "length" if limit is not None and since is not None and self.clock() - since >= limit else None
+
+    def _report_progress(self, sequence: Sequence, processed: int | None = None) -> None:
+        task = sequence.group.task
+        if task.progress and not sequence.generated:
+            progress = Progress(
+                id=task.request_id,
+                index=task.first_index + sequence.number,
+                total=len(task.prompt),
+                cached=sequence.cached,
+                processed=processed or sequence.computed,
+            )
+            self.roster.results.items.append((task.id, progress))
+
+    def _lose_memory(self) -> None:
+        self.residency.lose_all()
+
+    def _leave_slot(self, sequence: Sequence) -> None:
+        self.residency.detach(sequence)
+
+    def _forget_task(self, task: Task) -> None:
+        if not task.cache_prompt:
+            self.memory.forget(task.salt)
+
+    def _cache_status(self) -> CacheStatus:
+        return self.memory.status()
+
+
+def _score(sequence: Sequence, writer: Writer, output: int, end: int) -> int:
+    """Scores the prompt as far as position `end`. Returns the first output that is left."""
+    assert sequence.unscored is not None
+    last = len(sequence.tokens) - 1
+    for _ in range(sequence.unscored, min(end, last)):
+        writer.score(output)
+        output += 1
+    sequence.unscored = end if end <= last else None
+    return output

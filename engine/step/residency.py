@@ -1,0 +1,176 @@
+"""Which seated sequences have memory.
+
+A sequence is attached when all that it knows fits beside what the others were promised, with headroom to
+grow. When growth overruns the pool all the same, one is detached: its cells become cache, and it waits in its
+slot until it fits again. That takes another's end and not just the next step, so nothing thrashes.
+"""
+
+from bisect import insort
+from collections.abc import Callable, Iterable
+
+from ..backend import Traits
+from ..cache.pool import Memory
+from ..cache.prefix_tree import common_length
+from ..policy import Policy
+from .roster import Sequence
+
+HEADROOM_TOKENS = 32
+# Computing fewer tokens twice is cheaper than a step spent waiting, or than a checkpoint.
+MIN_TOKENS_TO_SHARE = 16
+# How many smaller sequences may get memory ahead of one that does not fit.
+MAX_BYPASSES = 16
+# How many that do not fit a step looks past, which keeps planning quick while the pool is full.
+MAX_REFUSALS = 8
+
+
+class Residency:
+    def __init__(
+        self, memory: Memory, traits: Traits, policy: Policy, on_detach: Callable[[int], None]
+    ) -> None:
+        self._memory = memory
+        self._traits = traits
+        self._policy = policy
+        self._on_detach = on_detach
+        self.attached: list[Sequence] = []
+        self.pauses = 0
+        # The gaps and headroom of the attached. Holds until the next step or detachment.
+        self._reserved: int | None = None
+
+    @property
+    def room(self) -> int:
+        """Cells that are neither in use nor promised."""
+        return self._memory.spare - sum([len(other.tokens) - other.computed for other in self.attached])
+
+    def settle(self, seated: Iterable[Sequence]) -> list[Sequence]:
+        """Makes the attached sequences fit, then attaches what else does. Returns the newcomers."""
+        self._reserved = None
+        waiting = [sequence for sequence in seated if not sequence.attached]
+        while self.room < 0:
+            self._pause_one(self.attached)
+        waiting.sort(key=lambda sequence: (sequence.group.rank, sequence.number))
+        newcomers: list[Sequence] = []
+        refused: list[Sequence] = []
+        for sequence in waiting:
+            if refused and (refused[0].passed_over >= MAX_BYPASSES or len(refused) >= MAX_REFUSALS):
+                break
+            if self._follows(sequence):
+                continue
+            if not self._attach(sequence):
+                refused.append(sequence)
+                continue
+            newcomers.append(sequence)
+            if refused:
+                refused[0].passed_over += 1
+        return [sequence for sequence in newcomers if sequence.attached]
+
+    def detach(self, sequence: Sequence) -> None:
+        if sequence.attached:
+            self._memory.release(sequence.slot)
+            self._mark_detached(sequence)
+        sequence.leader = None
+
+    def lose_all(self) -> None:
+        self._memory.reset()
+        for sequence in self.attached.copy():
+            self._mark_detached(sequence)
+
+    def _mark_detached(self, sequence: Sequence) -> None:
+        self.attached.remove(sequence)
+        self._reserved = None
+        sequence.attached = sequence.streaming = False
+        sequence.computed = sequence.passed_over = 0
+        self._on_detach(sequence.slot)
+
+    def _follows(self, sequence: Sequence) -> bool:
+        """Whether to wait for a prefix that another sequence is about to compute."""
+        leader = sequence.leader
+        if leader and leader.attached and leader.computed < sequence.meets_leader_at:
+            return True
+        sequence.leader = None
+        task, tokens, limit = sequence.group.task, sequence.tokens, _reuse_limit(sequence)
+        shared = [
+            (min(limit, common_length(other.tokens, tokens)), other)
+            for other in self.attached
+            if not other.streaming
+            and other.computed < limit
+            and other.tokens[other.computed] == tokens[other.computed]
+            and other.group.task.salt == task.salt
+            and other.group.job.priority <= sequence.group.job.priority
+        ]
+        ahead = [(length, other) for length, other in shared if length > other.computed]
+        if not ahead:
+            return False
+        length, leader = max(ahead, key=lambda pair: pair[0])
+        gain = length - self._memory.find(task.salt, tokens, limit).length
+        if gain < (1 if leader.group is sequence.group else MIN_TOKENS_TO_SHARE):
+            return False
+        sequence.leader, sequence.meets_leader_at = leader, length
+        if not self._traits.trims and length not in leader.checkpoints:
+            insort(leader.checkpoints, length)
+        return True
+
+    def _attach(self, sequence: Sequence) -> bool:
+        salt, limit = sequence.group.task.salt, _reuse_limit(sequence)
+        while True:
+            match = self._memory.find(salt, sequence.tokens, limit)
+            room = self._room_for(sequence)
+            if len(sequence.tokens) - match.pinned <= room:
+                break
+            if not self._make_way_for(sequence):
+                return False
+        sequence.computed = self._memory.attach(sequence.slot, salt, sequence.tokens, limit, room)
+        sequence.attached, sequence.passed_over = True, 0
+        sequence.checkpoints = [] if self._traits.trims else _checkpoints(sequence, match.seen)
+        self.attached.append(sequence)
+        if self._reserved is not None:
+            self._reserved += sequence.gap + self._headroom([sequence])
+        return True
+
+    def _room_for(self, sequence: Sequence) -> int:
+        if not self.attached:
+            return self.room
+        if self._reserved is None:
+            self._reserved = self._memory.spare - self.room + self._headroom(self.attached)
+        return self._memory.spare - self._reserved - self._headroom([sequence])
+
+    def _make_way_for(self, sequence: Sequence) -> bool:
+        """Pauses one less urgent sequence, if pausing them all would be enough."""
+        priority = sequence.group.job.priority
+        weaker = [other for other in self.attached if other.group.job.priority > priority]
+        if not weaker:
+            return False
+        staying = [other for other in self.attached if other.group.job.priority <= priority]
+        needed = self._memory.cells_held_by(other.slot for other in staying) + len(sequence.tokens)
+        needed += sum(other.gap for other in staying)
+        if staying and needed + self._headroom([sequence, *staying]) > self._traits.cells:
+            return False
+        self._pause_one(weaker)
+        return True
+
+    def _pause_one(self, candidates: list[Sequence]) -> None:
+        jobs = {sequence.group.job.serial: sequence.group.job for sequence in candidates}
+        serial = self._policy.victim(list(jobs.values())).serial
+        of_victim = (sequence for sequence in candidates if sequence.group.job.serial == serial)
+        self.detach(max(of_victim, key=lambda sequence: sequence.number))
+        self.pauses += 1
+
+    def _headroom(self, sequences: list[Sequence]) -> int:
+        return sum(min(HEADROOM_TOKENS, each.group.task.max_tokens - each.generated) for each in sequences)
+
+
+def _reuse_limit(sequence: Sequence) -> int:
+    """A token has to be decoded again if its logits are needed."""
+    return len(sequence.tokens) - 1 if sequence.unscored is None else sequence.unscored
+
+
+def _checkpoints(sequence: Sequence, seen_before: int) -> list[int]:
+    """Where memory that cannot be cut is worth keeping, because later prompts are likely to part there."""
+    task = sequence.group.task
+    chosen = [sequence.computed]
+    if task.cache_prompt:
+        for position in sorted({seen_before, *task.boundaries[:1], *task.boundaries[-2:]}):
+            if chosen[-1] + MIN_TOKENS_TO_SHARE <= position < len(task.prompt):
+                chosen.append(position)
+    if (task.cache_prompt or task.n > 1) and chosen[-1] < len(task.prompt) - 1:
+        chosen.append(len(task.prompt) - 1)
+    return chosen[1:]

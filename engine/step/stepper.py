@@ -1,0 +1,146 @@
+"""One pass of the decode thread: read the inbox, plan, decode, take the outputs, and post one message."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Self
+
+from msgspec import Struct
+
+from callboard.protocols.events import CacheStatus, Step, StepPart
+
+from ..backend import Backend
+from ..costs import StepCosts
+from ..log import get_logger
+from ..messages import Posted
+from ..policy import Policy
+from ..settings import Settings
+from ..tasks import Task
+from .batching import Part, mean_depth
+from .gate import Gate, Member
+from .roster import Roster, Sequence
+
+log = get_logger(__name__)
+
+MAX_FAILURES_ALONE = 2
+
+
+class StepperSettings(Struct, frozen=True, kw_only=True):
+    slots: int
+    policy: Policy
+    step_budget: float
+    host_cache_bytes: int = 0
+
+    @classmethod
+    def of(cls, settings: Settings, slots: int, host_cache_bytes: int = 0) -> Self:
+        return cls(
+            slots=slots,
+            policy=settings.scheduling_policy(),
+            step_budget=settings.step_budget,
+            host_cache_bytes=host_cache_bytes,
+        )
+
+
+class Stepper(ABC):
+    def __init__(self, backend: Backend, settings: StepperSettings, clock: Callable[[], float]) -> None:
+        self.backend = backend
+        self.clock = clock
+        self.costs = StepCosts(backend.traits)
+        self.gate = Gate(backend, settings.step_budget, clock)
+        self.roster = Roster(settings.slots, settings.policy, clock, self._leave_slot, self._forget_task)
+        self._steps = 0
+        self._cached_tokens = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.roster.seated)
+
+    def step(self) -> Posted:
+        for command in self.gate.take():
+            self.roster.obey(command)
+        parts = self._plan()
+        step = self._run(parts) if parts else None
+        if not self.busy:
+            self.gate.rest()
+        return self.roster.post(step, self._cache_status())
+
+    def _run(self, parts: list[Part]) -> Step | None:
+        rows = [part.row for part in parts]
+        tokens, depth = mean_depth(rows)
+        if not self.gate.publish([_member(part) for part in parts], self.costs.seconds(tokens, depth)):
+            return None
+        started = self.clock()
+        try:
+            outcome, seconds = self.backend.decode(rows)
+        finally:
+            self.gate.retire()
+        self.roster.age([part.sequence for part in parts], seconds)
+        streaming = [part.sequence.streaming for part in parts]
+        accepted = [0] * len(parts)
+        for part in parts:
+            part.sequence.group.aborted_before = outcome == "aborted"
+        if outcome == "ok":
+            self.costs.observe(tokens, depth, seconds)
+            accepted = self._take_outputs(parts)
+        elif outcome == "failed":
+            self._recover(parts)
+        self._steps += 1
+        cached, self._cached_tokens = self._cached_tokens, 0
+        pauses, self.roster.pauses = self.roster.pauses, 0
+        return Step(
+            number=self._steps,
+            started=started,
+            seconds=seconds,
+            outcome=outcome,
+            parts=list(map(_describe, parts, streaming, accepted)),
+            cached_tokens=cached,
+            pauses=pauses,
+        )
+
+    def _recover(self, parts: list[Part]) -> None:
+        """Nobody is blamed for a failed decode until it has failed alone, twice."""
+        log.error("decode failed", reason=self.backend.last_error, sequences=len(parts))
+        self._lose_memory()
+        for sequence, row, _ in parts:
+            sequence.suspect_until = max(sequence.suspect_until, row.start + len(row.tokens))
+            sequence.failures_alone += len(parts) == 1
+            if sequence.failures_alone >= MAX_FAILURES_ALONE:
+                self.roster.end(
+                    sequence.group.task.id, "error", f"decoding failed: {self.backend.last_error}"
+                )
+
+    @abstractmethod
+    def _plan(self) -> list[Part]: ...
+
+    @abstractmethod
+    def _take_outputs(self, parts: list[Part]) -> list[int]:
+        """Returns how many drafted tokens of each part were right."""
+
+    @abstractmethod
+    def _lose_memory(self) -> None: ...
+
+    @abstractmethod
+    def _leave_slot(self, sequence: Sequence) -> None: ...
+
+    @abstractmethod
+    def _forget_task(self, task: Task) -> None: ...
+
+    @abstractmethod
+    def _cache_status(self) -> CacheStatus: ...
+
+
+def _member(part: Part) -> Member:
+    group = part.sequence.group
+    return Member(
+        group.task.id, len(part.row.tokens), part.sequence.gap, group.job.priority, group.aborted_before
+    )
+
+
+def _describe(part: Part, streaming: bool, accepted: int) -> StepPart:
+    return StepPart(
+        slot=part.row.seq,
+        job=part.sequence.group.task.id,
+        kind="generate" if streaming else "prefill",
+        tokens=len(part.row.tokens),
+        drafted=part.drafted,
+        accepted=accepted,
+    )

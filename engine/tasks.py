@@ -1,0 +1,74 @@
+"""The unit of scheduling: one prompt, with its choices."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from msgspec import Struct
+
+from callboard.protocols.events import Delta, FinishReason, Tokenized
+from callboard.protocols.requests import Request
+
+from .policy import Job
+
+Salt = str | int
+
+
+class Writer(Protocol):
+    """Turns one choice's logits into tokens and text. It outlives pauses. `row` is a batch position."""
+
+    finish_reason: FinishReason | None
+    stop_string: str | None
+
+    def score(self, row: int) -> None:
+        """Records the log probability of the next unscored prompt token."""
+
+    def sample(self, row: int) -> list[int]:
+        """Returns the next token, and after it any that a grammar forces. May set `finish_reason`."""
+
+    def end(self, reason: FinishReason) -> None:
+        """Sets `finish_reason` and releases held-back text."""
+
+    def drain(self) -> Delta | None:
+        """Returns what was written since the last call."""
+
+
+class Task(Struct, frozen=True, kw_only=True):
+    """Valid by the time it exists: `prompt` is not empty, and with `max_tokens` it fits the context."""
+
+    id: int
+    request_id: str
+    prompt: list[int]
+    arrival: float
+    first_index: int = 0
+    n: int = 1
+    max_tokens: int = 0
+    max_generation_time: float | None = None
+    priority: int = 0
+    tenant: str = ""
+    deadline: float | None = None
+    slot: int | None = None
+    cache_prompt: bool = True
+    cache_salt: str = ""
+    boundaries: tuple[int, ...] = ()
+    """Where the prompt's messages end: a later prompt is likely to part from this one there."""
+    progress: bool = False
+    scores_prompt: bool = False
+    normalize: bool = False
+    new_writer: Callable[[int], Writer] | None = None
+    """Takes the choice's number within this task. A pooling task has none."""
+
+    @property
+    def salt(self) -> Salt:
+        """Only equal salts share cells. A task that opts out still shares among its own choices."""
+        return self.cache_salt if self.cache_prompt else self.id
+
+
+class Ticket(Struct, frozen=True):
+    task: Task
+    job: Job
+    width: int
+
+
+class Prepares(Protocol):
+    def prepare(self, request: Request, arrival: float) -> list[Task] | Tokenized:
+        """Runs on a worker thread."""

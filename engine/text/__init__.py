@@ -1,1 +1,0 @@
-"""From messages to tokens, and from tokens back to text."""

@@ -1,0 +1,20 @@
+"""Adds up what a request used."""
+
+from collections.abc import Iterable
+
+from callboard.protocols.events import Usage
+
+
+def total_usage(parts: Iterable[Usage]) -> Usage:
+    """Adds up parts that ran side by side."""
+    total = Usage()
+    for part in parts:
+        total = Usage(
+            prompt_tokens=total.prompt_tokens + part.prompt_tokens,
+            completion_tokens=total.completion_tokens + part.completion_tokens,
+            cached_tokens=total.cached_tokens + part.cached_tokens,
+            queue_seconds=max(total.queue_seconds, part.queue_seconds),
+            prompt_seconds=max(total.prompt_seconds, part.prompt_seconds),
+            generation_seconds=max(total.generation_seconds, part.generation_seconds),
+        )
+    return total

@@ -1,0 +1,143 @@
+"""`callboard serve`, as a process with the real model."""
+
+import io
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from tempfile import TemporaryDirectory
+
+import anyio
+import httpx
+import msgspec
+import pytest
+from click.testing import CliRunner
+
+from callboard import Client, InvalidRequestError, Limits, UnavailableError
+from callboard.cli import main
+from callboard.cli.logs import LoadingProgress
+from callboard.cli.serve import serve
+from tests.support.peers import PATIENCE, eventually, peer
+from tests.support.serving import serve_command
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def anyio_backend():
+    """The server is another process, so the loop of the test makes no difference to it."""
+    return "asyncio"
+
+
+def get(url):
+    return httpx.get(url, trust_env=False, timeout=PATIENCE)
+
+
+def failure_of(*flags):
+    command = [sys.executable, "-m", "callboard", "serve", "--threads", "1", *flags]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    assert done.returncode and "Traceback" not in done.stderr
+    return done.stderr
+
+
+async def exit_code(server):
+    return await anyio.to_thread.run_sync(server.process.wait, PATIENCE)
+
+
+async def test_flags_take_effect_and_sigterm_lets_open_requests_finish(tmp_path):
+    (template := tmp_path / "template").write_text("{% for m in messages %}[{{ m.content }}]{% endfor %}")
+    flags = ["-np", 3, "-c", 512, "-ngl", 0, "--chat-template-file", template, "--min-priority", 0]
+    env = {"CALLBOARD_API_KEY": "hunter2"}
+    with (
+        TemporaryDirectory() as folder,
+        serve_command(*flags, "--protocol-port", 0, "--socket", f"{folder}/s", env=env) as server,
+    ):
+        assert [get(server.url + path).status_code for path in ("/health", "/", "/slots")] == [200, 200, 401]
+        async with Client(server.unix, api_key="hunter2") as client:
+            assert (client.model.slots, client.model.ctx_size) == (3, 512)
+            assert await client.apply_template([{"role": "user", "content": "Hi"}]) == "[Hi]"
+            with pytest.raises(InvalidRequestError, match="priority"):
+                await client.complete("Hi", priority=-1)
+            async with client.stream(prompt="A private matter", max_tokens=40, ignore_eos=True) as stream:
+                server.process.terminate()
+                assert (await stream.reply()).usage.completion_tokens == 40
+        assert await exit_code(server) == 0
+        assert not os.listdir(folder)
+        log = server.log()
+    assert [each["completion_tokens"] for each in log if each.get("outcome") == "done"][-1] == 40
+    assert "private" not in json.dumps(log) and "hunter2" not in json.dumps(log)
+    assert {each["level"] for each in log} == {"info"}
+
+
+async def test_the_drain_has_a_deadline_that_a_deaf_client_cannot_extend():
+    with serve_command("-c", 4096, "--drain-seconds", 0.2, "--protocol-port", 0) as server:
+        async with Client(server.url) as client, peer(server) as deaf:
+            await deaf.send(type="tokenize", id="a", input="1" * 1_000_000)
+            await deaf.stream.receive(1)
+            async with client.stream(prompt="Once", ignore_eos=True) as stream:
+                server.process.send_signal(signal.SIGINT)
+                with pytest.raises(UnavailableError, match="engine is closed"):
+                    await stream.reply()
+            assert await exit_code(server) == 0
+
+
+async def test_health_fails_while_draining_and_a_second_signal_aborts():
+    with serve_command("-c", 4096, "--drain-seconds", 600) as server:
+        async with Client(server.url) as client, client.stream(prompt="Once", ignore_eos=True):
+            server.process.terminate()
+            await eventually(lambda: get(f"{server.url}/health").status_code == 503)
+            with pytest.raises(UnavailableError, match="shutting down"):
+                await client.complete("Hi")
+            server.process.terminate()
+            assert await exit_code(server) == 128 + signal.SIGTERM
+
+
+def test_a_taken_port_is_reported_before_the_model_is_looked_at():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        message = failure_of("--model", "./missing.gguf", "--port", str(port))
+    assert f"cannot listen on 127.0.0.1:{port}" in message and "in use" in message
+
+
+def test_a_bad_model_is_reported_and_so_is_an_open_address_without_a_key():
+    message = failure_of("--model", "./missing.gguf", "--host", "0.0.0.0", "--port", "0")
+    assert "missing.gguf" in message and "without --api-key" in message
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--ctx-size", "2"], "ctx_size"),
+        (["--max-queue", "0"], "--max-queue"),
+        (["--max-send-seconds", "nan"], "--max-send-seconds"),
+        (["--api-key", ""], "empty"),
+        (["--api-key", "secret\n"], "newline"),
+        (["--no-speculation", "-md", "x"], "speculation"),
+    ],
+)
+def test_a_bad_flag_is_a_usage_error(flags, cause):
+    result = CliRunner().invoke(main, ["serve", *flags])
+    assert result.exit_code == 2 and cause in result.output
+
+
+@pytest.mark.parametrize(("total", "shown"), [(4_000_000, "25%"), (0, "1.00MB")])
+def test_a_download_that_began_without_a_size_shows_its_progress(monkeypatch, total, shown):
+    monkeypatch.setattr(sys, "stderr", terminal := io.StringIO())
+    terminal.isatty = lambda: True
+    with LoadingProgress() as progress:
+        progress("Downloading", 0, 0)
+        progress("Downloading", 1_000_000, total)
+        progress._bar.refresh()
+    assert shown in terminal.getvalue()
+
+
+def test_every_limit_is_a_described_flag():
+    described = {option.name for option in serve.params if option.help}
+    assert {field.name for field in msgspec.structs.fields(Limits)} <= described
+
+
+def test_help_lists_the_commands():
+    listed = CliRunner().invoke(main, ["--help"]).output.partition("Commands:")[2]
+    assert [line.split()[0] for line in listed.strip().splitlines()] == ["serve", "chat", "bench", "schema"]

@@ -1,0 +1,188 @@
+"""What goes into a step, and when one is aborted, in the simulation."""
+
+from itertools import pairwise
+
+import pytest
+
+from callboard.engine.costs import StepCosts
+from tests.simulation.machine import Config
+from tests.simulation.scripting import aborts, keep_submitting, text
+from tests.simulation.world import World
+
+
+def longest_gap(world, call):
+    times = [decode.ended for decode in world.decodes if call in decode.calls and decode.outcome == "ok"]
+    return max(later - earlier for earlier, later in pairwise(times))
+
+
+def drafted(world, since=0):
+    return sum(part.drafted for step in world.steps[since:] for part in step.parts)
+
+
+def test_step_budget_trades_latency_for_throughput():
+    gaps, waits = [], []
+    for budget in (0.1, 1.0):
+        world = World(step_budget=budget)
+        stream, long = world.submit(text(10), max_tokens=100), world.submit(text(2000), at=0.2)
+        world.run()
+        gaps.append(longest_gap(world, stream))
+        waits.append(long.wait)
+    assert gaps[0] < 0.7 < gaps[1] < 1.1
+    assert waits[1] < waits[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "seconds", "size"), [("attention", 0.6, 64), ("attention", 1.6, 32), ("hybrid", 0.6, 32)]
+)
+def test_a_chunk_goes_below_the_efficient_size_only_when_a_step_is_too_long(kind, seconds, size):
+    costs = StepCosts(Config(kind=kind).traits())
+    costs.observe(64, 1000, seconds)
+    assert costs.batch_size(1000, 0.1) == size
+
+
+@pytest.mark.parametrize("kind", ["attention", "hybrid"])
+def test_short_prompt_overtakes_a_long_one_beside_a_stream(kind):
+    world = World(kind=kind)
+    world.submit(text(10), max_tokens=100)
+    long, short = world.submit(text(2000), at=0.1), world.submit(text(20), at=1)
+    world.run()
+    assert short.wait < 0.4
+    assert long.wait > 5
+
+
+def test_short_prompt_aborts_a_lone_long_one():
+    world = World()
+    long = world.submit(text(2000))
+    short = world.submit(text(20), at=1.0)
+    world.run()
+    assert aborts(world) == 1
+    assert short.wait < 0.1
+    assert long.reasons == {"length"}
+
+
+@pytest.mark.parametrize("priority", [0, -1])
+def test_long_prompt_finishes_under_a_stream_of_short_ones(priority):
+    world = World()
+    long = world.submit(text(1000))
+    for _ in range(3):
+        keep_submitting(
+            world, lambda: long.ended_at or world.now > 200, lambda: text(60), max_tokens=1, priority=priority
+        )
+    world.run()
+    assert long.ended_at < 50
+
+
+def test_cancel_aborts_its_decode_at_once():
+    world = World()
+    call = world.submit(text(2000), cancel_after=1)
+    world.run()
+    assert aborts(world) == 1
+    assert call.ended_at < 1.01
+
+
+def test_survivor_is_retried_when_the_cancelled_part_dominates():
+    world = World()
+    survivor = world.submit(text(10), max_tokens=50)
+    cancelled = world.submit(text(2000), at=0.1, cancel_at=("decoding", 2))
+    world.run()
+    assert [decode.calls for decode in world.decodes if decode.outcome == "aborted"] == [
+        [survivor, cancelled]
+    ]
+    assert survivor.reasons == {"length"}
+
+
+def test_small_cancelled_part_does_not_abort_a_large_survivor():
+    world = World()
+    stream = world.submit(text(10), max_tokens=50, cancel_after=0.5)
+    world.submit(text(2000), at=0.1)
+    world.run()
+    assert stream.reasons == {"cancelled"}
+    assert not aborts(world)
+
+
+def test_cancel_just_before_its_step_costs_no_decode():
+    world = World()
+    call = world.submit(text(50), cancel_at=("planned", 0))
+    world.run()
+    assert call.reasons == {"cancelled"}
+    assert not world.decodes
+
+
+def test_cancel_just_after_its_step_spares_the_next():
+    world = World(slots=1)
+    late, following = world.submit(text(50), cancel_at=("decoded", 0)), world.submit(text(50))
+    world.run()
+    assert (late.reasons, following.reasons) == ({"cancelled"}, {"length"})
+    assert not aborts(world)
+
+
+@pytest.mark.parametrize("backend", [{"kind": "hybrid"}, {"kind": "recurrent"}, {"gpu": True}])
+def test_flag_stays_down_where_an_abort_is_not_safe(backend):
+    world = World(**backend)
+    long, short = world.submit(text(3000), cancel_after=3), world.submit(text(10), at=1)
+    world.run()
+    assert not aborts(world)
+    assert short.wait < 0.7
+    assert long.ended_at < 3.6
+
+
+def test_pooled_inputs_share_batches_and_are_never_split():
+    world = World(kind="none", slots=32, efficient_batch=256)
+    calls = [world.submit(text(length), max_tokens=0) for length in [10] * 60 + [500]]
+    world.run()
+    assert all(call.steps == 1 for call in calls)
+    assert len(world.decodes) <= 5
+
+
+def test_speculation_speeds_up_text_that_quotes_its_prompt():
+    seconds = {}
+    for speculation in (False, True):
+        world = World(speculation=speculation)
+        call = world.submit(text(250), max_tokens=250, quotes=0.99)
+        world.run()
+        seconds[speculation] = call.ended_at - call.first_token_at
+    assert seconds[True] < 0.6 * seconds[False]
+
+
+def test_speculation_turns_itself_down_when_guesses_are_wrong():
+    world = World(speculation=True)
+    # A quoting request teaches it to guess. Then every few tokens have been seen before, by chance.
+    world.submit(text(50), max_tokens=200, quotes=1)
+    taught = len(world.run().steps)
+    world.submit(text(10), max_tokens=600, alphabet=6)
+    world.run()
+    assert drafted(world) - drafted(world, since=taught) > 100
+    assert drafted(world, since=taught + 300) <= 15
+
+
+def test_speculation_turns_itself_down_under_load():
+    per_token = {}
+    for streams in (1, 48):
+        world = World(speculation=True, slots=streams, cells=16384)
+        for _ in range(streams):
+            world.submit(text(100), max_tokens=80, quotes=0.85)
+        world.run()
+        per_token[streams] = drafted(world) / streams / 80
+    assert per_token[48] < per_token[1] / 5
+
+
+@pytest.mark.parametrize("kind", ["hybrid", "recurrent"])
+def test_no_speculation_where_state_cannot_be_rolled_back(kind):
+    world = World(kind=kind, speculation=True)
+    world.submit(text(100), max_tokens=100, quotes=1)
+    assert not drafted(world.run())
+
+
+def test_draft_that_was_never_verified_does_not_trouble_the_slots_next_holder():
+    world = World(slots=1, speculation=True)
+    world.submit(text(50), max_tokens=50, quotes=1, cancel_at=("planned", 4))
+    following = world.submit(text(10))
+    world.run()
+    assert following.reasons == {"length"}
+
+
+def test_forced_tokens_go_in_as_one_chunk():
+    world = World()
+    call = world.submit(text(10), max_tokens=200, forces=12)
+    world.run()
+    assert call.steps < 100

@@ -1,0 +1,176 @@
+"""The example applications: on the scripted model for their logic, and as a user runs them on the real one."""
+
+import json
+import os
+import runpy
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+import httpx
+import pytest
+from websockets.exceptions import InvalidStatus
+from websockets.sync.client import connect
+
+from callboard.testing import ScriptedEngine
+from tests.conftest import CHAT_MODEL, ROOT
+from tests.support.serving import START_SECONDS
+from tests.support.sites import recording, site
+
+EXAMPLES = ROOT / "examples"
+CHAT_SERVER = runpy.run_path(str(EXAMPLES / "chat_server/server.py"))
+# The examples use every core that they may, so they are given one.
+LAUNCH = """
+import os, runpy, signal, sys
+if hasattr(os, "sched_setaffinity"):
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+signal.signal(signal.SIGINT, signal.default_int_handler)
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def command(name, *arguments):
+    return [sys.executable, "-c", LAUNCH, EXAMPLES / name, *map(str, arguments)]
+
+
+def run(name, *arguments):
+    return subprocess.run(command(name, *arguments), capture_output=True, text=True, timeout=START_SECONDS)
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+@contextmanager
+def running(name):
+    """Gives the example's URL, and expects it to leave quietly on Ctrl-C."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+
+    def listens():
+        assert process.poll() is None, process.stderr.read()
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    with subprocess.Popen(command(name, CHAT_MODEL, port), stderr=subprocess.PIPE, text=True) as process:
+        try:
+            wait_until(listens, START_SECONDS)
+            yield f"http://127.0.0.1:{port}"
+            process.send_signal(signal.SIGINT)
+            assert "Traceback" not in process.communicate(timeout=60)[1]
+            assert process.returncode == 0
+        finally:
+            process.kill()
+
+
+def visitor(url, **options):
+    return connect(f"{url.replace('http', 'ws')}/talk", proxy=None, max_queue=None, **options)
+
+
+def exchange(link, **command):
+    """Sends a command, and returns the text and the event that ends it."""
+    link.send(json.dumps(command))
+    text = ""
+    while "text" in (event := json.loads(link.recv(60))):
+        text += event["text"]
+    return text, event
+
+
+def test_chat_server_keeps_visitors_apart():
+    engine = ScriptedEngine(lambda prompt: "la " * 5000 if "Sing" in prompt else prompt, token_delay=0.002)
+    with site(engine, app=CHAT_SERVER["create_app"](engine)) as url, visitor(url) as first:
+        with visitor(url) as second:
+            second.send(json.dumps({"say": "Sing"}))
+            assert "l" in json.loads(second.recv(60))["text"]
+            text, end = exchange(first, say="Hello")
+            assert ("Hello" in text, "Sing" in text, end) == (True, False, {"end": "stop"})
+        with visitor(url) as third:
+            third.send(json.dumps({"say": "Sing"}))
+            assert "Wait" in exchange(third, say="Again")[1]["error"]
+            assert exchange(third, stop=True)[1] == {"end": "cancelled"}
+        assert "not a command" in exchange(first, say=5)[1]["error"]
+        with pytest.raises(InvalidStatus):
+            visitor(url, origin="https://elsewhere.example")
+
+
+def test_chat_server_cancels_for_a_visitor_who_leaves():
+    engine = ScriptedEngine("never", token_delay=3600)
+    with site(engine, app=CHAT_SERVER["create_app"](engine)) as url:
+        with visitor(url) as link:
+            link.send(json.dumps({"say": "Hello"}))
+            wait_until(lambda: engine.status().phase == "decoding")
+        wait_until(lambda: engine.status().phase == "idle")
+
+
+def test_chat_server_forgets_the_oldest_turns_when_the_context_is_full():
+    engine, prompts = recording("Yes", ctx_size=256)
+    with site(engine, app=CHAT_SERVER["create_app"](engine)) as url, visitor(url) as link:
+        for letter in "ABC":
+            assert exchange(link, say=letter * 50) == ("Yes", {"end": "stop"})
+        assert [letter * 50 in prompts[-1] for letter in "ABC"] == [False, True, True]
+        assert "maximum context length" in exchange(link, say="D" * 300)[1]["error"]
+        exchange(link, say="E")
+        assert "C" * 50 in prompts[-1]
+
+
+def test_chat_server_on_the_real_model():
+    with running("chat_server/server.py") as url, visitor(url) as link:
+        assert "<form>" in httpx.get(url).text
+        link.send(json.dumps({"say": "Hello"}))
+        assert "text" in json.loads(link.recv(60))
+        assert "end" in exchange(link, stop=True)[1]
+
+
+def test_fastapi_app():
+    with running("fastapi_app.py") as url, httpx.Client(base_url=url, timeout=60) as client:
+        assert client.post("/sentiment", json={"text": "Wonderful, I loved it!"}).json() == "positive"
+        assert client.post("/sentiment", json={"text": "Awful, I hated it."}).json() == "negative"
+        assert client.post("/sentiment", json={"text": "long " * 20_000}).status_code == 400
+        assert "Callboard" in client.get("/llm/").text
+        assert client.post("/llm/v1/completions", json={"prompt": "a", "max_tokens": 1}).is_success
+
+
+def test_completer():
+    result = run("completer.py", CHAT_MODEL)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "return a + b" in result.stdout
+    assert int(result.stdout.splitlines()[-1].split()[0]) > 0
+
+
+def test_batch_job_on_the_real_model(tmp_path):
+    (path := tmp_path / "in.jsonl").write_text('{"id": 7, "prompt": "What is the capital of France?"}\n')
+    result = run("batch_job.py", path, CHAT_MODEL, "--max-tokens", 12)
+    row = json.loads(result.stdout)
+    assert (row["id"], "Paris" in row["answer"], "1/1" in result.stderr) == (7, True, True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_batch_job_keeps_order_and_reports_rows_that_fail(tmp_path, encoding):
+    prompts = [f"é\u2028{'x' * (50 - number)}" for number in range(20)] + ["long " * 100]
+    lines = [json.dumps({"prompt": prompt}, ensure_ascii=False) for prompt in prompts]
+    (path := tmp_path / "in.jsonl").write_bytes("\r\n\r\n".join(lines).encode(encoding))
+    priorities = set()
+
+    def echo(prompt):
+        priorities.update(slot.priority for slot in engine.status().slots if slot.job)
+        return prompt.split("\n")[1].partition("<")[0]
+
+    with site(engine := ScriptedEngine(echo, slots=2, ctx_size=400, token_delay=0.001)) as url:
+        *rows, last = map(json.loads, run("batch_job.py", path, url).stdout.splitlines())
+    assert [row["answer"] for row in rows] == prompts[:-1]
+    assert "maximum context length" in last["error"]
+    assert priorities == {10}
+
+
+@pytest.mark.parametrize("line", ['{"prompt": ', '{"text": "a"}'])
+def test_batch_job_names_a_bad_line_before_it_starts(tmp_path, line):
+    (path := tmp_path / "in.jsonl").write_text(f'{{"prompt": "a"}}\n{line}\n')
+    result = run("batch_job.py", path, os.devnull)
+    assert (result.returncode, result.stdout, "line 2" in result.stderr) == (1, "", True)

@@ -1,0 +1,62 @@
+"""Headless Chromium, on pages that a real server serves."""
+
+import shutil
+from contextlib import ExitStack
+
+import pytest
+
+from tests.support.sites import site
+
+sync_api = pytest.importorskip("playwright.sync_api", reason="Playwright is not installed")
+expect = sync_api.expect
+expect.set_options(timeout=30_000)
+
+BROWSERS = ("chromium", "chromium-browser", "google-chrome")
+WIDE = {"width": 1440, "height": 900}
+
+
+# Not for the whole session: Playwright keeps an event loop running in this thread.
+@pytest.fixture(scope="module")
+def browser():
+    path = next(filter(None, map(shutil.which, BROWSERS)), None)
+    if path is None:
+        pytest.skip("Chromium is not on PATH")
+    with sync_api.sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a page on an engine. An error in the page, or anything that its policy blocks, fails the test."""
+    problems = []
+
+    def watch(page):
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("console", lambda message: message.type == "error" and problems.append(message.text))
+
+    def visit(engine, *, path="/", prepare=None, server=None, **context_options):
+        url = opened.enter_context(site(engine, **server or {}))
+        context = opened.enter_context(browser.new_context(**{"viewport": WIDE, **context_options}))
+        context.on("page", watch)
+        page = context.new_page()
+        if prepare:
+            prepare(page)
+        page.goto(url + path)
+        return page
+
+    with ExitStack() as opened:
+        yield visit
+    assert problems == []
+
+
+def say(page, text):
+    page.locator("#message").fill(text)
+    page.locator("#send").click()
+
+
+def ask(page, text):
+    """Waits for the whole answer, and returns the exchange."""
+    exchange = page.locator(".exchange").nth(page.locator(".exchange").count())
+    say(page, text)
+    expect(exchange.locator(".regenerate")).to_be_visible()
+    return exchange
