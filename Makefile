@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: serve test lint install
+.PHONY: serve test check lint install
 
 serve: .venv/installed
 	$(BIN)/callboard serve $(ARGS)
@@ -9,10 +9,14 @@ serve: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest $(ARGS)
 
+check: lint
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 install: .venv/installed-dev
 
@@ -21,7 +25,8 @@ $(BIN)/pip:
 
 .venv/installed: pyproject.toml | $(BIN)/pip
 	@echo "The first install compiles llama.cpp, which takes several minutes."
-	$(BIN)/pip install --quiet --editable .
+	CMAKE_ARGS="$$CMAKE_ARGS -DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/llama-build.cmake" \
+		$(BIN)/pip install --quiet --editable .
 	@touch $@
 
 .venv/installed-dev: .venv/installed

@@ -22,6 +22,9 @@ class Inbox(Generic[Message]):
         with suppress(anyio.ClosedResourceError):
             self._sender.send_nowait(message)
 
+    def take_all(self) -> list[Message]:
+        return [self.receiver.receive_nowait() for _ in range(self.receiver.statistics().current_buffer_used)]
+
     def close(self) -> None:
         self._sender.close()
         self.receiver.close()

@@ -7,7 +7,7 @@ import anyio
 import anyio.to_thread
 
 from callboard.engine.log import get_logger
-from callboard.engine.messages import Route, ToTaskDispatcher, ToTaskQueue
+from callboard.engine.messages import ToTaskDispatcher, ToTaskQueue
 from callboard.engine.policy import Job
 from callboard.engine.settings import Settings
 from callboard.engine.step.runtime import Loader, Runtime
@@ -18,9 +18,10 @@ from callboard.protocols.loop import HostLoop
 from .base import Actor, Inbox
 from .ingress.actor import Ingress, IngressMessage
 from .ingress.channel import Channel
+from .ingress.workers import Workers
 from .metrics import Metrics
 from .result_queue.actor import ResultQueue, ResultQueueMessage, Steps
-from .result_queue.delivery import Router
+from .result_queue.delivery import Delivery
 from .slot_dispatcher.actor import SlotDispatcher, SlotDispatcherMessage
 from .slot_dispatcher.decode_thread import DecodeThread
 from .task_dispatcher.actor import TaskDispatcher
@@ -53,7 +54,7 @@ class Actors:
         self.ingress = Ingress(
             ingress,
             runtime.preparer,
-            thread.workers,
+            Workers(thread.loan),
             loop,
             settings.limits,
             self.metrics,
@@ -69,7 +70,9 @@ class Actors:
         self.slot_dispatcher = SlotDispatcher(
             slots, thread, runtime, dispatcher.send, results.send, self._on_steps
         )
-        self.result_queue = ResultQueue(results, Router(results.send, queue.send, ingress.send), self.status)
+        self.result_queue = ResultQueue(
+            results, Delivery(results.send, queue.send, ingress.send), self.status
+        )
         self.all: list[Actor[Any]] = [
             self.ingress,
             self.task_queue,
@@ -92,18 +95,17 @@ class Actors:
     def end_every_request(self, reason: str) -> None:
         """Runs once the actors have stopped, so that each open choice and request still gets its last event."""
         self._stopped = True
-        router, unread = self.result_queue.router, self.result_queue.inbox.receiver
-        routes = [unread.receive_nowait() for _ in range(unread.statistics().current_buffer_used)]
         for actor in self.all:
-            actor.inbox.close()
+            if actor is not self.result_queue:
+                actor.inbox.close()
         try:
-            for message in routes:
-                if isinstance(message, Route):
-                    router.handle(message)
-            router.end_all(reason)
+            self.result_queue.write_unread()
+            self.result_queue.delivery.end_all(reason)
         except Exception:
             log.exception("could not end every choice")
         self.ingress.fail_all(reason)
+        self.result_queue.write_unread()
+        self.result_queue.inbox.close()
 
     def _on_steps(self, steps: list[Step]) -> None:
         for step in steps:
@@ -215,7 +217,7 @@ class ActorSystem:
         """Refuses new requests, and returns when the open ones have ended."""
         ingress = self.actors.ingress
         ingress.refusal = ingress.refusal or "the engine is shutting down"
-        while ingress.calls:  # noqa: ASYNC110
+        while ingress.requests:  # noqa: ASYNC110
             await anyio.sleep(_DRAIN_POLL_SECONDS)
 
     async def aclose(self) -> None:
@@ -237,6 +239,8 @@ class ActorSystem:
                     await thread.freed.wait()
         if thread.freed.is_set():
             thread.join()
+            if self._actors:
+                self._actors.ingress.workers.join()
 
     async def _supervise(self, thread: DecodeThread) -> None:
         """State that an actor's death has left half changed cannot be trusted, so one death ends them all."""
@@ -265,7 +269,7 @@ class ActorSystem:
 
     def _fail(self, part: str, error: BaseException | None) -> None:
         if self._thread and self._thread.error:
-            # The workers end with the thread, and the ingress may notice that first.
+            # The workers lose the model with the thread, and the ingress may notice that first.
             part, error = "decode thread", self._thread.error
         if not self._ended:
             self._ended = f"the engine has stopped, because its {part} failed: {error!r}"

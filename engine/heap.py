@@ -27,7 +27,13 @@ class Heap(Generic[Item]):
         self._ranks.pop(item, None)
         self._compact()
 
-    def first(self) -> tuple[Rank, Item]:
+    def first(self) -> Item:
+        return self._top()[1]
+
+    def first_rank(self) -> Rank:
+        return self._top()[0]
+
+    def _top(self) -> tuple[Rank, Item]:
         entries = self._entries
         while self._ranks.get(entries[0][1]) is not entries[0][0]:
             heapq.heappop(entries)
@@ -37,3 +43,30 @@ class Heap(Generic[Item]):
         if len(self._entries) > 2 * len(self._ranks) + 16:
             self._entries = [(rank, item) for item, rank in self._ranks.items()]
             heapq.heapify(self._entries)
+
+
+class Deadlines:
+    """When each of some serial numbers runs out."""
+
+    def __init__(self) -> None:
+        self._heap: Heap[int] = Heap()
+
+    @property
+    def next(self) -> float | None:
+        if not self._heap:
+            return None
+        (deadline,), _ = self._heap.first_rank()
+        return deadline
+
+    def set(self, serial: int, deadline: float) -> None:
+        self._heap.set(serial, ((deadline,), serial))
+
+    def discard(self, serial: int) -> None:
+        self._heap.discard(serial)
+
+    def take_due(self, now: float) -> list[int]:
+        due = []
+        while (deadline := self.next) is not None and deadline <= now:
+            due.append(self._heap.first())
+            self.discard(due[-1])
+        return due

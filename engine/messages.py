@@ -1,15 +1,26 @@
 """What the actors say to each other."""
 
+from collections.abc import Callable
 from typing import Literal
 
 from msgspec import Struct
 
-from callboard.protocols.events import CacheStatus, Delta, Finished, Progress, SlotStatus, Step, Usage
+from callboard.protocols.events import (
+    Accepted,
+    CacheStatus,
+    Delta,
+    Finished,
+    Progress,
+    RequestEvent,
+    SlotStatus,
+    Step,
+    Usage,
+)
 from callboard.protocols.mailbox import Mailbox
 from callboard.protocols.requests import Subscribe
 
 from .policy import Job
-from .tasks import Task, Ticket
+from .tasks import Task
 
 EarlyEnd = Literal["cancelled", "timeout", "error"]
 
@@ -43,49 +54,81 @@ class Tick(Internal, frozen=True):
     """A deadline may have passed."""
 
 
-class Claim(Struct, frozen=True):
-    ticket: Ticket
-    held_back: frozenset[int] = frozenset()
-    """Free slots that are kept for a waiting group."""
-    wanted: frozenset[int] = frozenset()
-    """Slots that pinned tasks wait for, to be taken last."""
+class Candidate(Struct, frozen=True):
+    """A waiting task that asks for `width` slots at once."""
+
+    task: Task
+    job: Job
+    width: int
 
 
 class Offer(Internal, frozen=True):
-    claims: list[Claim]
+    """The front of each line, the best-ranked line first. Answered by one `Placed`."""
+
+    lines: list[list[Candidate]]
 
 
-class Room(Internal, frozen=True):
-    """Who holds each slot. Out of date unless it has seen every offer."""
+class Placed(Internal, frozen=True):
+    """Which of the offered tasks got their slots."""
 
-    occupants: tuple[Job | None, ...]
-    offers_seen: int
-    ended: list[int]
-    served: dict[str, int]
+    tasks: list[int]
+    free_slots: int
 
 
-class Requeue(Internal, frozen=True):
+class Requeue(Struct, frozen=True):
+    """A task has lost its slots, and needs `width` of them to go on."""
+
     task: int
     width: int
 
 
 class Admit(Internal, frozen=True):
-    ticket: Ticket
+    task: Task
+    job: Job
     slots: tuple[int, ...]
 
 
 class Pause(Internal, frozen=True):
+    """Takes a task's slots away."""
+
     task: int
 
 
+class Reprioritise(Internal, frozen=True):
+    """Ageing has changed the priority of a task that may hold slots."""
+
+    task: int
+    priority: int
+
+
+class Service(Struct):
+    """What a task has had of the decode thread since the last report."""
+
+    task: Task
+    seated_at: float
+    tokens: int = 0
+    """Generated ones."""
+    seconds: float = 0.0
+    """The length of the steps that it was in."""
+    advancing_seconds: float = 0.0
+    """Of those, the steps that did more than make up for lost cells."""
+
+
 class StepReport(Internal, frozen=True):
-    """How the use of slots changed, and the tokens generated for each tenant since the last report."""
+    """How the use of slots changed, and who was served."""
 
     freed: list[tuple[int, int]]
     """Pairs of task and slot."""
     paused: list[Requeue]
     ended: list[int]
-    served: dict[str, int]
+    served: dict[int, Service]
+
+
+class Room(Internal, frozen=True):
+    """Slots may have come free, with the report that says why if there is one."""
+
+    free_slots: int
+    report: StepReport | None = None
 
 
 class Ended(Internal, frozen=True):
@@ -102,13 +145,24 @@ class Results(Internal, frozen=True):
 
 
 class Route(Internal, frozen=True):
+    """Says where the events of a request's tasks go."""
+
+    accepted: Accepted
     tasks: list[Task]
     mailbox: Mailbox
 
 
+class Conclude(Internal, frozen=True):
+    """A request's last events. `on_written` frees its id, at the moment that the caller can know."""
+
+    events: list[RequestEvent]
+    mailbox: Mailbox
+    on_written: Callable[[], object]
+
+
 class Watch(Internal, frozen=True):
     mailbox: Mailbox
-    wish: Subscribe
+    subscription: Subscribe
 
 
 class Drained(Internal, frozen=True):
@@ -135,7 +189,7 @@ class Posted(Internal, frozen=True):
     cache: CacheStatus
 
 
-ToTaskQueue = Enqueue | CancelTasks | Hold | Release | Tick | Room | Requeue
-ToTaskDispatcher = Offer | CancelTasks | Pause | StepReport
-Command = Admit | Pause | CancelTasks
-ToResultQueue = Route | Results | Drained
+ToTaskQueue = Enqueue | CancelTasks | Hold | Release | Tick | Room | Placed
+ToTaskDispatcher = Offer | CancelTasks | Pause | Reprioritise | StepReport
+Command = Admit | Pause | Reprioritise | CancelTasks
+ToResultQueue = Route | Conclude | Results | Drained

@@ -4,13 +4,10 @@ import math
 from collections.abc import Sequence
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from .log import get_logger
 
 log = get_logger(__name__)
-
-AGEING_SECONDS = 5.0
 
 
 class Job(Struct, frozen=True, kw_only=True):
@@ -19,7 +16,7 @@ class Job(Struct, frozen=True, kw_only=True):
     serial: int
     """Grows with arrival."""
     priority: int
-    """The request's priority, made more urgent if it has been passed over for long."""
+    """The request's priority, made more urgent for a turn if it has been passed over for long."""
     tenant: str
     tenant_tokens: float
     """The service that the tenant has had, comparable between tenants."""
@@ -28,11 +25,6 @@ class Job(Struct, frozen=True, kw_only=True):
     prompt_tokens: int
     max_tokens: int
     choices: int
-
-
-def aged(job: Job, passed_by: int) -> Job:
-    """Moves a job halfway to the priority of the work that has kept it waiting."""
-    return replace(job, priority=(job.priority + passed_by) // 2)
 
 
 class Policy:

@@ -8,8 +8,6 @@ from msgspec import Struct
 from callboard.protocols.events import Delta, FinishReason, Tokenized
 from callboard.protocols.requests import Request
 
-from .policy import Job
-
 Salt = str | int
 
 
@@ -61,12 +59,6 @@ class Task(Struct, frozen=True, kw_only=True):
     def salt(self) -> Salt:
         """Only equal salts share cells. A task that opts out still shares among its own choices."""
         return self.cache_salt if self.cache_prompt else self.id
-
-
-class Ticket(Struct, frozen=True):
-    task: Task
-    job: Job
-    width: int
 
 
 class Prepares(Protocol):

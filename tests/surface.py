@@ -6,12 +6,16 @@ from pathlib import Path
 
 import click
 import msgspec
+from prometheus_client.parser import text_string_to_metric_families
 
 import callboard
 import callboard.protocols
 import callboard.testing
 from callboard.actors.ingress.http import api
+from callboard.actors.metrics import Metrics
 from callboard.cli import main
+from callboard.client.remote import RemoteChannel
+from callboard.protocols import CacheStatus, Status
 
 RECORD = Path(__file__).with_name("surface.txt")
 PROTOCOL_METHODS = ("__init__", "__aenter__", "__aiter__")
@@ -33,6 +37,11 @@ def field_lines(name, struct):
         yield f"{name} has the type {tag!r}"
     for field in msgspec.structs.fields(struct):
         yield f"{name}.{field.name}" + (" required" if field.required else "")
+        if not field.required:
+            default = field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
+            # A nested struct's own fields have their own lines, and may grow.
+            shown = f"{type(default).__name__}()" if isinstance(default, msgspec.Struct) else repr(default)
+            yield f"{name}.{field.name} defaults to {shown}"
         if typing.get_origin(field.type) is typing.Literal:
             yield from (f"{name}.{field.name} may be {value!r}" for value in typing.get_args(field.type))
 
@@ -42,15 +51,27 @@ def class_lines(name, kind):
         yield from field_lines(name, kind)
     if issubclass(kind, Exception):
         yield from (f"{name} is a {base.__name__}" for base in kind.__mro__[1:-3])
+        error = kind("message")
+        for attribute in set(dir(error)) - set(dir(Exception("message"))):
+            if not attribute.startswith("_"):
+                yield f"{name}().{attribute}"
+        yield f"{name}().code is {error.code!r}"
     for member, value in inspect.getmembers(kind):
         # Users get channels and streams from an engine, and never construct them.
-        if member == "__init__" and kind in (callboard.Channel, callboard.Stream):
+        if member == "__init__" and kind in (callboard.Channel, callboard.Stream, RemoteChannel):
             continue
         if member in PROTOCOL_METHODS or not member.startswith("_"):
             if inspect.isfunction(value):
                 yield from signature_lines(f"{name}.{member}", value)
             elif isinstance(value, property):
                 yield f"{name}.{member}"
+
+
+def metric_lines():
+    status = Status(phase="idle", slots=[], queue=0, paused=0, cache=CacheStatus(cells=1))
+    for family in text_string_to_metric_families(Metrics(lambda: status).render().decode()):
+        if not family.name.endswith("_created"):
+            yield f"metric {family.name} is a {family.type}"
 
 
 def lines():
@@ -62,6 +83,8 @@ def lines():
                 yield from class_lines(name, value)
             elif inspect.isfunction(value):
                 yield from signature_lines(name, value)
+    yield from class_lines("callboard.Client.connect()", RemoteChannel)
+    yield from metric_lines()
     context = click.Context(main)
     for command in main.list_commands(context):
         yield f"command {command}"

@@ -1,12 +1,10 @@
-"""What the layers' contracts in `pyproject.toml` cannot say, and that those hold."""
+"""What the layers' contracts in `pyproject.toml` cannot say."""
 
 import re
-import subprocess
 import sys
 import tomllib
 from importlib.metadata import packages_distributions
 from itertools import permutations
-from pathlib import Path
 
 import grimp
 import pytest
@@ -20,12 +18,6 @@ PACKAGES = PROJECT["tool"]["setuptools"]["packages"]
 @pytest.fixture(scope="module")
 def graph():
     return grimp.build_graph("callboard", include_external_packages=True, cache_dir=None)
-
-
-def test_the_contracts_hold():
-    command = [Path(sys.executable).with_name("lint-imports"), "--no-cache"]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout
 
 
 def test_no_folder_imports_one_that_imports_it(graph):

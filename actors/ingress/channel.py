@@ -13,7 +13,7 @@ from callboard.protocols.loop import HostLoop
 from callboard.protocols.mailbox import MAX_UNREAD_EVENTS, Mailbox
 from callboard.protocols.requests import PROTOCOL_VERSION, Cancel, Hello, Message, Request, Subscribe
 
-from .actor import Call, Ingress
+from .actor import Ingress, OpenRequest
 
 
 class Channel:
@@ -37,8 +37,8 @@ class Channel:
         # Not an anyio stream: a native `Task.cancel()` can lose the item that one has just handed over.
         self._mailbox = Mailbox(self._wake)
         self._changed: anyio.Event | None = None
-        self._calls: dict[str, Call] = {}
-        self._wish = Subscribe()
+        self._requests: dict[str, OpenRequest] = {}
+        self._subscription = Subscribe()
         self._closed = False
 
     async def send(self, message: Message) -> None:
@@ -64,10 +64,10 @@ class Channel:
 
     def cancel(self, request_id: str) -> bool:
         """Never waits, and may be repeated. Says whether the request was still open."""
-        call = self._calls.get(request_id)
-        if call:
-            self._ingress.cancel(call)
-        return call is not None
+        opened = self._requests.get(request_id)
+        if opened:
+            self._ingress.cancel(opened)
+        return opened is not None
 
     async def receive(self) -> Event:
         """Raises `UnavailableError` once the channel or the engine has closed and nothing is unread."""
@@ -83,8 +83,8 @@ class Channel:
     def close(self) -> None:
         if not self._closed:
             self._closed = True
-            for call in self._calls.values():
-                self._ingress.cancel(call)
+            for opened in self._requests.values():
+                self._ingress.cancel(opened)
             self._subscribe(Subscribe())
             self._on_close(self)
             self._wake()
@@ -107,10 +107,13 @@ class Channel:
     def _submit(self, request: Request) -> None:
         if not isinstance(request, Request) or not isinstance(request.id, str):
             self._complain(f"expected a protocol message with a string id, not this {type(request).__name__}")
-        elif request.id in self._calls:
+        elif request.id in self._requests:
             self._complain(f"the id {request.id!r} belongs to a request that is still open")
-        elif call := self._ingress.admit(request, self._mailbox, self._calls.pop):
-            self._calls[request.id] = call
+        elif isinstance(answer := self._ingress.admit(request, self._mailbox, self._requests.pop), Failed):
+            # A refusal has no room in any inbox, so the channel answers it, as it answers a `hello`.
+            self._mailbox.put(answer)
+        else:
+            self._requests[request.id] = answer
 
     def _complain(self, message: str) -> None:
         self._mailbox.put(Failed(id=None, code="invalid_request", message=message))
@@ -121,10 +124,10 @@ class Channel:
         message = f"this server speaks protocol version {PROTOCOL_VERSION}, not {hello.version}"
         return Failed(id=None, code="unsupported", message=message)
 
-    def _subscribe(self, wish: Subscribe) -> None:
-        if wish != self._wish:
-            self._wish = wish
-            self._watch(Watch(self._mailbox, wish))
+    def _subscribe(self, subscription: Subscribe) -> None:
+        if subscription != self._subscription:
+            self._subscription = subscription
+            self._watch(Watch(self._mailbox, subscription))
 
     async def _change(self) -> None:
         if self._changed is None:

@@ -1,14 +1,14 @@
-"""The result queue: the only owner of each caller's stream."""
+"""The result queue: the only writer of a request's events."""
 
 import time
 from collections.abc import Callable
 
-from callboard.engine.messages import Internal, ToResultQueue, Watch
+from callboard.engine.messages import Conclude, Internal, Route, ToResultQueue, Watch
 from callboard.protocols.events import Status, Step
 from callboard.protocols.mailbox import Mailbox
 
 from ..base import Actor, Inbox
-from .delivery import Router
+from .delivery import Delivery
 
 STATUS_INTERVAL = 0.05
 
@@ -22,10 +22,10 @@ ResultQueueMessage = ToResultQueue | Watch | Steps
 
 class ResultQueue(Actor[ResultQueueMessage]):
     def __init__(
-        self, inbox: Inbox[ResultQueueMessage], router: Router, status: Callable[[], Status]
+        self, inbox: Inbox[ResultQueueMessage], delivery: Delivery, status: Callable[[], Status]
     ) -> None:
         super().__init__(inbox)
-        self.router = router
+        self.delivery = delivery
         self._status = status
         self._status_watchers: dict[Mailbox, Status | None] = {}
         self._status_due = 0.0
@@ -33,11 +33,11 @@ class ResultQueue(Actor[ResultQueueMessage]):
 
     def handle(self, message: ResultQueueMessage) -> None:
         match message:
-            case Watch(mailbox, wish):
+            case Watch(mailbox, subscription):
                 self.step_watchers = (
-                    self.step_watchers | {mailbox} if wish.steps else self.step_watchers - {mailbox}
+                    self.step_watchers | {mailbox} if subscription.steps else self.step_watchers - {mailbox}
                 )
-                if wish.status:
+                if subscription.status:
                     self._status_watchers[mailbox] = None
                 else:
                     self._status_watchers.pop(mailbox, None)
@@ -46,7 +46,13 @@ class ResultQueue(Actor[ResultQueueMessage]):
                     for step in steps:
                         mailbox.put(step)
             case _:
-                self.router.handle(message)
+                self.delivery.handle(message)
+
+    def write_unread(self) -> None:
+        """For when the actors have stopped: what opens or ends a request still has to reach its caller."""
+        for message in self.inbox.take_all():
+            if isinstance(message, Route | Conclude):
+                self.delivery.handle(message)
 
     def next_alarm(self) -> float | None:
         return self._status_due if self._status_watchers else None

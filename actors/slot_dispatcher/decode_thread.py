@@ -5,10 +5,10 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 
+from callboard.engine.loan import Loan
 from callboard.engine.log import get_logger
 from callboard.engine.messages import Posted
 from callboard.engine.settings import Settings
@@ -18,7 +18,6 @@ from callboard.protocols.loop import HostLoop
 
 log = get_logger(__name__)
 
-PREPARATION_THREADS = 4
 # A turn of the loop costs in proportion to the streams that it serves.
 DELIVERY_SECONDS_PER_STREAM = 0.05
 STUCK_SECONDS = 60.0
@@ -39,8 +38,7 @@ class DecodeThread:
         self._notified = False
         self._notified_at = 0.0
         self.on_posted: Callable[[], None] = lambda: None
-        self.workers = ThreadPoolExecutor(PREPARATION_THREADS, "callboard-prepare")
-        """They use the model's vocabulary, so this thread outlives them."""
+        self.loan = Loan()
         self.runtime: Runtime | None = None
         self.error: BaseException | None = None
         self.loaded = anyio.Event()
@@ -80,7 +78,7 @@ class DecodeThread:
                     self._serve(runtime)
                 finally:
                     self._loop.call_from_thread(self.stopped_stepping.set)
-                    self.workers.shutdown(cancel_futures=True)
+                    self.loan.recall()
         except BaseException as error:
             self.error = error
         finally:

@@ -1,127 +1,136 @@
-"""The task dispatcher's decisions: which task holds which slot."""
+"""The task dispatcher's decisions: which task holds which slot.
 
-from collections.abc import Callable, Sequence
+The best-ranked group that does not fit holds free slots back. That reservation is worked out afresh for every
+offer and never stored, so two groups cannot wait for each other.
+"""
+
+from collections.abc import Callable, Collection
 from typing import NamedTuple, assert_never
+
+from msgspec.structs import replace
 
 from callboard.engine.messages import (
     Admit,
     CancelTasks,
-    Claim,
+    Candidate,
     Command,
     Offer,
     Pause,
-    Requeue,
+    Placed,
+    Reprioritise,
     Room,
     StepReport,
     ToTaskDispatcher,
 )
 from callboard.engine.policy import Job, Policy
-from callboard.engine.tasks import Ticket
-
-Occupants = Sequence[Job | None]
 
 
 class Placement(NamedTuple):
     slots: tuple[int, ...]
-    victims: tuple[int, ...]
-
-
-def plan(occupants: Occupants, claim: Claim, policy: Policy) -> Placement | None:
-    """Finds all the slots that a ticket needs, pausing less urgent jobs if it must. Changes nothing."""
-    ticket, pinned = claim.ticket, claim.ticket.task.slot
-    holder = None if pinned is None else occupants[pinned]
-    if pinned in claim.held_back or (holder and holder.priority <= ticket.job.priority):
-        return None
-    weaker = {job.serial: job for job in occupants if job and job.priority > ticket.job.priority}
-    victims = [weaker.pop(holder.serial).serial] if holder else []
-    while True:
-        free = [
-            slot
-            for slot, job in enumerate(occupants)
-            if (job.serial in victims if job else slot not in claim.held_back)
-        ]
-        if len(free) >= ticket.width:
-            free.sort(key=lambda slot: (slot != pinned, slot in claim.wanted))
-            return Placement(tuple(free[: ticket.width]), tuple(victims))
-        if not weaker:
-            return None
-        victims.append(weaker.pop(policy.victim(list(weaker.values())).serial).serial)
-
-
-def slots_to_hold_back(occupants: Occupants, ticket: Ticket) -> frozenset[int]:
-    """The free slots that a group which does not fit yet will need."""
-    pinned = ticket.task.slot
-    others = [slot for slot, job in enumerate(occupants) if job is None and slot != pinned]
-    if pinned is None:
-        return frozenset(others)
-    return frozenset(others[: ticket.width - 1] + [pinned] * (occupants[pinned] is None))
-
-
-def vacate(occupants: list[Job | None], tasks: Sequence[int]) -> None:
-    leaving = set(tasks)
-    occupants[:] = [None if job and job.serial in leaving else job for job in occupants]
-
-
-def occupy(occupants: list[Job | None], job: Job, placement: Placement) -> None:
-    if placement.victims:
-        vacate(occupants, placement.victims)
-    for slot in placement.slots:
-        occupants[slot] = job
+    victims: list[int]
 
 
 class SlotTable:
-    """A slot is free from the moment its task is told to leave: the slot dispatcher obeys in order."""
+    """A slot is free from the moment its task is told to leave: the decode thread takes commands in order."""
 
     def __init__(
         self,
         slots: int,
         policy: Policy,
-        to_queue: Callable[[Room | Requeue], None],
+        to_queue: Callable[[Room | Placed], None],
         to_slots: Callable[[Command], None],
     ) -> None:
         self.occupants: list[Job | None] = [None] * slots
         self._policy = policy
         self._to_queue = to_queue
         self._to_slots = to_slots
-        self._offers_seen = 0
 
     def handle(self, message: ToTaskDispatcher) -> None:
-        ended: list[int] = []
-        served: dict[str, int] = {}
         match message:
-            case Offer(claims):
-                self._offers_seen += 1
-                for claim in claims:
-                    self._place(claim)
+            case Offer(lines):
+                self._to_queue(Placed(self._place_best(lines), self._free_slots()))
             case CancelTasks(tasks):
-                vacate(self.occupants, tasks)
-                self._to_slots(message)
+                self._dismiss(tasks, message)
             case Pause(task):
-                vacate(self.occupants, [task])
+                self._dismiss([task], message)
+            case Reprioritise(task, priority):
+                self._replace([task], lambda job: replace(job, priority=priority))
                 self._to_slots(message)
-            case StepReport(freed, paused, ended, served):
-                self._free(freed)
-                for requeue in paused:
-                    self._to_queue(requeue)
+                self._to_queue(Room(self._free_slots()))
+            case StepReport():
+                self._free(message.freed)
+                self._to_queue(Room(self._free_slots(), message))
             case _:
                 assert_never(message)
-        self._to_queue(Room(tuple(self.occupants), self._offers_seen, ended, served))
 
-    def _place(self, claim: Claim) -> None:
-        placement = plan(self.occupants, claim, self._policy)
-        if placement is None:
-            self._to_queue(Requeue(claim.ticket.task.id, claim.ticket.width))
-        else:
-            self._launch(claim.ticket, placement)
+    def _place_best(self, lines: list[list[Candidate]]) -> list[int]:
+        """Serves only one line, since what stands behind its front may outrank the other lines."""
+        wanted = {line[0].task.slot for line in lines}
+        held_back: set[int] | None = None
+        for line in lines:
+            placed = []
+            for candidate in line:
+                if not (placement := self._plan(candidate, held_back or set(), wanted)):
+                    break
+                self._launch(candidate, placement)
+                placed.append(candidate.task.id)
+            if placed:
+                return placed
+            if held_back is None and line[0].width > 1:
+                held_back = self._slots_to_hold_back(line[0])
+        return []
 
-    def _launch(self, ticket: Ticket, placement: Placement) -> None:
-        occupy(self.occupants, ticket.job, placement)
+    def _plan(self, candidate: Candidate, held_back: set[int], wanted: set[int | None]) -> Placement | None:
+        """Finds all of a task's slots, and whom to pause for them. Slots that are `wanted` are taken last."""
+        # Ageing earns a task its place in line, but no right to pause others.
+        pinned, priority = candidate.task.slot, candidate.task.priority
+        holder = None if pinned is None else self.occupants[pinned]
+        if pinned in held_back or (holder and holder.priority <= priority):
+            return None
+        weaker = {job.serial: job for job in self.occupants if job and job.priority > priority}
+        victims = [weaker.pop(holder.serial).serial] if holder else []
+        while True:
+            free = [
+                slot
+                for slot, job in enumerate(self.occupants)
+                if (job.serial in victims if job else slot not in held_back)
+            ]
+            if len(free) >= candidate.width:
+                free.sort(key=lambda slot: (slot != pinned, slot in wanted))
+                return Placement(tuple(free[: candidate.width]), victims)
+            if not weaker:
+                return None
+            victims.append(self._policy.victim(list(weaker.values())).serial)
+            del weaker[victims[-1]]
+
+    def _slots_to_hold_back(self, group: Candidate) -> set[int]:
+        pinned = group.task.slot
+        others = [slot for slot, job in enumerate(self.occupants) if job is None and slot != pinned]
+        if pinned is None:
+            return set(others)
+        return set(others[: group.width - 1] + ([] if self.occupants[pinned] else [pinned]))
+
+    def _launch(self, candidate: Candidate, placement: Placement) -> None:
         for victim in placement.victims:
+            self._replace([victim], lambda job: None)
             self._to_slots(Pause(victim))
-        self._to_slots(Admit(ticket, placement.slots))
+        for slot in placement.slots:
+            self.occupants[slot] = candidate.job
+        self._to_slots(Admit(candidate.task, candidate.job, placement.slots))
+
+    def _dismiss(self, tasks: list[int], command: CancelTasks | Pause) -> None:
+        self._replace(set(tasks), lambda job: None)
+        self._to_slots(command)
+        self._to_queue(Room(self._free_slots()))
+
+    def _replace(self, tasks: Collection[int], change: Callable[[Job], Job | None]) -> None:
+        self.occupants = [change(job) if job and job.serial in tasks else job for job in self.occupants]
 
     def _free(self, freed: list[tuple[int, int]]) -> None:
         for task, slot in freed:
             holder = self.occupants[slot]
             if holder and holder.serial == task:
                 self.occupants[slot] = None
+
+    def _free_slots(self) -> int:
+        return sum(job is None for job in self.occupants)

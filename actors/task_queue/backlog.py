@@ -1,62 +1,69 @@
-"""The task queue's decisions: order, ageing, deadlines and deferral.
+"""The task queue's decisions: order, deadlines and deferral.
 
-Tasks wait in one line for each shape (pinned slot and width), so a task that cannot be placed hides nobody
-who can. The best-ranked group that does not fit holds free slots back. That reservation is worked out afresh
-in every round and never stored, so two groups cannot wait for each other.
+Tasks wait in one line for each shape, so a task that cannot be placed hides nobody who can. The queue offers the
+front of each line, and the task dispatcher says which it placed.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import assert_never
+from typing import NamedTuple, assert_never
 
-from callboard.engine.heap import Heap
+from msgspec.structs import replace
+
+from callboard.engine.heap import Deadlines
 from callboard.engine.messages import (
     CancelTasks,
-    Claim,
+    Candidate,
     EarlyEnd,
     Ended,
     Enqueue,
     Hold,
     Offer,
     Pause,
+    Placed,
     Release,
-    Requeue,
+    Reprioritise,
     Results,
     Room,
+    StepReport,
     Tick,
+    ToTaskDispatcher,
     ToTaskQueue,
 )
-from callboard.engine.policy import AGEING_SECONDS, Job, Policy, aged
-from callboard.engine.tasks import Task, Ticket
+from callboard.engine.policy import Job, Policy
+from callboard.engine.tasks import Task
 
-from ..task_dispatcher.placement import occupy, plan, slots_to_hold_back
+from .ageing import Ageing, Wait
 from .fairness import FairLine, Shares
 
-Shape = tuple[int | None, int]
+
+class Shape(NamedTuple):
+    """Tasks of one shape fit wherever the first of them does."""
+
+    pinned_slot: int | None
+    width: int
+    aged: bool
 
 
 @dataclass(slots=True)
-class _Entry:
+class QueuedTask:
     task: Task
     job: Job
     width: int
-    waiting_since: float | None = None
-    """None while the task is with the dispatchers."""
-    waited: float = 0.0
-    """Earlier waits count towards ageing, or a task that is paused as soon as it starts would never age."""
+    wait: Wait
+    has_slots: bool = False
     started: bool = False
+    """Whether it has ever had slots."""
     held: bool = False
+    """Whether its reader is far behind."""
 
     @property
     def shape(self) -> Shape:
-        return (self.task.slot, self.width)
+        return Shape(self.task.slot, self.width, self.job.priority != self.task.priority)
 
     @property
     def in_line(self) -> bool:
-        return self.waiting_since is not None and not self.held
-
-    def time_in_line(self, now: float) -> float:
-        return 0.0 if self.waiting_since is None or self.held else now - self.waiting_since
+        return not (self.has_slots or self.held)
 
 
 class Backlog:
@@ -67,40 +74,44 @@ class Backlog:
         slots: int,
         policy: Policy,
         clock: Callable[[], float],
-        to_dispatcher: Callable[[Offer | CancelTasks | Pause], None],
+        to_dispatcher: Callable[[ToTaskDispatcher], None],
         to_results: Callable[[Results], None],
     ) -> None:
-        self._slots = slots
+        self._slots = self._free_slots = slots
         self._policy = policy
         self._clock = clock
         self._to_dispatcher = to_dispatcher
         self._to_results = to_results
-        self.entries: dict[int, _Entry] = {}
+        self.tasks: dict[int, QueuedTask] = {}
         self.waiting = 0
         self.paused = 0
         self._shares = Shares()
         self._lines: dict[Shape, FairLine] = {}
-        self._deadlines: Heap[int] = Heap()
-        self._room: tuple[Job | None, ...] | None = (None,) * slots
-        self._offers_sent = 0
-        self._aged_at = clock()
-        self._most_urgent_served: int | None = None
+        self._deadlines = Deadlines()
+        self._ageing = Ageing(clock())
+        # The tasks of the one offer that has no answer yet.
+        self._offered: set[int] = set()
+        self._worth_offering = False
 
     @property
     def next_deadline(self) -> float | None:
-        return self._deadlines.first()[0][0][0] if self._deadlines else None
+        return self._deadlines.next
 
     def handle(self, message: ToTaskQueue) -> None:
+        # After an offer that placed nothing, the next has to wait for news.
+        self._worth_offering |= not isinstance(message, Placed) or bool(message.tasks)
         match message:
             case Enqueue(tasks):
                 for task in tasks:
                     self._enqueue(task)
             case CancelTasks(tasks, reason):
                 self._cancel(tasks, reason)
+            case Placed():
+                self._see_placed(message)
             case Room():
-                self._see(message)
-            case Requeue(task, width):
-                self._requeue(task, width)
+                self._free_slots = message.free_slots
+                if message.report:
+                    self._read_report(message.report)
             case Hold(task):
                 self._hold(task)
             case Release(tasks):
@@ -110,9 +121,12 @@ class Backlog:
                 pass
             case _:
                 assert_never(message)
-        self._expire()
-        self._age()
-        self._offer()
+        if expired := self._deadlines.take_due(self._clock()):
+            self._cancel(expired, "timeout")
+        if self._ageing.is_due(self._clock()):
+            self._age()
+        if self._lines and self._worth_offering and not self._offered:
+            self._offer()
 
     def _enqueue(self, task: Task) -> None:
         job = Job(
@@ -128,154 +142,125 @@ class Backlog:
         )
         self._shares.join(task.tenant, any(line.has(task.tenant) for line in self._lines.values()))
         if task.deadline is not None:
-            self._deadlines.set(task.id, ((task.deadline,), task.id))
-        self.entries[task.id] = _Entry(task, job, min(task.n, self._slots))
-        self._start_waiting(self.entries[task.id])
-
-    def _requeue(self, task: int, width: int) -> None:
-        # A task that is gone was cancelled on its way here.
-        if entry := self.entries.get(task):
-            entry.width = width
-            self._start_waiting(entry)
-
-    def _hold(self, task: int) -> None:
-        entry = self.entries.get(task)
-        if entry and not entry.held:
-            if entry.in_line:
-                self._leave_line(entry)
-            else:
-                self._to_dispatcher(Pause(task))
-            entry.held = True
-
-    def _release(self, task: int) -> None:
-        entry = self.entries.get(task)
-        if entry and entry.held:
-            entry.held = False
-            if entry.in_line:
-                self._join_line(entry)
-
-    def _cancel(self, tasks: list[int], reason: EarlyEnd) -> None:
-        entries = [entry for task in tasks if (entry := self._forget(task))]
-        if started := [entry.task.id for entry in entries if entry.started]:
-            self._to_dispatcher(CancelTasks(started, reason))
-        if len(started) < len(entries):
-            self._to_results(
-                Results([Ended(entry.task.id, reason) for entry in entries if not entry.started])
-            )
-
-    def _expire(self) -> None:
-        now, expired = self._clock(), []
-        while (deadline := self.next_deadline) is not None and deadline <= now:
-            expired.append(self._deadlines.first()[1])
-            self._deadlines.discard(expired[-1])
-        if expired:
-            self._cancel(expired, "timeout")
-
-    def _see(self, room: Room) -> None:
-        for tenant, tokens in room.served.items():
-            self._charge(tenant, tokens)
-        for task in room.ended:
-            self._forget(task)
-        if room.offers_seen == self._offers_sent:
-            self._room = room.occupants
-
-    def _age(self) -> None:
-        """Moves a task that more urgent work has passed over halfway to that work's priority.
-
-        Only a tenant's oldest task of each priority moves, or a long backlog would outrank other tenants.
-        """
-        if self._clock() - self._aged_at < AGEING_SECONDS:
-            return
-        now = self._aged_at = self._clock()
-        target, self._most_urgent_served = self._most_urgent_served, None
-        if target is None:
-            return
-        oldest: dict[tuple[str, int], _Entry] = {}
-        for entry in self.entries.values():
-            if entry.task.priority > target and (entry.in_line or entry.waited >= AGEING_SECONDS):
-                oldest.setdefault((entry.task.tenant, entry.task.priority), entry)
-        for entry in oldest.values():
-            if entry.waited + entry.time_in_line(now) >= AGEING_SECONDS:
-                entry.waited = 0.0
-                if entry.job.priority > target:
-                    entry.job = aged(entry.job, target)
-                if entry.in_line:
-                    self._join_line(entry)
+            self._deadlines.set(task.id, task.deadline)
+        wait = Wait(task, self._clock(), task.priority)
+        self.tasks[task.id] = QueuedTask(task, job, min(task.n, self._slots), wait)
+        self._start_waiting(self.tasks[task.id])
 
     def _offer(self) -> None:
-        if self._room is None or not self._lines:
-            return
-        occupants = list(self._room)
-        claims: list[Claim] = []
-        while claim := self._place_next(occupants):
-            claims.append(claim)
-        if claims:
-            self._room = None
-            self._offers_sent += 1
-            self._to_dispatcher(Offer(claims))
+        best, *others = sorted(self._lines.values(), key=FairLine.first_rank)
+        shape = self.tasks[best.first().serial].shape
+        count = self._free_slots // shape.width if shape.pinned_slot is None else 1
+        fronts = [best.front(count, others[0].first_rank() if others else None)]
+        fronts += [[line.first()] for line in others]
+        self._offered, self._worth_offering = {job.serial for front in fronts for job in front}, False
+        self._to_dispatcher(Offer([list(map(self._candidate, front)) for front in fronts]))
 
-    def _place_next(self, occupants: list[Job | None]) -> Claim | None:
-        """Seats the best-ranked task that fits."""
-        wanted = frozenset(slot for slot, _ in self._lines if slot is not None)
-        held_back: frozenset[int] | None = None
-        for line in sorted(self._lines.values(), key=FairLine.first_rank):
-            job = line.first()
-            entry = self.entries[job.serial]
-            claim = Claim(Ticket(entry.task, job, entry.width), held_back or frozenset(), wanted)
-            if placement := plan(occupants, claim, self._policy):
-                occupy(occupants, job, placement)
-                self._begin_turn(entry)
-                return claim
-            if held_back is None and entry.width > 1:
-                held_back = slots_to_hold_back(occupants, claim.ticket)
-        return None
+    def _candidate(self, job: Job) -> Candidate:
+        queued = self.tasks[job.serial]
+        return Candidate(queued.task, job, queued.width)
 
-    def _begin_turn(self, entry: _Entry) -> None:
-        task = entry.task
-        self._stop_waiting(entry)
-        if self._most_urgent_served is None or task.priority < self._most_urgent_served:
-            self._most_urgent_served = task.priority
-        if not entry.started:
-            entry.started = True
-            self._shares.begin_turn(task.tenant)
-            self._charge(task.tenant, len(task.prompt))
+    def _see_placed(self, placed: Placed) -> None:
+        self._offered, self._free_slots = set(), placed.free_slots
+        # A task that is gone was cancelled after the offer.
+        for queued in filter(None, map(self.tasks.get, placed.tasks)):
+            self._stop_waiting(queued)
+            if not queued.started:
+                queued.started = True
+                self._shares.begin_turn(queued.task.tenant)
+                self._charge(queued.task.tenant, len(queued.task.prompt))
+
+    def _read_report(self, report: StepReport) -> None:
+        for task, service in report.served.items():
+            self._charge(service.task.tenant, service.tokens)
+            queued = self.tasks.get(task)
+            self._ageing.observe(service, queued.wait if queued else None, self._clock())
+            if queued:
+                self._follow_ageing(queued)
+        for requeue in report.paused:
+            if queued := self.tasks.get(requeue.task):
+                queued.width = requeue.width
+                self._start_waiting(queued)
+        for task in report.ended:
+            self._forget(task)
+
+    def _may_have_slots(self, queued: QueuedTask) -> bool:
+        return queued.has_slots or queued.task.id in self._offered
+
+    def _hold(self, task: int) -> None:
+        queued = self.tasks.get(task)
+        if queued and not queued.held:
+            if self._may_have_slots(queued):
+                self._to_dispatcher(Pause(task))
+            self._leave_line(queued)
+            queued.held = True
+
+    def _release(self, task: int) -> None:
+        queued = self.tasks.get(task)
+        if queued and queued.held:
+            queued.held = False
+            self._join_line(queued)
+
+    def _cancel(self, tasks: list[int], reason: EarlyEnd) -> None:
+        onward: list[int] = []
+        here: list[int] = []
+        for queued in filter(None, map(self._forget, tasks)):
+            reached_the_slots = queued.started or queued.task.id in self._offered
+            (onward if reached_the_slots else here).append(queued.task.id)
+        if onward:
+            self._to_dispatcher(CancelTasks(onward, reason))
+        if here:
+            self._to_results(Results([Ended(task, reason) for task in here]))
+
+    def _age(self) -> None:
+        eager = [queued for queued in self.tasks.values() if not queued.held]
+        self._ageing.end_period((queued.wait for queued in eager), self._clock())
+        for queued in eager:
+            self._follow_ageing(queued)
+
+    def _follow_ageing(self, queued: QueuedTask) -> None:
+        if (priority := queued.wait.priority) != queued.job.priority:
+            self._leave_line(queued)
+            queued.job, self._worth_offering = replace(queued.job, priority=priority), True
+            self._join_line(queued)
+            if self._may_have_slots(queued):
+                self._to_dispatcher(Reprioritise(queued.task.id, priority))
 
     def _charge(self, tenant: str, tokens: int) -> None:
         self._shares.charge(tenant, tokens)
         for line in self._lines.values():
             line.refresh(tenant)
 
-    def _forget(self, task: int) -> _Entry | None:
-        entry = self.entries.pop(task, None)
-        if entry:
-            if entry.waiting_since is not None:
-                self._stop_waiting(entry)
+    def _forget(self, task: int) -> QueuedTask | None:
+        queued = self.tasks.pop(task, None)
+        if queued:
+            if not queued.has_slots:
+                self._stop_waiting(queued)
             self._deadlines.discard(task)
-            self._shares.leave(entry.task.tenant)
-        return entry
+            self._shares.leave(queued.task.tenant)
+        return queued
 
-    def _start_waiting(self, entry: _Entry) -> None:
-        entry.waiting_since = self._clock()
+    def _start_waiting(self, queued: QueuedTask) -> None:
+        queued.has_slots = False
         self.waiting += 1
-        self.paused += entry.started
-        if entry.in_line:
-            self._join_line(entry)
+        self.paused += queued.started
+        self._join_line(queued)
 
-    def _stop_waiting(self, entry: _Entry) -> None:
-        if entry.in_line:
-            self._leave_line(entry)
-            entry.waited += entry.time_in_line(self._clock())
-        entry.waiting_since = None
+    def _stop_waiting(self, queued: QueuedTask) -> None:
+        self._leave_line(queued)
+        queued.has_slots = True
         self.waiting -= 1
-        self.paused -= entry.started
+        self.paused -= queued.started
 
-    def _join_line(self, entry: _Entry) -> None:
-        if entry.shape not in self._lines:
-            self._lines[entry.shape] = FairLine(self._policy, self._shares)
-        self._lines[entry.shape].add(entry.job)
+    def _join_line(self, queued: QueuedTask) -> None:
+        if queued.in_line:
+            if queued.shape not in self._lines:
+                self._lines[queued.shape] = FairLine(self._policy, self._shares)
+            self._lines[queued.shape].add(queued.job)
 
-    def _leave_line(self, entry: _Entry) -> None:
-        line = self._lines[entry.shape]
-        line.remove(entry.task.id)
-        if not line:
-            del self._lines[entry.shape]
+    def _leave_line(self, queued: QueuedTask) -> None:
+        if queued.in_line:
+            line = self._lines[queued.shape]
+            line.remove(queued.task.id)
+            if not line:
+                del self._lines[queued.shape]

@@ -73,13 +73,27 @@ class FairLine:
             self._tenants.set(tenant, self._rank(self._first_of(tenant)))
 
     def first_rank(self) -> Rank:
-        return self._tenants.first()[0]
+        return self._tenants.first_rank()
 
     def first(self) -> Job:
-        return self._first_of(self._tenants.first()[1])
+        return self._first_of(self._tenants.first())
+
+    def front(self, count: int, rival: Rank | None) -> list[Job]:
+        """The first job, and up to `count` in all that would go before `rival` if each were served in turn."""
+        front, tokens = [self.first()], self._shares.tokens
+        while len(front) < count and len(self) > 1:
+            tokens[front[-1].tenant] += front[-1].prompt_tokens
+            self.remove(front[-1].serial)
+            if rival and rival < self.first_rank():
+                break
+            front.append(self.first())
+        for job in reversed(front):
+            tokens[job.tenant] = job.tenant_tokens
+            self.add(job)
+        return front
 
     def _first_of(self, tenant: str) -> Job:
-        job = self._jobs[self._by_tenant[tenant].first()[1]]
+        job = self._jobs[self._by_tenant[tenant].first()]
         return replace(job, tenant_tokens=self._shares.tokens[tenant])
 
     def _rank(self, job: Job) -> Rank:

@@ -25,7 +25,7 @@ class _Idle:
     offered_to_host: bool = False
 
 
-class Memory:
+class Pool:
     def __init__(
         self, backend: Backend, slots: int, host_limit: int, costs: StepCosts, clock: Callable[[], float]
     ) -> None:

@@ -17,7 +17,7 @@ from ..output.sampling import Logits
 from ..settings import CacheType
 from . import library
 from .library import llama
-from .log import hold_complaints, release_complaints
+from .log import capture_log, flush_log
 from .model import Model
 from .turns import cores
 
@@ -88,7 +88,7 @@ class LlamaContext:
 
     def decode(self, rows: Sequence[Row]) -> tuple[Outcome, float]:
         self._moved = None
-        hold_complaints()
+        capture_log()
         cores.take(self._threads)
         try:
             started = time.perf_counter()
@@ -97,7 +97,7 @@ class LlamaContext:
         finally:
             cores.give_back(self._threads)
         outcome = _OUTCOMES.get(code, "failed")
-        reason = release_complaints(expected=outcome == "aborted")
+        reason = flush_log(expected=outcome == "aborted")
         if outcome == "failed":
             self.last_error = reason or f"llama.cpp returned {code}"
         return outcome, seconds
@@ -225,9 +225,9 @@ def open_context(model: Model, plan: ContextPlan) -> Iterator[LlamaContext]:
         cleanup.callback(library.ggml_free, abort_flag)
         if threadpool := library.new_threadpool(plan.threads):
             cleanup.callback(threadpool[1])
-        hold_complaints()
+        capture_log()
         pointer = llama.llama_init_from_model(model.pointer, _parameters(plan, abort_flag))
-        reason = release_complaints(expected=True)
+        reason = flush_log(expected=True)
         if not pointer:
             raise ModelError(f"cannot create a context of {plan.ctx_size} tokens for {model.path}: {reason}")
         cleanup.callback(llama.llama_free, pointer)

@@ -42,13 +42,13 @@ def load(settings: Settings, progress: ProgressCallback) -> Iterator[Runtime]:
         vocabulary = LlamaVocabulary(model)
         if settings.chat_template is not None:
             ChatFormatter(vocabulary, settings.chat_template)
-        nature = sizing.examine(model, settings)
-        generates = nature.pooling is None
+        kind = sizing.examine(model, settings)
+        generates = kind.pooling is None
         if settings.draft_model is not None and not generates:
             raise ModelError(f"{model.path} does not generate text, so it has no use for a draft model")
         slots = settings.slots or (sizing.DEFAULT_SLOTS if generates else sizing.DEFAULT_POOLING_SLOTS)
-        context, plan = _open_context(model, nature, settings, slots, cleanup)
-        info = _describe(model, vocabulary, nature, plan, settings, slots)
+        context, plan = _open_context(model, kind, settings, slots, cleanup)
+        info = _describe(model, vocabulary, kind, plan, settings, slots)
         stepper: Stepper
         if generates:
             drafter = _drafter(vocabulary, plan, settings, slots, progress, cleanup)
@@ -68,10 +68,10 @@ def _open(source: ModelSource, settings: Settings, progress: ProgressCallback, c
 
 
 def _open_context(
-    model: Model, nature: sizing.Nature, settings: Settings, slots: int, cleanup: ExitStack
+    model: Model, kind: sizing.ModelKind, settings: Settings, slots: int, cleanup: ExitStack
 ) -> tuple[LlamaContext, ContextPlan]:
-    make_plan = sizing.plan_generation if nature.pooling is None else sizing.plan_pooling
-    plan = make_plan(model, nature, settings, slots)
+    make_plan = sizing.plan_generation if kind.pooling is None else sizing.plan_pooling
+    plan = make_plan(model, kind, settings, slots)
     while True:
         try:
             return cleanup.enter_context(open_context(model, plan)), plan
@@ -79,7 +79,7 @@ def _open_context(
             # A size that we chose may be too much for a GPU, whose free memory we do not know.
             if settings.ctx_size or plan.ctx_size <= 2 * sizing.MAX_BATCH:
                 raise
-            plan = make_plan(model, nature, replace(settings, ctx_size=plan.ctx_size // 2), slots)
+            plan = make_plan(model, kind, replace(settings, ctx_size=plan.ctx_size // 2), slots)
 
 
 def _drafter(
@@ -94,12 +94,12 @@ def _drafter(
         return NgramDrafter(vocabulary.end_of_generation) if settings.speculation else None
     model = _open(settings.draft_model, settings, progress, cleanup)
     check_vocabularies(vocabulary, LlamaVocabulary(model))
-    nature = sizing.examine(model, settings)
-    if nature.pooling is not None:
+    kind = sizing.examine(model, settings)
+    if kind.pooling is not None:
         raise ModelError(f"{model.path} does not generate text, so it cannot be a draft model")
-    if not plan.traits.rewinds or nature.memory not in ("attention", "sliding_window"):
+    if not plan.traits.rewinds or kind.memory not in ("attention", "sliding_window"):
         raise ModelError("a draft model needs both models to take tokens back, which recurrent state cannot")
-    context, _ = _open_context(model, nature, replace(settings, ctx_size=plan.ctx_size), slots, cleanup)
+    context, _ = _open_context(model, kind, replace(settings, ctx_size=plan.ctx_size), slots, cleanup)
     return ModelDrafter(context, min(model.vocab_size, len(vocabulary.pieces)), model.trained_length)
 
 
@@ -122,18 +122,18 @@ def _warm_up(context: LlamaContext, stepper: Stepper) -> None:
 def _describe(
     model: Model,
     vocabulary: LlamaVocabulary,
-    nature: sizing.Nature,
+    kind: sizing.ModelKind,
     plan: ContextPlan,
     settings: Settings,
     slots: int,
 ) -> ModelInfo:
     tasks: list[ModelTask]
-    if nature.pooling is None:
+    if kind.pooling is None:
         tasks = (
             ["generate", "infill"] if all(role in vocabulary.roles for role in FIM_ROLES) else ["generate"]
         )
     else:
-        tasks = ["rerank" if nature.pooling == llama.LLAMA_POOLING_TYPE_RANK else "embed"]
+        tasks = ["rerank" if kind.pooling == llama.LLAMA_POOLING_TYPE_RANK else "embed"]
     source = Path(settings.model)
     names = {
         role: vocabulary.pieces[token].decode(errors="replace") for role, token in vocabulary.roles.items()
@@ -142,7 +142,7 @@ def _describe(
         # A local path is the operator's business.
         name=source.resolve().name if source.exists() else os.fspath(settings.model),
         tasks=tasks,
-        memory=nature.memory,
+        memory=kind.memory,
         slots=slots,
         ctx_size=plan.ctx_size,
         # A position past a learned table would end the process.

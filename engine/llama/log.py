@@ -28,12 +28,12 @@ class _ThreadLog(threading.local):
 _thread = _ThreadLog()
 
 
-def hold_complaints() -> None:
+def capture_log() -> None:
     """Keeps this thread's warnings and errors back until the call's outcome shows whether they matter."""
     _thread.held = []
 
 
-def release_complaints(expected: bool = False) -> str:
+def flush_log(expected: bool = False) -> str:
     """Logs what was held, as mere detail if it was `expected`, and returns the errors."""
     held, _thread.held = _thread.held, None
     if not held:

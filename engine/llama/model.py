@@ -17,7 +17,7 @@ from ..settings import ProgressCallback
 from ..vocabulary import DOCUMENT_OFFSET_KEY
 from . import library
 from .library import llama
-from .log import hold_complaints, release_complaints, start_library
+from .log import capture_log, flush_log, start_library
 
 _SAMPLING_KEYS = {
     "temp": "temperature",
@@ -97,9 +97,9 @@ def open_model(path: Path, gpu_layers: int | None, progress: ProgressCallback) -
     params = llama.llama_model_default_params()
     params.n_gpu_layers = -1 if gpu_layers is None else gpu_layers
     params.progress_callback = llama.llama_progress_callback(report)
-    hold_complaints()
+    capture_log()
     pointer = llama.llama_model_load_from_file(os.fsencode(path), params)
-    reason = release_complaints(expected=not pointer)
+    reason = flush_log(expected=not pointer)
     if not pointer:
         raise interruptions[0] if interruptions else ModelError(f"cannot load {path}: {reason}")
     try:

@@ -26,48 +26,48 @@ DEFAULT_CONTEXT_RANGE = (4096, 32768)
 MAX_DEFAULT_POOLING_LENGTH = 8192
 
 
-class Nature(NamedTuple):
+class ModelKind(NamedTuple):
     memory: MemoryKind
     pooling: int | None = None
     bytes_per_token: int = 0
     bytes_per_sequence: int = 0
 
 
-def examine(model: Model, settings: Settings) -> Nature:
+def examine(model: Model, settings: Settings) -> ModelKind:
     """Tries the model in a small context, which answers for architectures that we have never heard of."""
     traits = _traits("recurrent", model, cells=256, sequence_ids=1, max_batch=8, max_outputs=8)
     with open_context(model, _plan(traits, 256, settings)) as context:
         pooling = llama.llama_pooling_type(context.pointer)
         if pooling > llama.LLAMA_POOLING_TYPE_NONE:
-            return Nature("none", pooling)
+            return ModelKind("none", pooling)
         if not llama.llama_get_memory(context.pointer) or not llama.llama_get_causal_attn(context.pointer):
             ranks = model.has_classifier()
-            return Nature("none", llama.LLAMA_POOLING_TYPE_RANK if ranks else llama.LLAMA_POOLING_TYPE_MEAN)
+            return ModelKind(
+                "none", llama.LLAMA_POOLING_TYPE_RANK if ranks else llama.LLAMA_POOLING_TYPE_MEAN
+            )
         one, two = (_state_after_token(context, position) for position in range(2))
-        return Nature(_memory_kind(model, context.try_truncate(0, 1)), None, two - one, 2 * one - two)
+        return ModelKind(_memory_kind(model, context.try_truncate(0, 1)), None, two - one, 2 * one - two)
 
 
-def plan_generation(model: Model, nature: Nature, settings: Settings, slots: int) -> ContextPlan:
+def plan_generation(model: Model, kind: ModelKind, settings: Settings, slots: int) -> ContextPlan:
     # We are a guest: the pool takes at most a quarter of what the weights leave, and recurrent state a sixteenth.
     spare = max(0, available_memory() - (0 if model.on_gpu else llama.llama_model_size(model.pointer)))
     shortest, longest = DEFAULT_CONTEXT_RANGE
-    affordable = max(MAX_BATCH, spare // 4 // max(1, nature.bytes_per_token) // 256 * 256)
+    affordable = max(MAX_BATCH, spare // 4 // max(1, kind.bytes_per_token) // 256 * 256)
     ctx_size = settings.ctx_size or min(max(model.trained_length, shortest), longest, affordable)
-    cache_ids = min(CACHE_IDS, max(MIN_CACHE_IDS, spare // 16 // max(1, nature.bytes_per_sequence) - slots))
+    cache_ids = min(CACHE_IDS, max(MIN_CACHE_IDS, spare // 16 // max(1, kind.bytes_per_sequence) - slots))
     ids = min(MAX_SEQUENCE_IDS, slots + cache_ids)
     # Recurrent state is the same size at any length, so only the ids run out.
-    cells = ctx_size * ids if nature.memory == "recurrent" else ctx_size
-    traits = _traits(
-        nature.memory, model, cells=cells, sequence_ids=ids, max_batch=MAX_BATCH, max_outputs=ids
-    )
+    cells = ctx_size * ids if kind.memory == "recurrent" else ctx_size
+    traits = _traits(kind.memory, model, cells=cells, sequence_ids=ids, max_batch=MAX_BATCH, max_outputs=ids)
     return _plan(traits, ctx_size, settings)
 
 
-def plan_pooling(model: Model, nature: Nature, settings: Settings, slots: int) -> ContextPlan:
+def plan_pooling(model: Model, kind: ModelKind, settings: Settings, slots: int) -> ContextPlan:
     length = min(model.trained_length, settings.ctx_size or MAX_DEFAULT_POOLING_LENGTH)
     batch = max(length, MAX_BATCH)
     traits = _traits("none", model, cells=length, sequence_ids=slots, max_batch=batch, max_outputs=batch)
-    return _plan(traits, length, settings, nature.pooling)
+    return _plan(traits, length, settings, kind.pooling)
 
 
 def _traits(memory: MemoryKind, model: Model, **sizes: int) -> Traits:

@@ -24,7 +24,7 @@ _Utf8Decoder = getincrementaldecoder("utf-8")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Recipe:
+class WriterFactory:
     """What the choices of one prompt have in common."""
 
     vocabulary: Vocabulary
@@ -45,30 +45,30 @@ class Recipe:
 
 
 class ChoiceWriter:
-    def __init__(self, recipe: Recipe, number: int) -> None:
-        self._recipe = recipe
-        self._index = recipe.first_index + number
-        self._sampler = recipe.new_sampler(recipe.prompt, number)
-        self._constraint = recipe.constraint.copy() if recipe.constraint else None
-        self._parser = recipe.new_parser() if recipe.new_parser else None
-        self._stops = StopMatcher(recipe.stop) if recipe.stop else None
+    def __init__(self, factory: WriterFactory, number: int) -> None:
+        self._factory = factory
+        self._index = factory.first_index + number
+        self._sampler = factory.new_sampler(factory.prompt, number)
+        self._constraint = factory.constraint.copy() if factory.constraint else None
+        self._parser = factory.new_parser() if factory.new_parser else None
+        self._stops = StopMatcher(factory.stop) if factory.stop else None
         self._decoder = _Utf8Decoder("replace")
         self._written = 0
-        self._text = recipe.echo or ""
+        self._text = factory.echo or ""
         self._reasoning = ""
         self._tool_calls: list[ToolCall] = []
         self._tokens: list[int] = []
         self._logprobs: list[Logprob] = []
-        if recipe.echo is not None and recipe.logprobs is not None:
-            self._logprobs.append(self._entry(recipe.prompt[0], None, []))
+        if factory.echo is not None and factory.logprobs is not None:
+            self._logprobs.append(self._entry(factory.prompt[0], None, []))
         self.finish_reason: FinishReason | None = None
         self.stop_string: str | None = None
 
     def score(self, row: int) -> None:
-        self._record_logprob(self._sampler.logits(row), self._recipe.prompt[len(self._logprobs)])
+        self._record_logprob(self._sampler.logits(row), self._factory.prompt[len(self._logprobs)])
 
     def sample(self, row: int) -> list[int]:
-        raw = None if self._recipe.logprobs is None else self._sampler.logits(row).copy()
+        raw = None if self._factory.logprobs is None else self._sampler.logits(row).copy()
         if self._constraint:
             self._constraint.mask(self._sampler.logits(row))
         token = self._sampler.pick(row)
@@ -99,7 +99,7 @@ class ChoiceWriter:
         if not (self._tokens or (self.finish_reason and (self._text or self._reasoning or self._tool_calls))):
             return None
         delta = Delta(
-            id=self._recipe.request_id,
+            id=self._factory.request_id,
             index=self._index,
             text=self._text,
             reasoning=self._reasoning,
@@ -122,19 +122,19 @@ class ChoiceWriter:
         return written
 
     def _write(self, token: int) -> None:
-        recipe = self._recipe
+        factory = self._factory
         self._tokens.append(token)
         self._written += 1
-        if token not in recipe.hidden_tokens:
-            self._take_text(self._decoder.decode(recipe.vocabulary.pieces[token]))
-        if token in recipe.vocabulary.end_of_generation or self.stop_string is not None:
+        if token not in factory.hidden_tokens:
+            self._take_text(self._decoder.decode(factory.vocabulary.pieces[token]))
+        if token in factory.vocabulary.end_of_generation or self.stop_string is not None:
             self.end("stop")
             return
         if self._constraint:
             self._constraint.accept(token)
         if self._constraint and self._constraint.finished:
             self.end("stop")
-        elif self._written >= recipe.max_tokens:
+        elif self._written >= factory.max_tokens:
             self.end("length")
 
     def _take_text(self, text: str) -> None:
@@ -154,7 +154,7 @@ class ChoiceWriter:
         self._tool_calls += parsed.tool_calls
 
     def _record_logprob(self, logits: Logits, token: int) -> None:
-        count = min(self._recipe.logprobs or 0, len(logits))
+        count = min(self._factory.logprobs or 0, len(logits))
         normaliser = float(logits.max()) + math.log(relative_weights(logits).sum())
         likeliest = np.argpartition(logits, -count)[-count:].tolist() if count else []
         likeliest.sort(key=lambda candidate: -logits[candidate])
@@ -162,7 +162,7 @@ class ChoiceWriter:
         self._logprobs.append(self._entry(token, float(logits[token]) - normaliser, top))
 
     def _entry(self, token: int, logprob: float | None, top: list[Logprob]) -> Logprob:
-        piece = self._recipe.vocabulary.pieces[token]
+        piece = self._factory.vocabulary.pieces[token]
         # JSON has no infinity.
         logprob = None if logprob is None else max(_LOWEST_LOGPROB, logprob)
         return Logprob(

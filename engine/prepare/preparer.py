@@ -25,7 +25,7 @@ from callboard.protocols.requests import (
 from ..chat import ChatFormatter, ChatPrompt
 from ..grammar.constraints import ConstraintCompiler
 from ..output.sampling import Samplers
-from ..output.writing import Recipe
+from ..output.writing import WriterFactory
 from ..tasks import Task
 from ..vocabulary import Vocabulary
 from .layouts import RerankLayout, infill_prompt
@@ -121,8 +121,8 @@ class Preparer:
         self._check_ids(list(request.logit_bias), "`logit_bias`")
         stop = [string for string in request.stop if string]
         echo = isinstance(request, Complete) and request.echo
-        new_recipe = partial(
-            Recipe,
+        new_writers = partial(
+            WriterFactory,
             vocabulary=vocabulary,
             request_id=request.id,
             new_sampler=self._samplers.prepare(request),
@@ -135,7 +135,7 @@ class Preparer:
         tasks = []
         for number, prompt in enumerate(prompts):
             room = info.max_length - len(prompt)
-            recipe = new_recipe(
+            writers = new_writers(
                 first_index=number * request.n,
                 prompt=prompt,
                 max_tokens=room if request.max_tokens is None else min(room, request.max_tokens),
@@ -143,9 +143,9 @@ class Preparer:
             )
             task = self._new_task(request, arrival)(
                 prompt=prompt,
-                first_index=recipe.first_index,
+                first_index=writers.first_index,
                 n=request.n,
-                max_tokens=recipe.max_tokens,
+                max_tokens=writers.max_tokens,
                 max_generation_time=request.max_generation_time,
                 slot=request.id_slot,
                 cache_prompt=request.cache_prompt,
@@ -153,7 +153,7 @@ class Preparer:
                 boundaries=self._message_ends(prompt),
                 progress=request.progress,
                 scores_prompt=echo and request.logprobs is not None,
-                new_writer=recipe.new_writer,
+                new_writer=writers.new_writer,
             )
             tasks.append(task)
         return tasks

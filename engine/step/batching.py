@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..backend import Row, Traits
 from ..costs import LONGEST_STEP_SECONDS, StepCosts
-from .roster import Sequence
+from .sequence import Sequence
 
 # The steps for which the oldest prompt lets shorter ones go first, and more urgent ones.
 PATIENCE = 3
@@ -37,7 +37,7 @@ class Batcher:
         self._step_budget = step_budget
 
     def plan(self, attached: list[Sequence], seated: Iterable[Sequence]) -> list[Part]:
-        # After a failed decode its members run alone, which finds the one at fault.
+        # After a failed decode its rows run alone, which finds the one at fault.
         suspect = next((each for each in attached if each.computed < each.suspect_until), None)
         parts: list[Part] = []
         prompts: list[Sequence] = []
@@ -46,7 +46,7 @@ class Batcher:
             gap = len(sequence.tokens) - sequence.computed
             if gap == 1:
                 parts.append(Part(sequence, Row(sequence.slot, sequence.computed, sequence.tokens[-1:], 1)))
-            elif sequence.streaming:
+            elif sequence.state == "generating":
                 parts.append(_part(sequence, min(gap, spare + 1)))
                 spare -= len(parts[-1].row.tokens) - 1
             else:
@@ -55,7 +55,7 @@ class Batcher:
             self._add_prompts(parts, _in_turn(prompts, seated))
             included = {part.sequence for part in parts}
             for sequence in prompts:
-                sequence.passed_over = 0 if sequence in included else sequence.passed_over + 1
+                sequence.steps_left_out = 0 if sequence in included else sequence.steps_left_out + 1
         return parts
 
     def _add_prompts(self, parts: list[Part], prompts: list[Sequence]) -> None:
@@ -68,12 +68,12 @@ class Batcher:
         room = min(size, self._traits.max_batch - streaming)
         outputs = self._traits.max_outputs - len(parts)
         # All but the last token of a prompt can come from the cache.
-        answers_a_prompt = not all(part.sequence.streaming for part in parts)
+        answers_a_prompt = not all(part.sequence.state == "generating" for part in parts)
         for position, sequence in enumerate(prompts):
             # A prompt that this step completes should not wait for a chunk of a long one, nor of a deep one.
-            if (position or (answers_a_prompt and sequence.passed_over < PATIENCE)) and (
-                sequence.gap > 2 * size or self._costs.batch_size(sequence.computed, budget) < size // 2
-            ):
+            follows_another = position or (answers_a_prompt and sequence.steps_left_out < PATIENCE)
+            is_long = sequence.gap > 2 * size
+            if follows_another and (is_long or self._costs.batch_size(sequence.computed, budget) < size // 2):
                 break
             count = min(sequence.gap, room)
             if not position and sequence.computed == sequence.cached and sequence.gap > room:
@@ -106,10 +106,10 @@ def _in_turn(prompts: list[Sequence], seated: Iterable[Sequence]) -> list[Sequen
         if follower.leader and follower.leader in distance:
             through_leader = len(follower.tokens) - follower.leader.computed
             distance[follower.leader] = min(distance[follower.leader], through_leader)
-    ordered = sorted(prompts, key=lambda each: (each.group.job.priority, distance[each], each.group.rank))
-    oldest = min(prompts, key=lambda each: each.group.job.serial)
-    outranked = oldest.group.job.priority > ordered[0].group.job.priority
-    if oldest.passed_over >= (PATIENCE_WITH_URGENT if outranked else PATIENCE):
+    ordered = sorted(prompts, key=lambda each: (each.parent.job.priority, distance[each], each.parent.rank))
+    oldest = min(prompts, key=lambda each: each.parent.job.serial)
+    outranked = oldest.parent.job.priority > ordered[0].parent.job.priority
+    if oldest.steps_left_out >= (PATIENCE_WITH_URGENT if outranked else PATIENCE):
         ordered.remove(oldest)
         ordered.insert(0, oldest)
     return ordered

@@ -19,7 +19,7 @@ from ..messages import Admit, CancelTasks, Command
 _SHORT_FACTOR = 4
 
 
-class Member(NamedTuple):
+class RunningRow(NamedTuple):
     """One row of the running step."""
 
     task: int
@@ -29,8 +29,8 @@ class Member(NamedTuple):
     aborted_before: bool
 
 
-class Running(NamedTuple):
-    members: list[Member]
+class RunningStep(NamedTuple):
+    rows: list[RunningRow]
     started: float
     expected_seconds: float
 
@@ -45,7 +45,7 @@ class Gate:
         # Bounded by admission: a task has one `Admit` and one `Pause` outstanding, and is cancelled once.
         self._inbox: list[Command] = []
         self._cancelled: set[int] = set()
-        self.running: Running | None = None
+        self.running: RunningStep | None = None
         self.phase: Phase = "idle"
         self.closed = False
 
@@ -80,9 +80,9 @@ class Gate:
             self._cancelled.clear()
             return commands
 
-    def publish(self, members: list[Member], expected_seconds: float) -> bool:
+    def publish(self, rows: list[RunningRow], expected_seconds: float) -> bool:
         """Starts a step, unless unread commands have made it pointless."""
-        step = Running(members, self._clock(), expected_seconds)
+        step = RunningStep(rows, self._clock(), expected_seconds)
         with self._lock:
             if self.closed or (self._inbox and self._overtaken(step)):
                 return False
@@ -99,8 +99,8 @@ class Gate:
     def rest(self) -> None:
         self.phase = "idle"
 
-    def _overtaken(self, step: Running) -> bool:
-        return any(member.task in self._cancelled for member in step.members) or any(
+    def _overtaken(self, step: RunningStep) -> bool:
+        return any(row.task in self._cancelled for row in step.rows) or any(
             self._worth_aborting(step, command) for command in self._inbox
         )
 
@@ -109,12 +109,12 @@ class Gate:
             self.phase = "aborting"
             self._backend.set_abort(True)
 
-    def _worth_aborting(self, step: Running, command: Command) -> bool:
-        survivors = [member for member in step.members if member.task not in self._cancelled]
+    def _worth_aborting(self, step: RunningStep, command: Command) -> bool:
+        survivors = [row for row in step.rows if row.task not in self._cancelled]
         if not survivors:
             return True
         # Nobody loses two steps in a row, so survivors always advance.
-        if any(member.aborted_before for member in survivors):
+        if any(row.aborted_before for row in survivors):
             return False
         elapsed = self._clock() - step.started
         if isinstance(command, Admit):
@@ -122,14 +122,12 @@ class Gate:
                 command, survivors
             )
         # Aborting saves the cancelled share of what remains, and wastes the survivors' share of what is done.
-        cancelled = 1 - sum(member.tokens for member in survivors) / sum(
-            member.tokens for member in step.members
-        )
+        cancelled = 1 - sum(row.tokens for row in survivors) / sum(row.tokens for row in step.rows)
         return cancelled > 0.5 and elapsed <= cancelled * (step.expected_seconds or float("inf"))
 
 
-def _should_overtake(arrival: Admit, members: list[Member]) -> bool:
-    chunk, job = max(members, key=lambda member: member.tokens), arrival.ticket.job
+def _should_overtake(arrival: Admit, rows: list[RunningRow]) -> bool:
+    chunk, job = max(rows, key=lambda row: row.tokens), arrival.job
     if chunk.gap == 1 or job.priority > chunk.priority:
         return False
     return job.priority < chunk.priority or job.prompt_tokens * _SHORT_FACTOR <= chunk.gap

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from callboard.protocols.events import CacheStatus, FinishReason, Progress
 
 from ..backend import Backend
-from ..cache.pool import Memory
+from ..cache.pool import Pool
 from ..tasks import Task, Writer
 from .batching import Batcher, Part
 from .residency import Residency
-from .roster import Sequence
+from .sequence import Sequence
 from .speculation import Drafter, Speculator
 from .stepper import Stepper, StepperSettings
 
@@ -24,7 +24,7 @@ class GeneratingStepper(Stepper):
     ) -> None:
         super().__init__(backend, settings, clock)
         traits = backend.traits
-        self.memory = Memory(backend, settings.slots, settings.host_cache_bytes, self.costs, clock)
+        self.memory = Pool(backend, settings.slots, settings.host_cache_bytes, self.costs, clock)
         self._speculator = Speculator(drafter, traits, self.costs) if drafter and traits.rewinds else None
         on_detach = self._speculator.forget if self._speculator else lambda slot: None
         self.residency = Residency(self.memory, traits, settings.policy, on_detach)
@@ -34,10 +34,11 @@ class GeneratingStepper(Stepper):
         residency, seated = self.residency, self.roster.seated.values()
         for sequence in residency.settle(seated):
             self._begin(sequence)
-        self.roster.pauses += residency.pauses
-        residency.pauses = 0
+        # Callers are told of one kind of pause, whether slots or cells ran out.
+        self.roster.pauses += residency.detachments
+        residency.detachments = 0
         parts = self._batcher.plan(residency.attached, seated)
-        if self._speculator and parts and all(part.sequence.streaming for part in parts):
+        if self._speculator and parts and all(part.sequence.state == "generating" for part in parts):
             self._speculator.extend(parts, residency.room)
         self.memory.make_room(sum([len(part.row.tokens) for part in parts]))
         return parts
@@ -53,7 +54,7 @@ class GeneratingStepper(Stepper):
             sequence.cached = min(sequence.cached, sequence.computed)
 
     def _take_outputs(self, parts: list[Part]) -> list[int]:
-        # Memory is brought up to date for all before anyone ends, since an ending task empties its slots.
+        # Pool is brought up to date for all before anyone ends, since an ending task empties its slots.
         accepted, failures, batch_end = [], {}, 0
         for part in parts:
             batch_end += len(part.row.tokens)
@@ -62,11 +63,11 @@ class GeneratingStepper(Stepper):
                 if part.row.outputs:
                     right = self._write(part, batch_end - part.row.outputs)
             except Exception as error:
-                failures[part.sequence.group] = error
+                failures[part.sequence.parent] = error
             self._advance(part, right)
             accepted.append(right)
-        for group, failure in failures.items():
-            self.roster.fail(group.task, failure)
+        for running, failure in failures.items():
+            self.roster.fail(running.task, failure)
         for sequence, _, _ in parts:
             if sequence.attached and (reason := self._finish_reason(sequence)):
                 self.roster.finish(sequence, reason)
@@ -75,7 +76,7 @@ class GeneratingStepper(Stepper):
     def _write(self, part: Part, output: int) -> int:
         """Reads the part's logits, from batch position `output` on. Returns the drafted tokens that were right."""
         sequence, row, drafted = part
-        task = sequence.group.task
+        task = sequence.parent.task
         if sequence.writer is None:
             assert task.new_writer
             sequence.writer = task.new_writer(sequence.number)
@@ -97,14 +98,13 @@ class GeneratingStepper(Stepper):
             # Forced tokens that follow need no logits, but are checked against the draft all the same.
             if right == len(produced):
                 produced += writer.sample(output + right)
-        if not sequence.streaming:
+        if sequence.state != "generating":
             self._report_progress(sequence, len(sequence.tokens))
-            sequence.streaming = True
+            sequence.change("sample")
             if sequence.first_token_at is None:
                 sequence.first_token_at = self.clock()
         sequence.tokens += produced
-        served, tenant = self.roster.report.served, sequence.group.task.tenant
-        served[tenant] = served.get(tenant, 0) + len(produced)
+        self.roster.service(sequence.parent).tokens += len(produced)
         if self._speculator:
             self._speculator.learn(sequence.slot, produced)
         return right
@@ -115,13 +115,13 @@ class GeneratingStepper(Stepper):
         sequence.computed += kept
         if right < drafted:
             self.backend.truncate(row.seq, sequence.computed)
-        self.memory.tree.extend(row.seq, sequence.group.task.salt, row.tokens[:kept])
+        self.memory.tree.extend(row.seq, sequence.parent.task.salt, row.tokens[:kept])
         if sequence.suspect_until and row.start + len(row.tokens) >= sequence.suspect_until:
             sequence.suspect_until = sequence.failures_alone = 0
         if sequence.checkpoints and sequence.checkpoints[0] == sequence.computed:
             del sequence.checkpoints[0]
             self.memory.checkpoint(row.seq)
-        if not sequence.streaming:
+        if sequence.state != "generating":
             self._report_progress(sequence)
 
     def _finish_reason(self, sequence: Sequence) -> FinishReason | None:
@@ -130,11 +130,11 @@ class GeneratingStepper(Stepper):
         # With nothing to generate, the gap closes for good.
         if sequence.computed == len(sequence.tokens):
             return "length"
-        limit, since = sequence.group.task.max_generation_time, sequence.first_token_at
+        limit, since = sequence.parent.task.max_generation_time, sequence.first_token_at
         return "length" if limit is not None and since is not None and self.clock() - since >= limit else None
 
     def _report_progress(self, sequence: Sequence, processed: int | None = None) -> None:
-        task = sequence.group.task
+        task = sequence.parent.task
         if task.progress and not sequence.generated:
             progress = Progress(
                 id=task.request_id,

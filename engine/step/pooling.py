@@ -8,13 +8,13 @@ from callboard.protocols.events import CacheStatus
 from ..backend import Row
 from ..tasks import Task
 from .batching import Part
-from .roster import Sequence
+from .sequence import Sequence
 from .stepper import Stepper
 
 
 class PoolingStepper(Stepper):
     def _plan(self) -> list[Part]:
-        waiting = sorted(self.roster.seated.values(), key=lambda sequence: sequence.group.rank)
+        waiting = sorted(self.roster.seated.values(), key=lambda sequence: sequence.parent.rank)
         if suspects := [sequence for sequence in waiting if sequence.suspect_until]:
             waiting = suspects[:1]
         # Attention is computed over the whole batch and then masked, so a larger one is slower per token.
@@ -25,13 +25,15 @@ class PoolingStepper(Stepper):
             if parts and count > room:
                 continue
             room -= count
-            sequence.attached, sequence.started_at = True, self.clock()
+            if not sequence.attached:
+                sequence.change("attach")
+            sequence.started_at = self.clock()
             parts.append(Part(sequence, Row(sequence.slot, 0, sequence.tokens, count)))
         return parts
 
     def _take_outputs(self, parts: list[Part]) -> list[int]:
         for sequence, row, _ in parts:
-            self.roster.finish(sequence, "stop", self.backend.pooled(row.seq, sequence.group.task.normalize))
+            self.roster.finish(sequence, "stop", self.backend.pooled(row.seq, sequence.parent.task.normalize))
         self.backend.clear()
         return [0] * len(parts)
 
@@ -39,7 +41,8 @@ class PoolingStepper(Stepper):
         self.backend.clear()
 
     def _leave_slot(self, sequence: Sequence) -> None:
-        sequence.attached = False
+        if sequence.attached:
+            sequence.change("detach")
 
     def _forget_task(self, task: Task) -> None:
         pass

@@ -9,10 +9,10 @@ from bisect import insort
 from collections.abc import Callable, Iterable
 
 from ..backend import Traits
-from ..cache.pool import Memory
+from ..cache.pool import Pool
 from ..cache.prefix_tree import common_length
 from ..policy import Policy
-from .roster import Sequence
+from .sequence import Sequence
 
 HEADROOM_TOKENS = 32
 # Computing fewer tokens twice is cheaper than a step spent waiting, or than a checkpoint.
@@ -25,14 +25,14 @@ MAX_REFUSALS = 8
 
 class Residency:
     def __init__(
-        self, memory: Memory, traits: Traits, policy: Policy, on_detach: Callable[[int], None]
+        self, memory: Pool, traits: Traits, policy: Policy, on_detach: Callable[[int], None]
     ) -> None:
         self._memory = memory
         self._traits = traits
         self._policy = policy
         self._on_detach = on_detach
         self.attached: list[Sequence] = []
-        self.pauses = 0
+        self.detachments = 0
         # The gaps and headroom of the attached. Holds until the next step or detachment.
         self._reserved: int | None = None
 
@@ -46,12 +46,12 @@ class Residency:
         self._reserved = None
         waiting = [sequence for sequence in seated if not sequence.attached]
         while self.room < 0:
-            self._pause_one(self.attached)
-        waiting.sort(key=lambda sequence: (sequence.group.rank, sequence.number))
+            self._detach_one(self.attached)
+        waiting.sort(key=lambda sequence: (sequence.parent.rank, sequence.number))
         newcomers: list[Sequence] = []
         refused: list[Sequence] = []
         for sequence in waiting:
-            if refused and (refused[0].passed_over >= MAX_BYPASSES or len(refused) >= MAX_REFUSALS):
+            if refused and (refused[0].bypassed >= MAX_BYPASSES or len(refused) >= MAX_REFUSALS):
                 break
             if self._follows(sequence):
                 continue
@@ -60,7 +60,7 @@ class Residency:
                 continue
             newcomers.append(sequence)
             if refused:
-                refused[0].passed_over += 1
+                refused[0].bypassed += 1
         return [sequence for sequence in newcomers if sequence.attached]
 
     def detach(self, sequence: Sequence) -> None:
@@ -77,8 +77,8 @@ class Residency:
     def _mark_detached(self, sequence: Sequence) -> None:
         self.attached.remove(sequence)
         self._reserved = None
-        sequence.attached = sequence.streaming = False
-        sequence.computed = sequence.passed_over = 0
+        sequence.change("detach")
+        sequence.computed = sequence.steps_left_out = 0
         self._on_detach(sequence.slot)
 
     def _follows(self, sequence: Sequence) -> bool:
@@ -87,22 +87,22 @@ class Residency:
         if leader and leader.attached and leader.computed < sequence.meets_leader_at:
             return True
         sequence.leader = None
-        task, tokens, limit = sequence.group.task, sequence.tokens, _reuse_limit(sequence)
+        task, tokens, limit = sequence.parent.task, sequence.tokens, _reuse_limit(sequence)
         shared = [
             (min(limit, common_length(other.tokens, tokens)), other)
             for other in self.attached
-            if not other.streaming
+            if other.state != "generating"
             and other.computed < limit
             and other.tokens[other.computed] == tokens[other.computed]
-            and other.group.task.salt == task.salt
-            and other.group.job.priority <= sequence.group.job.priority
+            and other.parent.task.salt == task.salt
+            and other.parent.job.priority <= sequence.parent.job.priority
         ]
         ahead = [(length, other) for length, other in shared if length > other.computed]
         if not ahead:
             return False
         length, leader = max(ahead, key=lambda pair: pair[0])
         gain = length - self._memory.find(task.salt, tokens, limit).length
-        if gain < (1 if leader.group is sequence.group else MIN_TOKENS_TO_SHARE):
+        if gain < (1 if leader.parent is sequence.parent else MIN_TOKENS_TO_SHARE):
             return False
         sequence.leader, sequence.meets_leader_at = leader, length
         if not self._traits.trims and length not in leader.checkpoints:
@@ -110,7 +110,7 @@ class Residency:
         return True
 
     def _attach(self, sequence: Sequence) -> bool:
-        salt, limit = sequence.group.task.salt, _reuse_limit(sequence)
+        salt, limit = sequence.parent.task.salt, _reuse_limit(sequence)
         while True:
             match = self._memory.find(salt, sequence.tokens, limit)
             room = self._room_for(sequence)
@@ -119,7 +119,8 @@ class Residency:
             if not self._make_way_for(sequence):
                 return False
         sequence.computed = self._memory.attach(sequence.slot, salt, sequence.tokens, limit, room)
-        sequence.attached, sequence.passed_over = True, 0
+        sequence.change("attach")
+        sequence.bypassed = 0
         sequence.checkpoints = [] if self._traits.trims else _checkpoints(sequence, match.seen)
         self.attached.append(sequence)
         if self._reserved is not None:
@@ -134,28 +135,28 @@ class Residency:
         return self._memory.spare - self._reserved - self._headroom([sequence])
 
     def _make_way_for(self, sequence: Sequence) -> bool:
-        """Pauses one less urgent sequence, if pausing them all would be enough."""
-        priority = sequence.group.job.priority
-        weaker = [other for other in self.attached if other.group.job.priority > priority]
+        """Detaches one less urgent sequence, if detaching them all would be enough."""
+        priority = sequence.parent.task.priority
+        weaker = [other for other in self.attached if other.parent.job.priority > priority]
         if not weaker:
             return False
-        staying = [other for other in self.attached if other.group.job.priority <= priority]
+        staying = [other for other in self.attached if other.parent.job.priority <= priority]
         needed = self._memory.cells_held_by(other.slot for other in staying) + len(sequence.tokens)
         needed += sum(other.gap for other in staying)
         if staying and needed + self._headroom([sequence, *staying]) > self._traits.cells:
             return False
-        self._pause_one(weaker)
+        self._detach_one(weaker)
         return True
 
-    def _pause_one(self, candidates: list[Sequence]) -> None:
-        jobs = {sequence.group.job.serial: sequence.group.job for sequence in candidates}
+    def _detach_one(self, candidates: list[Sequence]) -> None:
+        jobs = {sequence.parent.job.serial: sequence.parent.job for sequence in candidates}
         serial = self._policy.victim(list(jobs.values())).serial
-        of_victim = (sequence for sequence in candidates if sequence.group.job.serial == serial)
+        of_victim = (sequence for sequence in candidates if sequence.parent.job.serial == serial)
         self.detach(max(of_victim, key=lambda sequence: sequence.number))
-        self.pauses += 1
+        self.detachments += 1
 
     def _headroom(self, sequences: list[Sequence]) -> int:
-        return sum(min(HEADROOM_TOKENS, each.group.task.max_tokens - each.generated) for each in sequences)
+        return sum(min(HEADROOM_TOKENS, each.parent.task.max_tokens - each.generated) for each in sequences)
 
 
 def _reuse_limit(sequence: Sequence) -> int:
@@ -165,7 +166,7 @@ def _reuse_limit(sequence: Sequence) -> int:
 
 def _checkpoints(sequence: Sequence, seen_before: int) -> list[int]:
     """Where memory that cannot be cut is worth keeping, because later prompts are likely to part there."""
-    task = sequence.group.task
+    task = sequence.parent.task
     chosen = [sequence.computed]
     if task.cache_prompt:
         for position in sorted({seen_before, *task.boundaries[:1], *task.boundaries[-2:]}):

@@ -16,8 +16,9 @@ from ..policy import Policy
 from ..settings import Settings
 from ..tasks import Task
 from .batching import Part, mean_depth
-from .gate import Gate, Member
-from .roster import Roster, Sequence
+from .gate import Gate, RunningRow
+from .roster import Roster
+from .sequence import RunningTask, Sequence
 
 log = get_logger(__name__)
 
@@ -56,7 +57,7 @@ class Stepper(ABC):
 
     def step(self) -> Posted:
         for command in self.gate.take():
-            self.roster.obey(command)
+            self.roster.handle(command)
         parts = self._plan()
         step = self._run(parts) if parts else None
         if not self.busy:
@@ -66,18 +67,18 @@ class Stepper(ABC):
     def _run(self, parts: list[Part]) -> Step | None:
         rows = [part.row for part in parts]
         tokens, depth = mean_depth(rows)
-        if not self.gate.publish([_member(part) for part in parts], self.costs.seconds(tokens, depth)):
+        if not self.gate.publish([_running_row(part) for part in parts], self.costs.seconds(tokens, depth)):
             return None
         started = self.clock()
         try:
             outcome, seconds = self.backend.decode(rows)
         finally:
             self.gate.retire()
-        self.roster.age([part.sequence for part in parts], seconds)
-        streaming = [part.sequence.streaming for part in parts]
+        self._count_service(parts, seconds, outcome == "ok")
+        streaming = [part.sequence.state == "generating" for part in parts]
         accepted = [0] * len(parts)
         for part in parts:
-            part.sequence.group.aborted_before = outcome == "aborted"
+            part.sequence.parent.aborted_before = outcome == "aborted"
         if outcome == "ok":
             self.costs.observe(tokens, depth, seconds)
             accepted = self._take_outputs(parts)
@@ -96,6 +97,18 @@ class Stepper(ABC):
             pauses=pauses,
         )
 
+    def _count_service(self, parts: list[Part], seconds: float, computed: bool) -> None:
+        advanced: dict[RunningTask, bool] = {}
+        for sequence, row, drafted in parts:
+            end = row.start + len(row.tokens) - drafted
+            advanced.setdefault(sequence.parent, False)
+            if computed and end > sequence.furthest:
+                sequence.furthest, advanced[sequence.parent] = end, True
+        for running, did_advance in advanced.items():
+            service = self.roster.service(running)
+            service.seconds += seconds
+            service.advancing_seconds += seconds if did_advance else 0.0
+
     def _recover(self, parts: list[Part]) -> None:
         """Nobody is blamed for a failed decode until it has failed alone, twice."""
         log.error("decode failed", reason=self.backend.last_error, sequences=len(parts))
@@ -105,7 +118,7 @@ class Stepper(ABC):
             sequence.failures_alone += len(parts) == 1
             if sequence.failures_alone >= MAX_FAILURES_ALONE:
                 self.roster.end(
-                    sequence.group.task.id, "error", f"decoding failed: {self.backend.last_error}"
+                    sequence.parent.task.id, "error", f"decoding failed: {self.backend.last_error}"
                 )
 
     @abstractmethod
@@ -128,17 +141,17 @@ class Stepper(ABC):
     def _cache_status(self) -> CacheStatus: ...
 
 
-def _member(part: Part) -> Member:
-    group = part.sequence.group
-    return Member(
-        group.task.id, len(part.row.tokens), part.sequence.gap, group.job.priority, group.aborted_before
+def _running_row(part: Part) -> RunningRow:
+    running = part.sequence.parent
+    return RunningRow(
+        running.task.id, len(part.row.tokens), part.sequence.gap, running.job.priority, running.aborted_before
     )
 
 
 def _describe(part: Part, streaming: bool, accepted: int) -> StepPart:
     return StepPart(
         slot=part.row.seq,
-        job=part.sequence.group.task.id,
+        job=part.sequence.parent.task.id,
         kind="generate" if streaming else "prefill",
         tokens=len(part.row.tokens),
         drafted=part.drafted,

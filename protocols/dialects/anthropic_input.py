@@ -5,28 +5,28 @@ from typing import Any
 
 from ..errors import InvalidRequestError
 from ..requests import Chat, JsonObject
-from .fields import Body, Draft
+from .fields import Body, RequestBuilder
 from .options import read_template_arguments
 
 _ROLES = ("user", "assistant", "system")
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
-def read_conversation(body: Body, draft: Draft[Chat]) -> None:
+def read_conversation(body: Body, builder: RequestBuilder[Chat]) -> None:
     body.refuse({"mcp_servers": ([],), "container": ()})
     if not body.need("messages", list):
         raise InvalidRequestError("`messages` must not be empty")
     system = [{"role": "system", "content": _texts(body, "system")}] if body.raw("system") else []
-    draft.set(
+    builder.set(
         "messages", system + [each for message in body.children("messages") for each in _turns(message)]
     )
-    draft.set("tools", [_tool(tool) for tool in body.children("tools")])
+    builder.set("tools", [_tool(tool) for tool in body.children("tools")])
     if (choice := body.child("tool_choice")).values:
-        draft.set("tool_choice", _tool_choice(choice))
-        draft.set("parallel_tool_calls", not choice.flag("disable_parallel_tool_use"))
+        builder.set("tool_choice", _tool_choice(choice))
+        builder.set("parallel_tool_calls", not choice.flag("disable_parallel_tool_use"))
     thinking = body.child("thinking").get("type", str)
     effort = body.child("output_config").get("effort", str)
-    read_template_arguments(body, draft, effort, None if thinking is None else thinking != "disabled")
+    read_template_arguments(body, builder, effort, None if thinking is None else thinking != "disabled")
 
 
 def _blocks(holder: Body, key: str) -> list[Body]:

@@ -9,7 +9,7 @@ from ..replies import Choice, Reply
 from ..requests import Chat, JsonObject
 from .anthropic_input import read_conversation
 from .errors import STATUSES, anthropic_error
-from .fields import Body, Draft
+from .fields import Body, RequestBuilder
 from .llama_tokens import tokenizing
 from .options import only_one_choice, read_format, read_generation
 from .parts import Events, Part, PartsTranslation
@@ -28,14 +28,14 @@ class AnthropicMessage(PartsTranslation):
     id_prefix = "msg_"
     rewordings: ClassVar[dict[str, str]] = _REWORDINGS
 
-    def read(self, body: Body) -> Draft[Any]:
-        draft = Draft(Chat, self.context.id)
-        read_conversation(body, draft)
-        read_generation(body, draft)
-        only_one_choice(draft)
+    def read(self, body: Body) -> RequestBuilder[Any]:
+        builder = RequestBuilder(Chat, self.context.id)
+        read_conversation(body, builder)
+        read_generation(body, builder)
+        only_one_choice(builder)
         form = body.child("output_config").child("format")
-        read_format(form if form.values else body.child("output_format"), draft)
-        return draft
+        read_format(form if form.values else body.child("output_format"), builder)
+        return builder
 
     def whole(self, reply: Reply) -> JsonObject:
         self.add_whole(reply.choices[0])
@@ -81,8 +81,8 @@ class AnthropicMessage(PartsTranslation):
 class AnthropicTokenCount(TokenTranslation):
     rewordings: ClassVar[dict[str, str]] = _REWORDINGS
 
-    def read(self, body: Body) -> Draft[Any]:
-        chat = Draft(Chat, self.context.id)
+    def read(self, body: Body) -> RequestBuilder[Any]:
+        chat = RequestBuilder(Chat, self.context.id)
         read_conversation(body, chat)
         return tokenizing(chat)
 

@@ -7,7 +7,7 @@ from typing import Any
 from ..errors import InvalidRequestError
 from ..replies import Reply
 from ..requests import Embed, JsonObject
-from .fields import Body, Draft, unsupported
+from .fields import Body, RequestBuilder, unsupported
 from .options import read_scheduling
 from .translation import ReplyTranslation, one_by_one
 
@@ -15,25 +15,25 @@ from .translation import ReplyTranslation, one_by_one
 class Embeddings(ReplyTranslation):
     id_prefix = "embd-"
 
-    def read(self, body: Body) -> Draft[Any]:
+    def read(self, body: Body) -> RequestBuilder[Any]:
         body.refuse({"embd_normalize": (2, -1), "truncate_prompt_tokens": (), "stream": (False,)})
-        draft = Draft(Embed, self.context.id)
-        read_scheduling(body, draft)
+        builder = RequestBuilder(Embed, self.context.id)
+        read_scheduling(body, builder)
         key = body.spelling("input", "content")
         given = body.need(key, str | list[Any])
         if not given and isinstance(given, list):
             raise InvalidRequestError(f"`{key}` must not be an empty list")
         if isinstance(given, list) and isinstance(given[0], int):
             given = [body.need(key, list[int])]
-        draft.set("inputs", [given] if isinstance(given, str) else given, key)
-        draft.set("normalize", body.raw("embd_normalize") != -1)
-        draft.take(body, "truncate")
+        builder.set("inputs", [given] if isinstance(given, str) else given, key)
+        builder.set("normalize", body.raw("embd_normalize") != -1)
+        builder.take(body, "truncate")
         if body.get("dimensions", int) not in (None, size := self.context.model.embedding_size):
             raise unsupported("dimensions", f"this model's vectors have {size}")
         self._format = body.get("encoding_format", str) or "float"
         if self._format not in ("float", "base64"):
             raise InvalidRequestError(f"`encoding_format` must be float or base64, not {self._format[:40]!r}")
-        return draft
+        return builder
 
     def whole(self, reply: Reply) -> object:
         tokens = reply.usage.prompt_tokens

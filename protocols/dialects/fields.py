@@ -81,7 +81,7 @@ def _field_types(kind: Any) -> dict[str, Any]:
     return {field.name: field.type for field in msgspec.structs.fields(kind)}
 
 
-class Draft(Generic[AnyRequest]):
+class RequestBuilder(Generic[AnyRequest]):
     """A native request in the making. `names` maps its fields to the client's, where they differ."""
 
     def __init__(self, kind: type[AnyRequest], request_id: str) -> None:

@@ -9,7 +9,7 @@ from ..events import Delta, Done, Failed, Finished, Logprob, Progress
 from ..replies import Choice, Reply
 from ..requests import Complete, Generation, Infill, JsonObject, Name
 from .errors import STATUSES, llama_error
-from .fields import Body, Draft
+from .fields import Body, RequestBuilder
 from .options import read_format, read_generation
 from .server_info import generation_settings
 from .timings import Stopwatch, timings
@@ -42,24 +42,24 @@ class LlamaCompletion(StreamTranslation):
     id_prefix = "cmpl-"
     request: Generation  # type: ignore[assignment]
 
-    def read_prompt(self, body: Body) -> Draft[Any]:
-        draft = Draft(Complete, self.context.id)
-        draft.require(body, "prompt")
-        return draft
+    def read_prompt(self, body: Body) -> RequestBuilder[Any]:
+        builder = RequestBuilder(Complete, self.context.id)
+        builder.require(body, "prompt")
+        return builder
 
-    def read(self, body: Body) -> Draft[Any]:
-        draft = self.read_prompt(body)
-        read_generation(body, draft, "n_predict")
-        read_format(body.child("response_format"), draft)
-        draft.set("logprobs", body.get("n_probs", int) or None, "n_probs")
+    def read(self, body: Body) -> RequestBuilder[Any]:
+        builder = self.read_prompt(body)
+        read_generation(body, builder, "n_predict")
+        read_format(body.child("response_format"), builder)
+        builder.set("logprobs", body.get("n_probs", int) or None, "n_probs")
         self._shows_tokens = body.flag("return_tokens")
         self._fields = body.get("response_fields", _ResponseFields)
         self._least_indent = body.get("n_indent", int) or 0
         self._guards: defaultdict[int, _IndentGuard] = defaultdict(lambda: _IndentGuard(self._least_indent))
         self._tripped: set[int] = set()
         self._generated: Counter[int] = Counter()
-        self._stopwatch = Stopwatch(body, draft, self.context.clock)
-        return draft
+        self._stopwatch = Stopwatch(body, builder, self.context.clock)
+        return builder
 
     def trimmed(self, delta: Delta) -> Delta:
         if self._least_indent <= 0:
@@ -137,17 +137,19 @@ class LlamaCompletion(StreamTranslation):
 
 
 class LlamaInfill(LlamaCompletion):
-    def read_prompt(self, body: Body) -> Draft[Any]:
-        draft = Draft(Infill, self.context.id)
+    def read_prompt(self, body: Body) -> RequestBuilder[Any]:
+        builder = RequestBuilder(Infill, self.context.id)
         # Editors send the cursor's own line as `prompt`, which llama-server puts at the end of the prefix.
-        draft.set("prefix", body.need("input_prefix", str) + (body.get("prompt", str) or ""), "input_prefix")
-        draft.require(body, "suffix", "input_suffix")
+        builder.set(
+            "prefix", body.need("input_prefix", str) + (body.get("prompt", str) or ""), "input_prefix"
+        )
+        builder.require(body, "suffix", "input_suffix")
         files = [
             {"filename": file.get("filename", str) or "tmp", "text": file.need("text", str)}
             for file in body.children("input_extra")
         ]
-        draft.set("extra", files, "input_extra")
-        return draft
+        builder.set("extra", files, "input_extra")
+        return builder
 
 
 def _token(entry: Logprob) -> JsonObject:

@@ -4,28 +4,28 @@ from typing import Any
 
 from ..events import Tokenized
 from ..requests import Chat, Detokenize, JsonObject, Tokenize
-from .fields import Body, Draft
+from .fields import Body, RequestBuilder
 from .openai_chat import read_conversation
 from .translation import TokenTranslation, one_by_one
 
 
-def tokenizing(chat: Draft[Chat]) -> Draft[Tokenize]:
+def tokenizing(chat: RequestBuilder[Chat]) -> RequestBuilder[Tokenize]:
     """The request for a chat's prompt."""
-    draft = Draft(Tokenize, chat.values["id"])
-    draft.set("input", chat.build())
-    draft.names = chat.names
-    return draft
+    builder = RequestBuilder(Tokenize, chat.values["id"])
+    builder.set("input", chat.build())
+    builder.names = chat.names
+    return builder
 
 
 class Tokenization(TokenTranslation):
-    def read(self, body: Body) -> Draft[Any]:
-        draft = Draft(Tokenize, self.context.id)
+    def read(self, body: Body) -> RequestBuilder[Any]:
+        builder = RequestBuilder(Tokenize, self.context.id)
         # The second name of each is vLLM's.
-        draft.set("input", body.need(body.spelling("content", "prompt"), str))
-        draft.take(body, "add_special", "add_special", "add_special_tokens")
-        draft.take(body, "parse_special")
+        builder.set("input", body.need(body.spelling("content", "prompt"), str))
+        builder.take(body, "add_special", "add_special", "add_special_tokens")
+        builder.take(body, "parse_special")
         self._shows_pieces = body.flag("with_pieces")
-        return draft
+        return builder
 
     def whole(self, result: Tokenized) -> JsonObject:
         if not self._shows_pieces:
@@ -35,18 +35,18 @@ class Tokenization(TokenTranslation):
 
 
 class Detokenization(TokenTranslation):
-    def read(self, body: Body) -> Draft[Any]:
-        draft = Draft(Detokenize, self.context.id)
-        draft.require(body, "tokens")
-        return draft
+    def read(self, body: Body) -> RequestBuilder[Any]:
+        builder = RequestBuilder(Detokenize, self.context.id)
+        builder.require(body, "tokens")
+        return builder
 
     def whole(self, result: Tokenized) -> JsonObject:
         return {"content": result.text}
 
 
 class TemplateApplication(TokenTranslation):
-    def read(self, body: Body) -> Draft[Any]:
-        chat = Draft(Chat, self.context.id)
+    def read(self, body: Body) -> RequestBuilder[Any]:
+        chat = RequestBuilder(Chat, self.context.id)
         read_conversation(body, chat)
         return tokenizing(chat)
 

@@ -6,7 +6,7 @@ from ..errors import InvalidRequestError
 from ..events import Delta, Logprob, ToolCall
 from ..replies import Choice
 from ..requests import Chat, JsonObject
-from .fields import Body, Draft, unsupported
+from .fields import Body, RequestBuilder, unsupported
 from .openai_choices import OpenAIChoices
 from .options import read_template_arguments
 from .translation import one_by_one
@@ -24,13 +24,13 @@ _HARMLESS: dict[str, tuple[object, ...]] = {
 }
 
 
-def read_conversation(body: Body, draft: Draft[Chat]) -> None:
+def read_conversation(body: Body, builder: RequestBuilder[Chat]) -> None:
     """The fields that decide the prompt. Messages and tools already have the native shape."""
     body.refuse(_HARMLESS)
-    draft.require(body, "messages")
+    builder.require(body, "messages")
     for field in ("tools", "tool_choice", "parallel_tool_calls"):
-        draft.take(body, field)
-    read_template_arguments(body, draft, body.get("reasoning_effort", str))
+        builder.take(body, field)
+    read_template_arguments(body, builder, body.get("reasoning_effort", str))
     if body.get("add_generation_prompt", bool) is False and not body.flag("continue_final_message"):
         raise unsupported("add_generation_prompt", "it may be false only with `continue_final_message`")
 
@@ -45,18 +45,18 @@ class ChatCompletion(OpenAIChoices):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def read(self, body: Body) -> Draft[Any]:
-        draft = Draft(Chat, self.context.id)
-        read_conversation(body, draft)
-        self.read_options(body, draft)
+    def read(self, body: Body) -> RequestBuilder[Any]:
+        builder = RequestBuilder(Chat, self.context.id)
+        read_conversation(body, builder)
+        self.read_options(body, builder)
         alternatives = body.get("top_logprobs", int) or 0
         self._shows_logprobs = body.flag("logprobs")
         if self._shows_logprobs:
-            draft.set("logprobs", alternatives, "top_logprobs")
+            builder.set("logprobs", alternatives, "top_logprobs")
         elif alternatives:
             raise InvalidRequestError("`top_logprobs` needs `logprobs` to be true")
         self._introduced: set[int] = set()
-        return draft
+        return builder
 
     def whole_choice(self, choice: Choice) -> JsonObject:
         content = choice.text or (None if choice.tool_calls else "")

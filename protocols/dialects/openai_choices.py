@@ -7,7 +7,7 @@ from ..events import Delta, Done, Failed, Finished, FinishReason, Progress, Usag
 from ..replies import Choice, Reply
 from ..requests import JsonObject
 from .errors import STATUSES, openai_error
-from .fields import Body, Draft, unsupported
+from .fields import Body, RequestBuilder, unsupported
 from .options import read_format, read_generation
 from .timings import Stopwatch, timings
 from .translation import StreamTranslation, data_event, one_by_one
@@ -39,13 +39,13 @@ class OpenAIChoices(StreamTranslation):
     def empty_choice(self, index: int) -> JsonObject:
         return self.chunk_choice(Delta(id=self.context.id, index=index))
 
-    def read_options(self, body: Body, draft: Draft[Any]) -> None:
-        read_generation(body, draft, "max_completion_tokens")
-        read_format(body.child("response_format"), draft)
-        if body.get("best_of", int) not in (None, 1, draft.values.get("n")):
+    def read_options(self, body: Body, builder: RequestBuilder[Any]) -> None:
+        read_generation(body, builder, "max_completion_tokens")
+        read_format(body.child("response_format"), builder)
+        if body.get("best_of", int) not in (None, 1, builder.values.get("n")):
             raise unsupported("best_of", "leave it out, or make it equal to `n`")
         self._shows_usage = body.child("stream_options").flag("include_usage")
-        self._stopwatch = Stopwatch(body, draft, self.context.clock)
+        self._stopwatch = Stopwatch(body, builder, self.context.clock)
         self._envelope: JsonObject = {
             "id": self.context.id,
             "object": self.chunk_object if self.streaming else self.whole_object,

@@ -6,7 +6,7 @@ from typing import Any
 from ..events import Delta, Logprob
 from ..replies import Choice
 from ..requests import Complete, Infill, JsonObject
-from .fields import Body, Draft, unsupported
+from .fields import Body, RequestBuilder, unsupported
 from .openai_choices import OpenAIChoices
 from .translation import one_by_one
 
@@ -15,30 +15,32 @@ class Completion(OpenAIChoices):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
-    def read(self, body: Body) -> Draft[Any]:
-        draft = self._infill(body) if body.get("suffix", str) else self._complete(body)
-        self.read_options(body, draft)
+    def read(self, body: Body) -> RequestBuilder[Any]:
+        builder = self._infill(body) if body.get("suffix", str) else self._complete(body)
+        self.read_options(body, builder)
         # Clients that were written for chat send a boolean.
         logprobs = body.raw("logprobs")
-        draft.set("logprobs", (0 if logprobs else None) if isinstance(logprobs, bool) else logprobs)
-        self._shows_logprobs = "logprobs" in draft.values
+        builder.set("logprobs", (0 if logprobs else None) if isinstance(logprobs, bool) else logprobs)
+        self._shows_logprobs = "logprobs" in builder.values
         self._offsets: Counter[int] = Counter()
-        return draft
+        return builder
 
-    def _complete(self, body: Body) -> Draft[Any]:
-        draft = Draft(Complete, self.context.id)
-        draft.require(body, "prompt")
-        draft.take(body, "echo")
-        return draft
+    def _complete(self, body: Body) -> RequestBuilder[Any]:
+        builder = RequestBuilder(Complete, self.context.id)
+        builder.require(body, "prompt")
+        builder.take(body, "echo")
+        return builder
 
-    def _infill(self, body: Body) -> Draft[Any]:
+    def _infill(self, body: Body) -> RequestBuilder[Any]:
         if body.flag("echo"):
             raise unsupported("echo", "it cannot go with `suffix`")
-        draft = Draft(Infill, self.context.id)
+        builder = RequestBuilder(Infill, self.context.id)
         prompt = body.need("prompt", Any)
-        draft.set("prefix", prompt[0] if isinstance(prompt, list) and len(prompt) == 1 else prompt, "prompt")
-        draft.take(body, "suffix")
-        return draft
+        builder.set(
+            "prefix", prompt[0] if isinstance(prompt, list) and len(prompt) == 1 else prompt, "prompt"
+        )
+        builder.take(body, "suffix")
+        return builder
 
     def whole_choice(self, choice: Choice) -> JsonObject:
         logprobs = self._logprobs(choice) if self._shows_logprobs else None

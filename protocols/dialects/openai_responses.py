@@ -7,7 +7,7 @@ from ..events import Done, Failed, Finished, FinishReason, Logprob, Usage
 from ..replies import Reply
 from ..requests import Chat, JsonObject
 from .errors import STATUSES, openai_error
-from .fields import Body, Draft
+from .fields import Body, RequestBuilder
 from .openai_chat import token_logprob
 from .options import only_one_choice, read_format, read_generation
 from .parts import Events, Part, PartsTranslation
@@ -34,21 +34,21 @@ class OpenAIResponse(PartsTranslation):
     id_prefix = "resp_"
     rewordings: ClassVar[dict[str, str]] = {".function.": "."}
 
-    def read(self, body: Body) -> Draft[Any]:
-        draft = Draft(Chat, self.context.id)
-        read_conversation(body, draft)
-        read_generation(body, draft, "max_output_tokens")
-        only_one_choice(draft)
-        read_format(body.child("text").child("format"), draft)
+    def read(self, body: Body) -> RequestBuilder[Any]:
+        builder = RequestBuilder(Chat, self.context.id)
+        read_conversation(body, builder)
+        read_generation(body, builder, "max_output_tokens")
+        only_one_choice(builder)
+        read_format(body.child("text").child("format"), builder)
         alternatives = body.get("top_logprobs", int) or 0
         if alternatives or "message.output_text.logprobs" in (body.get("include", list[str]) or ()):
-            draft.set("logprobs", alternatives, "top_logprobs")
+            builder.set("logprobs", alternatives, "top_logprobs")
         self._echo = {
             key: default if body.raw(key) is None else body.raw(key) for key, default in _ECHOED.items()
         }
         self._numbers = count()
         self._status = "in_progress"
-        return draft
+        return builder
 
     def whole(self, reply: Reply) -> JsonObject:
         self.add_whole(reply.choices[0])

@@ -3,26 +3,23 @@
 from typing import Any
 
 from ..errors import InvalidRequestError
-from ..requests import JsonObject, Offset
-from .fields import Body, Draft, checked, unsupported
+from ..requests import Generation, JsonObject, Offset
+from .fields import Body, RequestBuilder, checked, unsupported
 
 _BANNED = -1e6
-_SAME_NAME = (
-    *(
-        "cache_prompt",
-        "cache_salt",
-        "ignore_eos",
-        "seed",
-        "temperature",
-        "top_k",
-        "top_p",
-        "min_p",
-        "typical_p",
-    ),
-    *("repeat_last_n", "frequency_penalty", "presence_penalty", "xtc_probability", "xtc_threshold"),
-    *("dry_multiplier", "dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"),
-    *("mirostat", "mirostat_tau", "mirostat_eta", "json_schema", "regex", "choice"),
-)
+# Every other field of `Generation` is read under its own name.
+_READ_APART = {
+    "id",
+    "progress",
+    "logprobs",
+    "max_tokens",
+    "max_generation_time",
+    "id_slot",
+    "grammar",
+    "stop",
+    "logit_bias",
+}
+_OTHER_NAMES = {"n": ["n_cmpl"], "repeat_penalty": ["repetition_penalty"]}
 # In the order that they run, each with the settings that turn it off.
 _SAMPLERS: dict[str, JsonObject] = {
     "penalties": {"repeat_last_n": 0},
@@ -55,62 +52,60 @@ _HARMLESS: dict[str, tuple[object, ...]] = {
 }
 
 
-def read_scheduling(body: Body, draft: Draft[Any]) -> None:
+def read_scheduling(body: Body, builder: RequestBuilder[Any]) -> None:
     for field in ("priority", "timeout", "tenant"):
-        draft.take(body, field)
+        builder.take(body, field)
 
 
-def read_generation(body: Body, draft: Draft[Any], *length_keys: str) -> None:
+def read_generation(body: Body, builder: RequestBuilder[Any], *length_keys: str) -> None:
     """`length_keys` are the dialect's names for `max_tokens`."""
     body.refuse(_HARMLESS)
-    read_scheduling(body, draft)
-    for field in _SAME_NAME:
-        draft.take(body, field)
-    draft.take(body, "n", "n", "n_cmpl")
-    draft.take(body, "repeat_penalty", "repeat_penalty", "repetition_penalty")
-    draft.set("grammar", body.get("grammar", str) or None)
+    for field in Generation.__struct_fields__:
+        if field not in _READ_APART:
+            builder.take(body, field, field, *_OTHER_NAMES.get(field, ()))
+    builder.set("grammar", body.get("grammar", str) or None)
     # To llama-server, a negative length is no limit, and slot -1 is any slot.
     length_key = body.spelling(*length_keys, "max_tokens", "n_predict")
     if (length := body.get(length_key, int)) not in (-1, -2):
-        draft.set("max_tokens", length, length_key)
+        builder.set("max_tokens", length, length_key)
     if (slot := body.get("id_slot", int)) != -1:
-        draft.set("id_slot", slot)
+        builder.set("id_slot", slot)
     if (milliseconds := body.get("t_max_predict_ms", float) or 0) > 0:
-        draft.set("max_generation_time", milliseconds / 1000, "t_max_predict_ms")
+        builder.set("max_generation_time", milliseconds / 1000, "t_max_predict_ms")
     stop_key = body.spelling("stop", "stop_sequences")
     stop = body.raw(stop_key)
-    draft.set("stop", [stop] if isinstance(stop, str) else stop, stop_key)
-    draft.set("logit_bias", _logit_bias(body.raw("logit_bias")))
-    _read_samplers(body, draft)
+    builder.set("stop", [stop] if isinstance(stop, str) else stop, stop_key)
+    builder.set("logit_bias", _logit_bias(body.raw("logit_bias")))
+    _read_samplers(body, builder)
 
 
-def read_format(form: Body, draft: Draft[Any]) -> None:
+def read_format(form: Body, builder: RequestBuilder[Any]) -> None:
     """OpenAI's `response_format`, also with the schema beside `type`, as the other dialects have it."""
     kind = form.need("type", str) if form.values else "text"
     if kind == "text":
         return
     if kind not in ("json_object", "json_schema"):
         raise form.wrong_type("only text, json_object and json_schema are supported")
-    if "json_schema" in draft.values:
+    if "json_schema" in builder.values:
         raise InvalidRequestError(f"give `{form.place}` or `json_schema`, not both")
     holder = form if form.raw("json_schema") is None else form.child("json_schema")
     schema = holder.need("schema", dict) if kind == "json_schema" else holder.get("schema", dict)
-    draft.set("json_schema", {"type": "object"} if schema is None else schema, form.place)
+    builder.set("json_schema", {"type": "object"} if schema is None else schema, form.place)
 
 
 def read_template_arguments(
-    body: Body, draft: Draft[Any], effort: str | None, thinking: bool | None = None
+    body: Body, builder: RequestBuilder[Any], effort: str | None, thinking: bool | None = None
 ) -> None:
     """How much to reason is the chat template's business, under the two names that templates use."""
     implied: JsonObject = {"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort}
     implied = {"enable_thinking": thinking} | implied | (body.get("chat_template_kwargs", dict) or {})
-    draft.set("chat_template_kwargs", {name: value for name, value in implied.items() if value is not None})
-    draft.take(body, "continue_final_message")
+    builder.set("chat_template_kwargs", {name: value for name, value in implied.items() if value is not None})
+    builder.take(body, "continue_final_message")
 
 
-def only_one_choice(draft: Draft[Any]) -> None:
-    if draft.values.get("n", 1) != 1:
-        raise unsupported(draft.names.get("n", "n"), "this route returns one answer")
+def only_one_choice(builder: RequestBuilder[Any]) -> None:
+    if builder.values.get("n", 1) != 1:
+        raise unsupported(builder.names.get("n", "n"), "this route returns one answer")
 
 
 def _logit_bias(given: object) -> dict[int, float] | None:
@@ -129,7 +124,7 @@ def _logit_bias(given: object) -> dict[int, float] | None:
     return biases
 
 
-def _read_samplers(body: Body, draft: Draft[Any]) -> None:
+def _read_samplers(body: Body, builder: RequestBuilder[Any]) -> None:
     if (names := body.get("samplers", list[str])) is None:
         return
     names = [name for name in names if name not in _ABSENT_SAMPLERS]
@@ -137,4 +132,4 @@ def _read_samplers(body: Body, draft: Draft[Any]) -> None:
         raise unsupported("samplers", f"it may only leave some out of {', '.join(_SAMPLERS)}, in this order")
     for name, off in _SAMPLERS.items():
         if name not in names:
-            draft.values.update(off)
+            builder.values.update(off)

@@ -5,7 +5,7 @@ from typing import Any
 from ..errors import InvalidRequestError
 from ..replies import Reply
 from ..requests import Count, JsonObject, Rerank
-from .fields import Body, Draft
+from .fields import Body, RequestBuilder
 from .options import read_scheduling
 from .translation import ReplyTranslation
 
@@ -14,20 +14,22 @@ class Reranking(ReplyTranslation):
     id_prefix = "rerank-"
     request: Rerank
 
-    def read(self, body: Body) -> Draft[Any]:
+    def read(self, body: Body) -> RequestBuilder[Any]:
         body.refuse({"rank_fields": ([], ["text"]), "max_tokens_per_doc": (), "truncate_prompt_tokens": ()})
-        draft = Draft(Rerank, self.context.id)
-        read_scheduling(body, draft)
-        draft.set("query", _text(body.need("query", str | JsonObject), "query"))
+        builder = RequestBuilder(Rerank, self.context.id)
+        read_scheduling(body, builder)
+        builder.set("query", _text(body.need("query", str | JsonObject), "query"))
         key = body.spelling("documents", "texts")
         if not (documents := body.need(key, list[str | JsonObject])):
             raise InvalidRequestError(f"`{key}` must not be an empty list")
-        draft.set("documents", [_text(each, f"{key}[{index}]") for index, each in enumerate(documents)], key)
-        draft.take(body, "truncate")
+        builder.set(
+            "documents", [_text(each, f"{key}[{index}]") for index, each in enumerate(documents)], key
+        )
+        builder.take(body, "truncate")
         self._bare = key == "texts"
         self._top_n = body.get("top_n", Count)
         self._shows_text = body.flag(body.spelling("return_documents", "return_text"))
-        return draft
+        return builder
 
     def whole(self, reply: Reply) -> object:
         best = sorted(reply.choices, key=lambda choice: -(choice.score or 0.0))[: self._top_n]

@@ -4,7 +4,7 @@ from typing import Any
 
 from ..errors import InvalidRequestError
 from ..requests import Chat, JsonObject
-from .fields import Body, Draft, unsupported
+from .fields import Body, RequestBuilder, unsupported
 from .options import read_template_arguments
 
 _ROLES = ("user", "assistant", "system", "developer")
@@ -12,7 +12,7 @@ _TEXT_KEYS = dict.fromkeys(("input_text", "output_text", "text", "reasoning_text
 _TEXT_KEYS["refusal"] = "refusal"
 
 
-def read_conversation(body: Body, draft: Draft[Chat]) -> None:
+def read_conversation(body: Body, builder: RequestBuilder[Chat]) -> None:
     for key in ("previous_response_id", "conversation", "prompt"):
         if body.raw(key):
             raise unsupported(key, "this server stores nothing, so send the whole conversation as `input`")
@@ -21,12 +21,12 @@ def read_conversation(body: Body, draft: Draft[Chat]) -> None:
     )
     instructions = body.get("instructions", str)
     system = [{"role": "system", "content": instructions}] if instructions else []
-    draft.set("messages", system + _messages(body), "input")
-    draft.set("tools", [_tool(tool) for tool in body.children("tools")])
+    builder.set("messages", system + _messages(body), "input")
+    builder.set("tools", [_tool(tool) for tool in body.children("tools")])
     choice = body.raw("tool_choice")
-    draft.set("tool_choice", _named(body.child("tool_choice")) if isinstance(choice, dict) else choice)
-    draft.take(body, "parallel_tool_calls")
-    read_template_arguments(body, draft, body.child("reasoning").get("effort", str))
+    builder.set("tool_choice", _named(body.child("tool_choice")) if isinstance(choice, dict) else choice)
+    builder.take(body, "parallel_tool_calls")
+    read_template_arguments(body, builder, body.child("reasoning").get("effort", str))
 
 
 def _messages(body: Body) -> list[JsonObject]:

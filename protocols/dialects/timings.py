@@ -6,7 +6,7 @@ from typing import Any
 
 from ..events import Delta, Progress, Usage
 from ..requests import JsonObject
-from .fields import Body, Draft
+from .fields import Body, RequestBuilder
 
 
 def timings(usage: Usage) -> JsonObject:
@@ -29,7 +29,7 @@ def _rates(name: str, tokens: int, seconds: float) -> JsonObject:
 class Stopwatch:
     """The figures that a stream shows before its end. The engine's come later, so these are timed here."""
 
-    def __init__(self, body: Body, draft: Draft[Any], clock: Callable[[], float]) -> None:
+    def __init__(self, body: Body, builder: RequestBuilder[Any], clock: Callable[[], float]) -> None:
         self.shows_progress = body.flag("return_progress")
         self.shows_timings = body.flag("timings_per_token")
         self._clock = clock
@@ -38,8 +38,8 @@ class Stopwatch:
         self._first_tokens: dict[int, float] = {}
         self._generated: Counter[int] = Counter()
         if body.flag("stream") and (self.shows_progress or self.shows_timings):
-            draft.set("progress", True)
-        self._n: int = draft.values.get("n", 1)
+            builder.set("progress", True)
+        self._n: int = builder.values.get("n", 1)
 
     def progress(self, progress: Progress) -> JsonObject:
         if not self._prompts:

@@ -9,7 +9,7 @@ import msgspec
 from ..events import Accepted, Delta, Done, Failed, Finished, ModelInfo, Progress, RequestEvent, Tokenized
 from ..replies import Reply
 from ..requests import JsonObject, Request
-from .fields import Body, Draft
+from .fields import Body, RequestBuilder
 
 encode = msgspec.json.Encoder().encode
 
@@ -47,12 +47,12 @@ class Translation(ABC):
 
     def __init__(self, body: Body, context: Context) -> None:
         self.context = context
-        draft = self.read(body)
-        self.request: Request = draft.build()
-        self._names = draft.names
+        builder = self.read(body)
+        self.request: Request = builder.build()
+        self._names = builder.names
 
     @abstractmethod
-    def read(self, body: Body) -> Draft[Any]: ...
+    def read(self, body: Body) -> RequestBuilder[Any]: ...
 
     def reworded(self, failure: Failed) -> Failed:
         message = failure.message

@@ -67,14 +67,14 @@ def describe(what):
                 f" | task {call.id} in {row.seq}: {row.start}+{len(row.tokens)}"
                 for call, row in zip(calls, rows, strict=True)
             )
-        case Enqueue(tasks) | Route(tasks):
+        case Enqueue(tasks) | Route(tasks=tasks):
             return f"{type(what).__name__} {[task.id for task in tasks]}"
-        case Offer(claims):
-            return f"Offer {[claim.ticket.task.id for claim in claims]}"
-        case Admit(ticket, slots):
-            return f"Admit {ticket.task.id} to {slots} at priority {ticket.job.priority}"
-        case Room(occupants):
-            return f"Room {[job and job.serial for job in occupants]}, ended {what.ended}"
+        case Offer(lines):
+            return f"Offer {[[candidate.task.id for candidate in line] for line in lines]}"
+        case Admit(task, job, slots):
+            return f"Admit {task.id} to {slots} at priority {job.priority}"
+        case Room(free_slots, report) if report:
+            return f"Room for {free_slots}, paused {report.paused}, ended {report.ended}"
     return str(what)[:300]
 
 

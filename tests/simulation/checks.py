@@ -47,13 +47,13 @@ class Checker:
         bound = _MESSAGES_PER_PROMPT * self._most_open + OTHER_MESSAGES
         require(world.inbox_sizes[receiver] <= bound, "inbox", receiver)
         if isinstance(message, Offer):
-            for claim in message.claims:
-                deadline = claim.ticket.task.deadline
+            for candidate in [candidate for line in message.lines for candidate in line]:
+                deadline = candidate.task.deadline
                 require(deadline is None or world.now < deadline, "deadline", "an expired task was offered")
 
     def on_command(self, command):
         if isinstance(command, Admit):
-            pinned = command.ticket.task.slot
+            pinned = command.task.slot
             require(pinned is None or pinned in command.slots, "slots", "a task missed its pinned slot")
         elif isinstance(command, CancelTasks):
             self._cancelled.update(command.tasks)
@@ -94,7 +94,7 @@ class Checker:
         require(not self._library.refusal, "library", self._library.refusal)
         require(posted.step or unread_commands or not stepper.busy, "progress", "the thread spins")
         seated = stepper.roster.seated
-        by_group = [sequence for group in stepper.roster.groups.values() for sequence in group.seated]
+        by_group = [sequence for group in stepper.roster.tasks.values() for sequence in group.seated]
         require(
             len(by_group) == len(seated) and all(seated.get(each.slot) is each for each in by_group),
             "slots",
@@ -133,11 +133,11 @@ class Checker:
             end, early = call.settled.early_end, call.reasons - {"stop", "length"}
             require(early == ({end.reason} if end else set()), "terminal", f"task {call.id}: {early}, {end}")
         held = {
-            "entries": world.backlog.entries or world.backlog.waiting or world.backlog.paused,
+            "entries": world.backlog.tasks or world.backlog.waiting or world.backlog.paused,
             "deadlines": world.backlog.next_deadline,
             "slots": any(world.table.occupants),
-            "groups": world.stepper.roster.groups,
-            "streams": world.router.streams or world.router.held,
+            "groups": world.stepper.roster.tasks,
+            "streams": world.delivery.routes or world.delivery.held,
             "phase": world.stepper.gate.phase != "idle",
             "cells": self._library.used(range(world.config.slots)),
             "private cells": any(
@@ -155,7 +155,7 @@ class Checker:
         # Only forced tokens that overflow the batch put off a stream's next logits.
         least = int(tokens < self._library.traits.max_batch - len(seated))
         for slot, sequence in seated.items():
-            if sequence.streaming and outputs.get(slot, -1) < (1 if sequence.gap == 1 else least):
+            if sequence.state == "generating" and outputs.get(slot, -1) < (1 if sequence.gap == 1 else least):
                 raise Violation("streams", f"the stream in slot {slot} gets no token")
 
     def _check_memory(self, memory, seated, status):

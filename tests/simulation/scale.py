@@ -7,7 +7,7 @@ from statistics import fmean, median
 
 from callboard.actors.task_dispatcher.placement import SlotTable
 from callboard.actors.task_queue.backlog import Backlog
-from callboard.engine.messages import Enqueue, StepReport
+from callboard.engine.messages import Enqueue, Service, StepReport
 from callboard.engine.policy import Policy
 from callboard.engine.tasks import Task
 
@@ -69,9 +69,9 @@ def dispatch_seconds(queued, options):
     for task in tasks[-DISPATCHES:]:
         now += 0.01
         admit = running.popleft()
-        job = admit.ticket.job
+        job = admit.job
         freed = [(job.serial, slot) for slot in admit.slots]
-        deliver(table, StepReport(freed, [], [job.serial], {job.tenant: 64}))
+        deliver(table, StepReport(freed, [], [job.serial], {job.serial: Service(admit.task, now, 64)}))
         deliver(backlog, Enqueue([task]))
     return (time.thread_time() - started) / DISPATCHES
 

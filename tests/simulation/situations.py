@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from callboard.engine.messages import Admit, CancelTasks, Hold, Pause, Release, Requeue
+from callboard.engine.messages import Admit, CancelTasks, Hold, Pause, Release, Room, StepReport
 
 from .library import POISON
 
@@ -48,16 +48,16 @@ def _of_messages(world):
                 yield "held with others of its connection", world.calls[task].request.shares_reader
             case "queue", Release():
                 yield "slow reader resumes", True
-            case "queue", Requeue(task, width):
-                requeued.add(task)
-                yield "group requeued", width > 1
+            case "queue", Room(report=StepReport(paused=paused)):
+                requeued.update(requeue.task for requeue in paused)
+                yield "group requeued", any(requeue.width > 1 for requeue in paused)
             case "queue", CancelTasks(tasks):
                 yield "cancel after a pause", tasks[0] in requeued
             case "slots", Pause(task):
                 yield "paused for a slow reader" if task in held else "paused for urgent work", True
-            case "slots", Admit(ticket):
-                yield "aged", ticket.job.priority < ticket.task.priority
-                yield "resumed", ticket.task.id in requeued
+            case "slots", Admit(task, job):
+                yield "aged", job.priority < task.priority
+                yield "resumed", task.id in requeued
 
 
 def _of_decodes(world):

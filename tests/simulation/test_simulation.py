@@ -3,11 +3,11 @@
 import pytest
 from msgspec.structs import replace
 
-from callboard.actors.result_queue.delivery import Router
-from callboard.actors.task_dispatcher import placement
+from callboard.actors.result_queue.delivery import Delivery
 from callboard.actors.task_dispatcher.placement import SlotTable
 from callboard.actors.task_queue.backlog import Backlog
-from callboard.engine.cache.pool import Memory
+from callboard.engine.cache.pool import Pool
+from callboard.engine.heap import Deadlines
 from callboard.engine.messages import Settled, Tick
 from callboard.engine.step import gate, stepper
 from callboard.engine.step.batching import Batcher
@@ -73,8 +73,8 @@ def nothing(*arguments):
 
 def deliver_ends_twice(deliver):
     def planted(self, task, event):
-        if isinstance(event, Finished) and task in self.streams:
-            self.streams[task].mailbox.put(event)
+        if isinstance(event, Finished) and task in self.routes:
+            self.routes[task].mailbox.put(event)
         deliver(self, task, event)
 
     return planted
@@ -87,7 +87,7 @@ def leak_the_id(drop):
 def prompts_stall_streams(plan):
     def planted(*arguments):
         parts = plan(*arguments)
-        return [part for part in parts if not part.sequence.streaming] or parts
+        return [part for part in parts if part.sequence.state != "generating"] or parts
 
     return planted
 
@@ -95,7 +95,7 @@ def prompts_stall_streams(plan):
 def pause_loses_the_writer(pause):
     def planted(self, task):
         pause(self, task)
-        for sequence in self.groups[task].parked if task in self.groups else ():
+        for sequence in self.tasks[task].paused if task in self.tasks else ():
             sequence.writer = None
 
     return planted
@@ -114,15 +114,16 @@ def instead(replacement):
 
 
 PLANTED = {
-    "a choice ends twice": ("terminal", Router, "_deliver", deliver_ends_twice),
-    "open choices get no end": ("terminal", Router, "_end", instead(
-        lambda self, end: end.task in self.streams and self._to_ingress(
-            Settled(self.streams.pop(end.task).task.id, None, end)))),
-    "a slot is given away while taken": ("slots", placement, "occupy", instead(nothing)),
-    "a sequence id leaks": ("ids", Memory, "_drop", leak_the_id),
-    "cells are not given back": ("cells", Memory, "_truncate", instead(
+    "a choice ends twice": ("terminal", Delivery, "_deliver", deliver_ends_twice),
+    "open choices get no end": ("terminal", Delivery, "_end", instead(
+        lambda self, end: end.task in self.routes and self._to_ingress(
+            Settled(self.routes.pop(end.task).task.id, None, end)))),
+    "a slot is given away while taken": ("slots", SlotTable, "_launch", lambda original: (
+        lambda self, *placed: (original(self, *placed), self.occupants.__setitem__(0, None)))),
+    "a sequence id leaks": ("ids", Pool, "_drop", leak_the_id),
+    "cells are not given back": ("cells", Pool, "_truncate", instead(
         lambda self, seq, length: self.tree.truncate(seq, length))),
-    "nothing is evicted": ("library", Memory, "make_room", instead(nothing)),
+    "nothing is evicted": ("library", Pool, "make_room", instead(nothing)),
     "recurrent state is aborted": ("output", machine, "traits_of", claim("abortable")),
     "a lost window is reused": ("output", Library, "can_resume", instead(
         lambda self, seq, length: not self.stateful or self.length(seq) == length)),
@@ -131,18 +132,18 @@ PLANTED = {
     "memory is trusted after a failure": ("cells", GeneratingStepper, "_lose_memory", instead(nothing)),
     "a pause loses the sampler": ("output", Roster, "_pause", pause_loses_the_writer),
     "salts are ignored": ("salts", Task, "salt", instead("")),
-    "private cells are kept": ("leftovers", Memory, "forget", instead(nothing)),
+    "private cells are kept": ("leftovers", Pool, "forget", instead(nothing)),
     "a whole batch is blamed": ("innocents", stepper, "MAX_FAILURES_ALONE", instead(0)),
     "a prompt stalls the streams": ("streams", Batcher, "plan", prompts_stall_streams),
-    "aborts are not rationed": ("survivors", stepper, "Member", instead(
-        lambda *fields: gate.Member(*fields[:-1], False))),
+    "aborts are not rationed": ("survivors", stepper, "RunningRow", instead(
+        lambda *fields: gate.RunningRow(*fields[:-1], False))),
     "an early cancel misses its step": ("cancel", Gate, "_overtaken", instead(nothing)),
     "the flag is never raised": ("flag", Gate, "_abort", instead(nothing)),
     "the flag is raised on any model": ("flag", Gate, "_abort", instead(
         lambda self: self._backend.set_abort(True))),
     "the flag outlives its step": ("flag", Gate, "retire", lambda original: (
         lambda self: (setattr(self, "phase", "decoding"), original(self)))),
-    "deadlines are ignored": ("deadline", Backlog, "next_deadline", instead(None)),
+    "deadlines are ignored": ("deadline", Deadlines, "next", instead(None)),
     "a slow reader is never resumed": ("progress", Backlog, "_release", instead(nothing)),
     "slots are never freed": ("progress", SlotTable, "_free", instead(nothing)),
     "an actor floods another": ("inbox", SlotTable, "handle", chatter),

@@ -12,16 +12,16 @@ from random import Random
 
 from msgspec.structs import replace
 
-from callboard.actors.result_queue.delivery import Router
+from callboard.actors.result_queue.delivery import Delivery
 from callboard.actors.task_dispatcher.placement import SlotTable
 from callboard.actors.task_queue.backlog import Backlog
-from callboard.engine.messages import CancelTasks, Enqueue, Results, Route, Tick
+from callboard.engine.messages import CancelTasks, Enqueue, Placed, Results, Route, Tick
 from callboard.engine.step.generating import GeneratingStepper
 from callboard.engine.step.ngrams import NgramDrafter
 from callboard.engine.step.pooling import PoolingStepper
 from callboard.engine.step.stepper import StepperSettings
 from callboard.engine.tasks import Task
-from callboard.protocols.events import Delta
+from callboard.protocols.events import Accepted, Delta
 from callboard.protocols.mailbox import FAR_BEHIND_TOKENS, Mailbox
 
 from .checks import Checker, require
@@ -110,13 +110,15 @@ class World:
         self.table = SlotTable(
             config.slots, config.policy, link("dispatcher", "queue"), link("dispatcher", "slots")
         )
-        self.router = Router(link("results", "results"), link("results", "queue"), link("results", "ingress"))
+        self.delivery = Delivery(
+            link("results", "results"), link("results", "queue"), link("results", "ingress")
+        )
         self._handlers = {
             "ingress": self._gather,
             "queue": self._handle_in_queue,
             "dispatcher": self.table.handle,
             "slots": self._handle_in_slots,
-            "results": self.router.handle,
+            "results": self.delivery.handle,
         }
 
     def clock(self):
@@ -177,7 +179,7 @@ class World:
 
     def begin_decode(self, rows, seconds):
         seated = self.stepper.roster.seated
-        decode = Decode(rows, [self.calls[seated[row.seq].group.task.id] for row in rows], self.now)
+        decode = Decode(rows, [self.calls[seated[row.seq].parent.task.id] for row in rows], self.now)
         self.decodes.append(decode)
         self.history.append((self.now, "decode", decode))
         for call, row in zip(decode.calls, rows, strict=True):
@@ -208,7 +210,11 @@ class World:
             **{option: getattr(request, option) for option in _TASK_OPTIONS},
         )
         self.checker.on_arrival(call)
-        self.send("ingress", "results", Route([task], call.mailbox))
+        self.send(
+            "ingress",
+            "results",
+            Route(Accepted(id=name, choices=task.n, prompt_tokens=len(task.prompt)), [task], call.mailbox),
+        )
         self.send("ingress", "queue", Enqueue([task]))
         if request.cancel_after is not None:
             self.schedule(self.now + request.cancel_after, self.cancel, call)
@@ -225,7 +231,7 @@ class World:
         reader.reading = True
         while reader.mailbox:
             event = reader.mailbox.take()
-            if event.id != _EARLIER_TEXT.id:
+            if event.id != _EARLIER_TEXT.id and not isinstance(event, Accepted):
                 call = self.calls[int(event.id)]
                 if call.first_token_at is None and isinstance(event, Delta):
                     call.first_token_at = self.now
@@ -240,7 +246,12 @@ class World:
 
     def _handle_in_queue(self, message):
         self.backlog.handle(message)
-        if None in (self.backlog._room or ()) and (None, 1) in self.backlog._lines:
+        if (
+            isinstance(message, Placed)
+            and message.free_slots
+            and not message.tasks
+            and (None, 1, False) in self.backlog._lines
+        ):
             self.history.append((self.now, "note", "slots held back for a group"))
         deadline = self.backlog.next_deadline
         if deadline is not None and deadline != self._alarm:

@@ -67,11 +67,11 @@ def endings(events):
 
 
 async def assert_at_rest(engine):
-    await until(lambda: engine.status().phase == "idle" and not engine._system.actors.ingress.calls)
+    await until(lambda: engine.status().phase == "idle" and not engine._system.actors.ingress.requests)
     await until(lambda: all(slot.state == "idle" for slot in engine.status().slots))
     status = engine.status()
     assert (status.queue, status.paused, status.cache.active) == (0, 0, 0)
-    assert not stepper_of(engine).roster.groups
+    assert not stepper_of(engine).roster.tasks
 
 
 class Stop:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from callboard.engine.output.sampling import nucleus, top_k_superset
 from callboard.engine.output.stops import StopMatcher
-from callboard.engine.output.writing import Recipe
+from callboard.engine.output.writing import WriterFactory
 from tests.support.probes import exact_engine, letters
 
 PROMPT = letters(12)
@@ -212,7 +212,7 @@ class PiecesInOrder:
 def test_characters_stay_whole_however_tokens_split_them(data, draw):
     cuts = sorted(draw.draw(st.sets(st.integers(1, len(data)))) | {0, len(data)})
     source = PiecesInOrder([data[start:end] for start, end in pairwise(cuts)])
-    writer = Recipe(
+    writer = WriterFactory(
         vocabulary=source,
         request_id="a",
         first_index=0,

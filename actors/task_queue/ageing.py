@@ -1,0 +1,88 @@
+"""Keeps low priorities from starving, and does no more than that.
+
+A task starves when it gets next to no steps for a whole period, while more urgent work that started after it
+began to wait gets many. It makes no difference whether it waits for a slot, for cells or for room in the batch.
+Each such period moves it halfway to that work's priority. The lift ends when nothing passes the task any more, or
+when it has had a turn.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from callboard.engine.messages import Service
+from callboard.engine.tasks import Task
+
+PERIOD_SECONDS = 5.0
+TURN_SECONDS = 2.0
+# Work that runs for less of a period is passing through, and starves nobody.
+_SUSTAINED_SECONDS = PERIOD_SECONDS / 2
+
+
+@dataclass(slots=True)
+class Wait:
+    """One task's wait for its next turn."""
+
+    task: Task
+    since: float
+    priority: int
+    advanced_seconds: float = 0.0
+
+    def restart(self, now: float) -> None:
+        self.since, self.priority, self.advanced_seconds = now, self.task.priority, 0.0
+
+
+class Ageing:
+    def __init__(self, now: float) -> None:
+        self._period_began = now
+        self._served: dict[int, Service] = {}
+
+    def observe(self, service: Service, wait: Wait | None, now: float) -> None:
+        """`wait` is None for a task that has ended."""
+        total = self._served.setdefault(service.task.id, Service(service.task, service.seated_at))
+        total.seated_at, total.seconds = service.seated_at, total.seconds + service.seconds
+        if wait:
+            wait.advanced_seconds += service.advancing_seconds
+            if wait.advanced_seconds >= TURN_SECONDS:
+                wait.restart(now)
+
+    def is_due(self, now: float) -> bool:
+        return now - self._period_began >= PERIOD_SECONDS
+
+    def end_period(self, waits: Iterable[Wait], now: float) -> None:
+        """Sets the priority of each wait. They come in order of arrival."""
+        newcomers: defaultdict[int, float] = defaultdict(float)
+        earlier = []
+        for service in self._served.values():
+            if service.seated_at >= self._period_began:
+                newcomers[service.task.priority] += service.seconds
+            else:
+                earlier.append(service)
+        for wait in self._starving(waits):
+            passers = [(each.task.priority, each.seconds) for each in earlier if each.seated_at >= wait.since]
+            target = _typical_priority([*passers, *newcomers.items()], wait.task.priority)
+            wait.priority = (
+                max(target, (wait.priority + target) // 2) if target < wait.task.priority else target
+            )
+        self._period_began, self._served = now, {}
+
+    def _starving(self, waits: Iterable[Wait]) -> Iterator[Wait]:
+        """Only a tenant's oldest task of each priority, or a long backlog would outrank other tenants."""
+        seen = set()
+        for wait in waits:
+            task, service = wait.task, self._served.get(wait.task.id)
+            served = service and service.seconds >= _SUSTAINED_SECONDS
+            if wait.since <= self._period_began and not served and (task.tenant, task.priority) not in seen:
+                seen.add((task.tenant, task.priority))
+                yield wait
+
+
+def _typical_priority(served: list[tuple[int, float]], own: int) -> int:
+    """The median priority, by seconds served, of the work more urgent than `own`. With little of that, `own`."""
+    urgent = sorted((priority, seconds) for priority, seconds in served if priority < own)
+    total, so_far = sum(seconds for _, seconds in urgent), 0.0
+    for priority, seconds in urgent if total >= _SUSTAINED_SECONDS else ():
+        so_far += seconds
+        if so_far > total / 2:
+            return priority
+    return own

@@ -1,0 +1,99 @@
+"""One choice on the decode thread, and the states that it goes through.
+
+A choice needs two things to run. The task dispatcher gives it a slot, which is the right to be in the batch, and
+can take that away: a *pause*. The pool gives it cells, and can take those away: it is *detached*, and waits in its
+slot. A choice gives up its cells before its slot. Its tokens and its writer outlive both.
+"""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ..heap import Rank
+from ..policy import Job
+from ..tasks import Task, Writer
+
+State = Literal["unseated", "waiting", "prefill", "generating", "ended"]
+Change = Literal["seat", "attach", "sample", "detach", "pause", "end"]
+
+TRANSITIONS: dict[tuple[State, Change], State] = {
+    ("unseated", "seat"): "waiting",
+    ("unseated", "end"): "ended",
+    ("waiting", "attach"): "prefill",
+    ("waiting", "pause"): "unseated",
+    ("waiting", "end"): "ended",
+    ("prefill", "sample"): "generating",
+    ("prefill", "detach"): "waiting",
+    ("generating", "detach"): "waiting",
+}
+
+
+@dataclass(slots=True, eq=False)
+class RunningTask:
+    """A task that has had slots. Choices beyond its slots run in later waves."""
+
+    task: Task
+    job: Job
+    rank: Rank = ((), 0)
+    seated_at: float = 0.0
+    begun: int = 0
+    seated: "list[Sequence]" = field(default_factory=list)
+    paused: "deque[Sequence]" = field(default_factory=deque)
+    aborted_before: bool = False
+
+    @property
+    def remaining(self) -> int:
+        return len(self.seated) + len(self.paused) + self.task.n - self.begun
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    """One choice. It has tokens known and tokens computed, and steps close the gap."""
+
+    parent: RunningTask
+    number: int
+    tokens: list[int]
+    state: State = "unseated"
+    """Only `change` sets it."""
+    slot: int = -1
+    computed: int = 0
+    furthest: int = 0
+    """The most that has ever been computed."""
+
+    writer: Writer | None = None
+    unscored: int | None = None
+    """The first position whose logits are still needed for prompt logprobs."""
+
+    # Residency's.
+    checkpoints: list[int] = field(default_factory=list)
+    leader: "Sequence | None" = None
+    meets_leader_at: int = 0
+    bypassed: int = 0
+    """How many others got cells while it did not fit."""
+
+    # The batcher's.
+    steps_left_out: int = 0
+
+    # Finding the cause of a failed decode.
+    suspect_until: int = 0
+    failures_alone: int = 0
+
+    # For its usage.
+    cached: int = 0
+    started_at: float | None = None
+    first_token_at: float | None = None
+
+    def change(self, change: Change) -> None:
+        self.state = TRANSITIONS[self.state, change]
+
+    @property
+    def attached(self) -> bool:
+        return self.state in ("prefill", "generating")
+
+    @property
+    def gap(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.parent.task.prompt)
