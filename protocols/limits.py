@@ -1,33 +1,38 @@
 """The bounds on what callers may ask for."""
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
 
 
 class Limits(Struct, frozen=True, kw_only=True):
     """Past one of these, a request is refused before the costly work."""
 
-    max_queue: int = 4096
-    """Prompts that the engine holds at once, running or waiting."""
-    max_prompts: int = 2048
-    """Prompts times `n`, inputs or documents in one request."""
-    max_choices: int = 128
-    """The largest `n`."""
-    max_stop_strings: int = 64
-    """Stop strings in one request."""
-    max_stop_length: int = 1024
-    """Characters in one stop string."""
-    max_schema_bytes: int = 256 * 1024
-    """One schema, grammar, regex or list of choices, and all tools together."""
-    max_body_bytes: int = 16 * 1024 * 1024
-    """One request body, socket frame or in-process request."""
-    max_json_depth: int = 64
-    """Levels of nesting in one request."""
-    max_connections: int = 1024
-    """Open connections to the server, over all its doors."""
-    max_send_seconds: float = 30.0
-    """The time that a client has to send a whole request, or its `hello`."""
-    min_priority: int | None = None
-    """The most urgent priority that a request may ask for."""
+    max_queue: Annotated[
+        int, Meta(description="Prompts that the engine holds at once, running or waiting.")
+    ] = 4096
+    max_prompts: Annotated[
+        int, Meta(description="Prompts times `n`, inputs or documents in one request.")
+    ] = 2048
+    max_choices: Annotated[int, Meta(description="The largest `n`.")] = 128
+    max_stop_strings: Annotated[int, Meta(description="Stop strings in one request.")] = 64
+    max_stop_length: Annotated[int, Meta(description="Characters in one stop string.")] = 1024
+    max_schema_bytes: Annotated[
+        int, Meta(description="One schema, grammar, regex or list of choices, and all tools together.")
+    ] = 256 * 1024
+    max_body_bytes: Annotated[
+        int, Meta(description="One request body, socket frame or in-process request.")
+    ] = 16 * 1024 * 1024
+    max_json_depth: Annotated[int, Meta(description="Levels of nesting in one request.")] = 64
+    max_connections: Annotated[
+        int, Meta(description="Open connections to the server, over all its doors.")
+    ] = 1024
+    max_send_seconds: Annotated[
+        float, Meta(description="The time that a client has to send a whole request, or its `hello`.")
+    ] = 30.0
+    min_priority: Annotated[
+        int | None, Meta(description="The most urgent priority that a request may ask for.")
+    ] = None
 
     def __post_init__(self) -> None:
         for name in self.__struct_fields__:

@@ -1,9 +1,7 @@
 """The flags that set up an engine, for every command that loads a model."""
 
 import functools
-import inspect
 import math
-import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, get_args
@@ -120,19 +118,15 @@ def engine_options(command: Command) -> Command:
 
 def limit_options(command: Command) -> Command:
     """Adds a flag for each field of `Limits`. The command gets them as `limits`."""
-    # Python keeps no docstrings of fields, so they are read from the source.
-    described = dict(re.findall(r'^ +(\w+):.*\n +"""(.*)"""', inspect.getsource(Limits), re.MULTILINE))
-    options = {
-        field.name: click.option(
+    options = {}
+    for field in msgspec.structs.fields(Limits):
+        kind, meta = get_args(field.type)
+        options[field.name] = click.option(
             f"--{field.name.replace('_', '-')}",
-            type={int: _POSITIVE, float: _SECONDS}.get(field.type, click.INT),
+            type={int: _POSITIVE, float: _SECONDS}.get(kind, click.INT),
             default=field.default,
-            help=described.get(
-                field.name, f"The limit on {field.name.removeprefix('max_').replace('_', ' ')}."
-            ),
+            help=meta.description,
         )
-        for field in msgspec.structs.fields(Limits)
-    }
     return _gathered(command, "limits", Limits, options)
 
 
