@@ -10,7 +10,8 @@ import anyio
 import click
 
 from callboard.actors.ingress.http.guards import is_loopback
-from callboard.actors.ingress.server import MAX_CLOSING, Server
+from callboard.actors.ingress.seats import MAX_CLOSING
+from callboard.actors.ingress.server import Server
 from callboard.actors.ingress.sockets.listeners import listen_on_tcp, listen_on_unix
 from callboard.asgi import DEFAULT_PING_INTERVAL, create_app
 from callboard.local import Engine

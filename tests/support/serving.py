@@ -1,15 +1,21 @@
 """Real servers on loopback: in this process around a given engine, or the command in a subprocess."""
 
 import json
+import logging
 import os
 import re
 import select
 import subprocess
 import sys
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
+import anycorn
+import anyio
+import sniffio
 
 from callboard import create_app
 from callboard.actors.ingress.server import Server
@@ -42,16 +48,52 @@ class Served(Doors):
 
 @asynccontextmanager
 async def serving(engine, *, app=None, **options):
-    """Serves `create_app(engine, **options)`, or `app`, on the running loop. The engine is the caller's."""
-    server = Server(engine._system, app or create_app(engine, **options), options.get("api_key"))
+    """Serves `create_app(engine, **options)`, or `app`, on the running loop. The engine is the caller's.
+
+    On asyncio that is the server of `callboard serve`. On trio, HTTP is left to anycorn, as a user would leave it.
+    """
+    app = app or create_app(engine, **options)
+    server = Server(engine._system, app, options.get("api_key"))
     with ExitStack() as opened:
         # Not pytest's tmp_path, which can be too long for a socket.
         path = f"{opened.enter_context(TemporaryDirectory())}/socket"
         http, tcp = (opened.enter_context(listen_on_tcp("127.0.0.1", 0)) for _ in range(2))
         unix = opened.enter_context(listen_on_unix(path))
         url, address = f"http://127.0.0.1:{http.getsockname()[1]}", f"tcp://127.0.0.1:{tcp.getsockname()[1]}"
-        async with server.listening(http, [tcp, unix]):
+        on_trio = sniffio.current_async_library() == "trio"
+        async with (
+            server.listening(None if on_trio else http, [tcp, unix]),
+            _anycorn(app, http) if on_trio else nullcontext(),
+        ):
             yield Served(url=url, tcp=address, unix=f"unix:{path}", server=server)
+
+
+@asynccontextmanager
+async def _anycorn(app, listener):
+    async def without_lifespan(scope, receive, send):
+        if scope["type"] != "lifespan":
+            return await app(scope, receive, send)
+        for _ in ("startup", "shutdown"):
+            await send({"type": (await receive())["type"] + ".complete"})
+
+    config = anycorn.Config.from_mapping(
+        bind=f"fd://{listener.detach()}",
+        errorlog=logging.getLogger("anycorn"),
+        keep_alive_timeout=60,
+        graceful_timeout=0,
+        websocket_max_message_size=2**26,
+    )
+    failure, stop = None, anyio.Event()
+    async with anyio.create_task_group() as tasks:
+        await tasks.start(partial(anycorn.serve, without_lifespan, config, shutdown_trigger=stop.wait))
+        try:
+            yield
+        except Exception as error:
+            failure = error
+        finally:
+            stop.set()
+    if failure:
+        raise failure
 
 
 @dataclass(kw_only=True)

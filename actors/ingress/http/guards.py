@@ -1,7 +1,7 @@
 """Who may come in: the key, and what keeps other sites' pages away from a local server."""
 
 import ipaddress
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Sequence
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
@@ -11,6 +11,7 @@ from callboard.protocols.dialects.errors import error_response_for
 from callboard.protocols.events import Failed
 
 from ..session import key_matches
+from .bodies import Header, send_early
 
 # Nobody can register these, so no outside name server can point one at this machine.
 _PRIVATE_SUFFIXES = (".localhost", ".local", ".internal", ".svc", ".home.arpa")
@@ -34,7 +35,7 @@ class Guard:
         elif _needs_key(scope) and not has_key(scope, self._api_key):
             reason = "this server needs its API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`"
             failure = Failed(id=None, code="unauthorized", message=reason)
-            await refuse(scope, receive, send, failure, 401, {"www-authenticate": "Bearer"})
+            await refuse(scope, receive, send, failure, 401, [(b"www-authenticate", b"Bearer")])
         else:
             await self._app(scope, receive, send)
 
@@ -85,14 +86,16 @@ async def refuse(
     send: Send,
     failure: Failed,
     status: int,
-    headers: Mapping[str, str] | None = None,
+    headers: Sequence[Header] = (),
 ) -> None:
     """Answers in the dialect of the route that was asked for."""
-    if scope["type"] == "websocket" and "websocket.http.response" not in (scope.get("extensions") or {}):
-        await send({"type": "websocket.close", "code": 1008})
-        return
     _, body = error_response_for(_route_path(scope), failure, status)
-    await Response(body, status, headers, "application/json")(scope, receive, send)
+    if scope["type"] == "http":
+        await send_early(receive, send, status, body, headers)
+    elif "websocket.http.response" in (scope.get("extensions") or {}):
+        await Response(body, status, Headers(raw=list(headers)), "application/json")(scope, receive, send)
+    else:
+        await send({"type": "websocket.close", "code": 1008})
 
 
 def is_loopback(host: str) -> bool:

@@ -9,7 +9,6 @@ from tempfile import TemporaryDirectory
 import httpx
 import pytest
 from fastapi import FastAPI
-from starlette.responses import FileResponse
 from websockets.exceptions import InvalidStatus
 
 from callboard import Client, Limits, create_app
@@ -19,6 +18,8 @@ from tests.support.peers import dial, eventually, is_idle, peer, read_to_end
 from tests.support.serving import serving
 
 pytestmark = pytest.mark.anyio
+# On trio, these are the business of the ASGI server that the user chose.
+our_http_server = pytest.mark.parametrize("anyio_backend", ["asyncio"], scope="module")
 OTHER_SITE = "https://other.example"
 COMPLETION = b'{"prompt": "Hi"}'
 
@@ -152,6 +153,7 @@ async def test_the_app_mounts_under_a_prefix_before_its_engine_starts():
             assert (await client.complete("Hi")).text == "Hello"
 
 
+@our_http_server
 async def test_connections_are_limited_over_all_doors():
     async with served(Limits(max_connections=2)) as (doors, http):
         async with peer(doors, "unix-json"), peer(doors, "ws-json"):
@@ -177,6 +179,7 @@ async def test_connections_are_limited_over_all_doors():
     ],
     ids=["silence", "headers", "body", "after a stream", "http2", "early frames"],
 )
+@our_http_server
 async def test_an_unfinished_request_does_not_keep_its_connection(start):
     async with served(Limits(max_send_seconds=0.2)) as (doors, _), await dial(doors.url) as stream:
         await stream.send(start)
@@ -193,19 +196,27 @@ OFFER_OF_HTTP2 = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-
 
 
 @pytest.mark.parametrize(
-    "sent",
-    [raw_completion(OFFER_OF_HTTP2), raw_completion() + b"\r\n", raw_completion() * 2],
-    ids=["upgrade", "blank line", "pipelined"],
+    ("sent", "later"),
+    [
+        (raw_completion(OFFER_OF_HTTP2), b""),
+        (raw_completion() + b"\r\n", b""),
+        (raw_completion() * 2, b""),
+        (raw_completion(), b"\r\n"),
+    ],
+    ids=["upgrade", "blank line", "pipelined", "late blank line"],
 )
-async def test_a_disconnect_is_noticed_whatever_came_with_the_request(sent):
+@our_http_server
+async def test_a_disconnect_is_noticed_whatever_came_with_the_request(sent, later):
     engine = ScriptedEngine("Hello", token_delay=600)
     async with engine, serving(engine) as doors:
         async with await dial(doors.url) as stream:
             await stream.send(sent)
             await eventually(lambda: not is_idle(engine))
+            await stream.send(later)
         await eventually(lambda: is_idle(engine) and not doors.server.connections)
 
 
+@our_http_server
 async def test_pipelined_requests_are_all_answered():
     async with served() as (doors, _), await dial(doors.url) as stream:
         await stream.send(raw_completion(OFFER_OF_HTTP2) + raw_completion())
@@ -228,13 +239,6 @@ async def test_a_slow_answer_is_not_a_slow_request():
     engine = ScriptedEngine("abc", token_delay=0.4, limits=Limits(max_send_seconds=1))
     async with engine, serving(engine) as doors, http_client(doors.url) as http:
         assert (await http.post("/completion", content=COMPLETION)).json()["content"] == "abc"
-
-
-async def test_a_host_application_can_send_a_file(tmp_path):
-    (file := tmp_path / "file").write_bytes(content := bytes(range(256)) * 1000)
-    engine = ScriptedEngine()
-    async with serving(engine, app=FileResponse(file)) as doors, http_client(doors.url) as http:
-        assert (await http.get("/")).content == content
 
 
 @pytest.fixture

@@ -126,14 +126,14 @@ async def test_a_lost_connection_fails_open_calls_and_the_next_call_reconnects()
     client = Client(f"tcp://127.0.0.1:{port}")
     async with ScriptedEngine("x", token_delay=600) as engine:
         server = Server(engine._system, app=None)
-        async with server.listening(listen_on_tcp("127.0.0.1", 0), [listener]):
+        async with server.listening(None, [listener]):
             await client.start()
             stream = await client.stream(prompt="Hi").__aenter__()
         with pytest.raises(UnavailableError, match="lost the connection"):
             await stream.reply()
         with pytest.raises(UnavailableError):
             client.status()
-        async with server.listening(listen_on_tcp("127.0.0.1", 0), [listen_on_tcp("127.0.0.1", port)]):
+        async with server.listening(None, [listen_on_tcp("127.0.0.1", port)]):
             assert len(await client.tokenize("Hi")) == 2
             await client.aclose()
 
@@ -153,6 +153,7 @@ async def test_it_starts_and_closes_in_different_tasks():
 
 
 @every_door
+@pytest.mark.parametrize("anyio_backend", ["asyncio"], scope="module")  # Where the limit covers HTTP.
 async def test_refusals_at_the_door_are_typed(door):
     engine = ScriptedEngine(limits=Limits(max_connections=1))
     async with serving(engine, api_key="k") as doors:
