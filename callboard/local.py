@@ -1,10 +1,13 @@
 """The engine, inside the caller's process."""
 
+import os
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Self
 
 from callboard.actors.ingress.channel import Channel
 from callboard.actors.system import ActorSystem
+from callboard.engine.hooks import Hooks
 from callboard.engine.policy import Policy
 from callboard.engine.settings import (
     DEFAULT_MODEL,
@@ -38,6 +41,14 @@ class Engine(Calls):
         chat_template: Jinja source to use in place of the model's own.
         speculation: Whether to guess tokens ahead where that pays.
         draft_model: A smaller model to guess with, in place of n-grams.
+        flash_attention: Whether to use llama.cpp's flash attention. By default wherever the backend has it.
+        repack: Whether to copy quantised weights into a layout that suits small batches on a CPU.
+        mmap: Whether to map the model's file. Without, it may be overwritten while the engine runs.
+        cache_dir: A folder in which computed prompts outlive the process. Its files reveal the prompts.
+        cache_disk: MiB that `cache_dir` may hold.
+        projector: The GGUF file that lets the model see pictures. By default the one that comes with the model.
+        adapters: LoRA adapters by name, for requests to choose with `adapter=`.
+        hooks: Sees every request, and can refuse or change it.
         limits: The bounds on requests.
         on_progress: Called while loading, from another thread, with a stage, the work done and its total.
     """
@@ -57,6 +68,14 @@ class Engine(Calls):
         chat_template: str | None = None,
         speculation: bool = True,
         draft_model: ModelSource | None = None,
+        flash_attention: bool | None = None,
+        repack: bool | None = None,
+        mmap: bool = True,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_disk: int | None = None,
+        projector: ModelSource | None = None,
+        adapters: Mapping[str, ModelSource] | None = None,
+        hooks: Hooks | None = None,
         limits: Limits | None = None,
         on_progress: ProgressCallback | None = None,
     ) -> None:
@@ -73,6 +92,14 @@ class Engine(Calls):
             chat_template=chat_template,
             speculation=speculation,
             draft_model=draft_model,
+            flash_attention=flash_attention,
+            repack=repack,
+            mmap=mmap,
+            cache_dir=cache_dir,
+            cache_disk=cache_disk,
+            projector=projector,
+            adapters=dict(adapters or {}),
+            hooks=hooks,
             limits=limits or Limits(),
             on_progress=on_progress,
         )

@@ -5,6 +5,7 @@ from typing import Any, Literal, TypedDict
 
 
 class SchedulingOptions(TypedDict, total=False):
+    model: str
     priority: int
     timeout: float | None
     tenant: str
@@ -17,7 +18,10 @@ class GenerationOptions(SchedulingOptions, total=False):
     id_slot: int | None
     cache_prompt: bool
     cache_salt: str
+    adapter: str | None
     stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int]
+    min_tokens: int
     ignore_eos: bool
     logprobs: int | None
     seed: int | None
@@ -58,10 +62,11 @@ class TemplateOptions(TypedDict, total=False):
     parallel_tool_calls: bool
     chat_template_kwargs: dict[str, Any]
     continue_final_message: bool | None
+    truncate: bool
 
 
 class ChatOptions(GenerationOptions, TemplateOptions, total=False):
-    pass
+    reasoning_budget: int | None
 
 
 class InfillOptions(GenerationOptions, total=False):

@@ -2,12 +2,14 @@
 
 import math
 import os
+from collections.abc import Mapping
 from typing import Literal, get_args
 
 from msgspec import Struct, field
 
 from callboard.protocols.limits import Limits
 
+from .hooks import Hooks
 from .policy import GuardedPolicy, Policy
 from .progress import Progress
 
@@ -36,6 +38,14 @@ class Settings(Struct, frozen=True, kw_only=True):
     chat_template: str | None = None
     speculation: bool = True
     draft_model: ModelSource | None = None
+    flash_attention: bool | None = None
+    repack: bool | None = None
+    mmap: bool = True
+    cache_dir: str | os.PathLike[str] | None = None
+    cache_disk: int | None = None
+    projector: ModelSource | None = None
+    adapters: Mapping[str, ModelSource] = field(default_factory=dict)
+    hooks: Hooks | None = None
     limits: Limits = field(default_factory=Limits)
     on_progress: ProgressCallback | None = None
 
@@ -45,6 +55,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         _check_range("threads", self.threads, 1, 512)
         _check_range("gpu_layers", self.gpu_layers, -1, 2**16)
         _check_range("cache_ram", self.cache_ram, 0, 2**30)
+        _check_range("cache_disk", self.cache_disk, 1, 2**30)
         if not 0 < self.step_budget < math.inf:
             raise ValueError(f"step_budget must be a positive number of seconds, not {self.step_budget!r}")
         if self.cache_type not in get_args(CacheType):

@@ -1,14 +1,27 @@
 """The unit of scheduling: one prompt, with its choices."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct
 
 from callboard.protocols.events import Delta, FinishReason, Tokenized
 from callboard.protocols.requests import Request
 
-Salt = str | int
+
+class CacheKey(NamedTuple):
+    """All that has to be equal, beside the tokens, for cells to be shared."""
+
+    salt: str | int
+    """The id of a task that opts out of the cache, and so shares only among its own choices."""
+    adapter: str | None = None
+
+
+class Callbacks(NamedTuple):
+    """A caller's own functions. They cannot travel, so they go beside an in-process request."""
+
+    logits_processor: Callable[..., Any] | None = None
+    stop_when: Callable[..., Any] | None = None
 
 
 class Writer(Protocol):
@@ -16,6 +29,7 @@ class Writer(Protocol):
 
     finish_reason: FinishReason | None
     stop_string: str | None
+    reasoning_tokens: int
 
     def score(self, row: int) -> None:
         """Records the log probability of the next unscored prompt token."""
@@ -47,6 +61,8 @@ class Task(Struct, frozen=True, kw_only=True):
     slot: int | None = None
     cache_prompt: bool = True
     cache_salt: str = ""
+    adapter: str | None = None
+    dropped_messages: int = 0
     boundaries: tuple[int, ...] = ()
     """Where the prompt's messages end: a later prompt is likely to part from this one there."""
     progress: bool = False
@@ -56,9 +72,8 @@ class Task(Struct, frozen=True, kw_only=True):
     """Takes the choice's number within this task. A pooling task has none."""
 
     @property
-    def salt(self) -> Salt:
-        """Only equal salts share cells. A task that opts out still shares among its own choices."""
-        return self.cache_salt if self.cache_prompt else self.id
+    def cache_key(self) -> CacheKey:
+        return CacheKey(self.cache_salt if self.cache_prompt else self.id, self.adapter)
 
 
 class Prepares(Protocol):

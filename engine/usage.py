@@ -13,6 +13,7 @@ def total_usage(parts: Iterable[Usage]) -> Usage:
             prompt_tokens=total.prompt_tokens + part.prompt_tokens,
             completion_tokens=total.completion_tokens + part.completion_tokens,
             cached_tokens=total.cached_tokens + part.cached_tokens,
+            reasoning_tokens=total.reasoning_tokens + part.reasoning_tokens,
             queue_seconds=max(total.queue_seconds, part.queue_seconds),
             prompt_seconds=max(total.prompt_seconds, part.prompt_seconds),
             generation_seconds=max(total.generation_seconds, part.generation_seconds),

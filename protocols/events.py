@@ -46,6 +46,8 @@ class ModelInfo(Record, frozen=True, kw_only=True):
     bos_token: str = ""
     eos_token: str = ""
     sampling_defaults: dict[str, float] = field(default_factory=dict)
+    vision: bool = False
+    adapters: list[str] = field(default_factory=list)
 
 
 class Usage(Record, frozen=True, kw_only=True):
@@ -54,6 +56,7 @@ class Usage(Record, frozen=True, kw_only=True):
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0
+    reasoning_tokens: int = 0
     queue_seconds: float = 0.0
     prompt_seconds: float = 0.0
     generation_seconds: float = 0.0
@@ -83,6 +86,7 @@ class Welcome(Tagged, frozen=True, kw_only=True):
 
     version: int
     model: ModelInfo
+    models: list[ModelInfo] = field(default_factory=list)
 
 
 class Accepted(Tagged, frozen=True, kw_only=True):
@@ -91,6 +95,7 @@ class Accepted(Tagged, frozen=True, kw_only=True):
     id: str
     choices: int
     prompt_tokens: int
+    dropped_messages: int = 0
 
 
 class Progress(Tagged, frozen=True, kw_only=True):
@@ -150,6 +155,8 @@ class Failed(Tagged, frozen=True, kw_only=True):
     code: ErrorCode
     message: str
     usage: Usage = Usage()
+    max_length: int | None = None
+    """Of a `context_overflow`, whose `usage` has the prompt's length."""
 
 
 class Acknowledged(Tagged, frozen=True, kw_only=True):
@@ -163,7 +170,7 @@ class SlotStatus(Record, frozen=True, kw_only=True):
     """One slot. `job` is a serial number that tells occupants apart and says nothing else of them."""
 
     id: int
-    state: Literal["idle", "waiting", "prefill", "generating"] = "idle"
+    state: Literal["idle", "waiting", "restoring", "encoding", "prefill", "generating"] = "idle"
     job: int | None = None
     priority: int = 0
     prompt_tokens: int = 0
@@ -178,6 +185,7 @@ class CacheStatus(Record, frozen=True, kw_only=True):
     active: int = 0
     cached: int = 0
     host_bytes: int = 0
+    disk_bytes: int = 0
 
 
 class Status(Tagged, frozen=True, kw_only=True):
@@ -188,6 +196,8 @@ class Status(Tagged, frozen=True, kw_only=True):
     queue: int
     paused: int
     cache: CacheStatus
+    threads: int = 0
+    model: str = ""
 
 
 class StepPart(Record, frozen=True, kw_only=True):
@@ -195,7 +205,7 @@ class StepPart(Record, frozen=True, kw_only=True):
 
     slot: int
     job: int
-    kind: Literal["prefill", "generate"]
+    kind: Literal["encode", "prefill", "generate"]
     tokens: int
     drafted: int = 0
     accepted: int = 0
@@ -211,6 +221,7 @@ class Step(Tagged, frozen=True, kw_only=True):
     parts: list[StepPart]
     cached_tokens: int = 0
     pauses: int = 0
+    model: str = ""
 
 
 RequestEvent = Accepted | Progress | Delta | Finished | Tokenized | Done | Failed

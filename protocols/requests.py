@@ -42,12 +42,14 @@ class Subscribe(Tagged, frozen=True, kw_only=True):
 
     status: bool = False
     steps: bool = False
+    model: Name = ""
 
 
 class Scheduled(Tagged, frozen=True, kw_only=True):
     """A request that waits its turn for the model."""
 
     id: RequestId
+    model: Name = ""
     priority: Annotated[int, Meta(ge=-_INT32_MAX, le=_INT32_MAX)] = 0
     timeout: Seconds | None = None
     tenant: Name = ""
@@ -62,9 +64,12 @@ class Generation(Scheduled, frozen=True, kw_only=True):
     id_slot: Count | None = None
     cache_prompt: bool = True
     cache_salt: Name = ""
+    adapter: Name | None = None
     progress: bool = False
 
     stop: list[str] = field(default_factory=list)
+    stop_token_ids: list[Count] = field(default_factory=list)
+    min_tokens: Count = 0
     ignore_eos: bool = False
     logprobs: Annotated[int, Meta(ge=0, le=100)] | None = None
 
@@ -112,6 +117,8 @@ class Chat(Generation, frozen=True, kw_only=True):
     parallel_tool_calls: bool = True
     chat_template_kwargs: JsonObject = field(default_factory=dict)
     continue_final_message: bool | None = None
+    reasoning_budget: Count | None = None
+    truncate: bool = False
 
 
 class Infill(Generation, frozen=True, kw_only=True):
@@ -142,6 +149,7 @@ class Tokenize(Tagged, frozen=True, kw_only=True):
     """Turns text, or the prompt of a chat request, into tokens. Answered by `tokenized`, then `done`."""
 
     id: RequestId
+    model: Name = ""
     input: str | Chat
     add_special: bool = False
     parse_special: bool = True
@@ -151,6 +159,7 @@ class Detokenize(Tagged, frozen=True, kw_only=True):
     """Turns tokens into text. Answered by `tokenized`, then `done`."""
 
     id: RequestId
+    model: Name = ""
     tokens: list[int]
 
 

@@ -12,6 +12,8 @@ ROOT = Path(__file__).parent.parent
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 RERANK_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
+# They bring weights or a browser.
+SLOW_FIXTURES = {"engine", "tiny", "browser"}
 
 
 @pytest.fixture(scope="module", params=["asyncio", "trio"])
@@ -38,3 +40,9 @@ def tiny(tmp_path_factory):
         return write_tiny_model(tmp_path_factory.mktemp("tiny") / "tiny.gguf", architecture, **options)
 
     return path
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)

@@ -59,6 +59,7 @@ def files_of(folder):
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.slow
 def test_an_installed_copy_chats_and_shows_its_page(source, tmp_path, route):
     if route == "wheel":
         # This builds the source package first, and the wheel from that.

@@ -1,6 +1,9 @@
+import pytest
+
 from tests.soak import soak
 
 
+@pytest.mark.slow
 def test_a_short_soak(tiny):
     figures = soak(tiny(), seconds=12, clients=200)
     assert all(figures[name] for name in ("finished", "disconnected", "refused with 400", "pauses"))

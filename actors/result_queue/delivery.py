@@ -109,7 +109,11 @@ class Delivery:
                 del self.held[routed.mailbox]
         first = routed.finished.pop(task.first_index)
         siblings = (
-            Usage(completion_tokens=usage.completion_tokens, generation_seconds=usage.generation_seconds)
+            Usage(
+                completion_tokens=usage.completion_tokens,
+                reasoning_tokens=usage.reasoning_tokens,
+                generation_seconds=usage.generation_seconds,
+            )
             for usage in routed.finished.values()
         )
         self._to_ingress(Settled(task.id, total_usage([first, *siblings]), early_end))

@@ -5,7 +5,7 @@ from itertools import count
 from typing import NamedTuple
 
 from ..backend import Backend
-from ..tasks import Salt
+from ..tasks import CacheKey
 from .prefix_tree import PrefixTree
 
 # Until a copy has been timed.
@@ -34,24 +34,24 @@ class HostCache:
     def copy_seconds(self, size: int) -> float:
         return size * self._seconds_per_byte
 
-    def find(self, salt: Salt, tokens: list[int], limit: int) -> tuple[Snapshot, int] | None:
+    def find(self, cache_key: CacheKey, tokens: list[int], limit: int) -> tuple[Snapshot, int] | None:
         """The snapshot with the longest usable prefix, and that prefix's length."""
-        match = self._index.match(salt, tokens, limit, self._usable)
+        match = self._index.match(cache_key, tokens, limit, self._usable)
         if match.holder is None:
             return None
         snapshot = self._snapshots[match.holder] = self._snapshots.pop(match.holder)
         return snapshot, match.length
 
-    def save(self, seq: int, salt: Salt, tokens: list[int], recompute_seconds: float) -> None:
+    def save(self, seq: int, cache_key: CacheKey, tokens: list[int], recompute_seconds: float) -> None:
         """Saves `seq` if writing it and reading it back beats `recompute_seconds`."""
-        if not self._limit or self._index.match(salt, tokens, len(tokens), self._usable).length == len(
+        if not self._limit or self._index.match(cache_key, tokens, len(tokens), self._usable).length == len(
             tokens
         ):
             return
         size = self._backend.state_size(seq)
         if size > self._limit or 2 * self.copy_seconds(size) > recompute_seconds:
             return
-        self._drop_superseded(salt, tokens)
+        self._drop_superseded(cache_key, tokens)
         while self.size + size > self._limit:
             self._drop(next(iter(self._snapshots)))
         started = self._clock()
@@ -62,14 +62,14 @@ class HostCache:
         key = next(self._keys)
         self._snapshots[key] = Snapshot(tokens, state, size)
         self.size += size
-        known = self._index.match(salt, tokens, len(tokens), lambda key, length: True)
+        known = self._index.match(cache_key, tokens, len(tokens), lambda key, length: True)
         if known.holder is not None:
             self._index.share(known.holder, key, known.length)
         if known.length < len(tokens):
-            self._index.extend(key, salt, tokens[known.length :])
+            self._index.extend(key, cache_key, tokens[known.length :])
 
-    def forget(self, salt: Salt) -> None:
-        for key in [key for key, leaf in self._index.leaves.items() if leaf.salt == salt]:
+    def forget(self, cache_key: CacheKey) -> None:
+        for key in [key for key, leaf in self._index.leaves.items() if leaf.cache_key == cache_key]:
             self._drop(key)
 
     def _learn(self, seconds_per_byte: float) -> None:
@@ -84,9 +84,9 @@ class HostCache:
     def _ends_at(self, key: int, length: int) -> bool:
         return self._index.length(key) == length
 
-    def _drop_superseded(self, salt: Salt, tokens: list[int]) -> None:
+    def _drop_superseded(self, cache_key: CacheKey, tokens: list[int]) -> None:
         if self._backend.traits.trims:
-            shorter = self._index.match(salt, tokens, len(tokens), self._ends_at).holder
+            shorter = self._index.match(cache_key, tokens, len(tokens), self._ends_at).holder
             if shorter is not None:
                 self._drop(shorter)
 

@@ -11,7 +11,7 @@ from callboard.protocols.events import CacheStatus
 
 from ..backend import Backend
 from ..costs import StepCosts
-from ..tasks import Salt
+from ..tasks import CacheKey
 from .host import HostCache
 from .prefix_tree import Match, PrefixTree
 
@@ -61,17 +61,17 @@ class Pool:
             host_bytes=self._host.size,
         )
 
-    def find(self, salt: Salt, tokens: list[int], limit: int) -> Match:
-        return self.tree.match(salt, tokens, limit, self._backend.can_resume)
+    def find(self, cache_key: CacheKey, tokens: list[int], limit: int) -> Match:
+        return self.tree.match(cache_key, tokens, limit, self._backend.can_resume)
 
-    def attach(self, slot: int, salt: Salt, tokens: list[int], limit: int, room: int) -> int:
+    def attach(self, slot: int, cache_key: CacheKey, tokens: list[int], limit: int, room: int) -> int:
         """Gives the slot the longest known prefix of up to `limit` tokens, and returns its length.
 
         A restored prefix shares no cells, so it is used only if the whole sequence fits in `room`.
         """
         self._being_trimmed = None
-        match = self.find(salt, tokens, limit)
-        if saved := self._host.find(salt, tokens, limit):
+        match = self.find(cache_key, tokens, limit)
+        if saved := self._host.find(cache_key, tokens, limit):
             snapshot, length = saved
             recompute = self._costs.prefill_seconds(length - match.length, length)
             fits = max(len(snapshot.tokens), len(tokens)) <= room
@@ -80,9 +80,9 @@ class Pool:
                 if self._backend.restore(slot, snapshot.state):
                     if length < len(snapshot.tokens):
                         self._backend.truncate(slot, length)
-                    self.tree.extend(slot, salt, tokens[:length])
+                    self.tree.extend(slot, cache_key, tokens[:length])
                     return length
-                match = self.find(salt, tokens, limit)
+                match = self.find(cache_key, tokens, limit)
         if match.holder is not None:
             self._share(match.holder, slot, match.length)
             if match.holder in self.idle and match.length > self.tree.leaves[match.holder].start:
@@ -116,10 +116,10 @@ class Pool:
         self.checkpoint(slot)
         self._truncate(slot, 0)
 
-    def forget(self, salt: Salt) -> None:
-        for seq in [seq for seq in self.idle if self.tree.leaves[seq].salt == salt]:
+    def forget(self, cache_key: CacheKey) -> None:
+        for seq in [seq for seq in self.idle if self.tree.leaves[seq].cache_key == cache_key]:
             self._drop(seq)
-        self._host.forget(salt)
+        self._host.forget(cache_key)
 
     def make_room(self, cells: int) -> None:
         """Evicts until `cells` are free. The caller has checked `spare`."""
@@ -153,7 +153,9 @@ class Pool:
         own = len(leaf.tokens)
         if own >= MIN_TOKENS_TO_SAVE and not entry.offered_to_host:
             entry.offered_to_host = True
-            self._host.save(seq, leaf.salt, self.tree.tokens(seq), self._costs.prefill_seconds(own, leaf.end))
+            self._host.save(
+                seq, leaf.cache_key, self.tree.tokens(seq), self._costs.prefill_seconds(own, leaf.end)
+            )
         if self._traits.trims and cells is not None and cells < own and len(leaf.holders) == 1:
             self._truncate(seq, leaf.end - cells)
         else:

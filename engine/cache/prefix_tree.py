@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..tasks import Salt
+from ..tasks import CacheKey
 
 
 @dataclass(slots=True, eq=False)
 class Node:
-    salt: Salt
+    cache_key: CacheKey
     parent: "Node | None"
     start: int
     tokens: list[int]
@@ -54,7 +54,7 @@ class PrefixTree:
 
     def __init__(self, running_ids: int = 0) -> None:
         self._running_ids = running_ids
-        self._roots: dict[Salt, list[Node]] = {}
+        self._roots: dict[CacheKey, list[Node]] = {}
         self.leaves: dict[int, Node] = {}
         self.cells = 0
         self.pinned = 0
@@ -73,9 +73,11 @@ class PrefixTree:
     def tokens(self, holder: int) -> list[int]:
         return [token for node in reversed(list(self.path(holder))) for token in node.tokens]
 
-    def match(self, salt: Salt, tokens: list[int], limit: int, usable: Callable[[int, int], bool]) -> Match:
+    def match(
+        self, cache_key: CacheKey, tokens: list[int], limit: int, usable: Callable[[int, int], bool]
+    ) -> Match:
         """The longest prefix of at most `limit` tokens for which `usable(holder, length)` holds."""
-        reached = sorted(self._reach(salt, tokens, limit), key=lambda found: found[:2], reverse=True)
+        reached = sorted(self._reach(cache_key, tokens, limit), key=lambda found: found[:2], reverse=True)
         seen = reached[0][0] if reached else 0
         for length, pinned, node in reached:
             for holder in node.holders:
@@ -83,13 +85,13 @@ class PrefixTree:
                     return Match(holder, length, pinned, seen)
         return Match(None, 0, 0, seen)
 
-    def extend(self, holder: int, salt: Salt, tokens: list[int]) -> None:
+    def extend(self, holder: int, cache_key: CacheKey, tokens: list[int]) -> None:
         """Adds new cells."""
         leaf, pins = self.leaves.get(holder), holder < self._running_ids
         if leaf and len(leaf.holders) == 1:
             leaf.tokens += tokens
         else:
-            node = Node(salt, leaf, leaf.end if leaf else 0, list(tokens), {holder}, pins)
+            node = Node(cache_key, leaf, leaf.end if leaf else 0, list(tokens), {holder}, pins)
             self._siblings(node).append(node)
             self.leaves[holder] = node
         self.cells += len(tokens)
@@ -116,9 +118,9 @@ class PrefixTree:
             if len(node.children) == 1 and len(node.children[0].holders) == len(node.holders):
                 self._merge(node, node.children[0])
 
-    def _reach(self, salt: Salt, tokens: list[int], limit: int) -> Iterator[tuple[int, int, Node]]:
+    def _reach(self, cache_key: CacheKey, tokens: list[int], limit: int) -> Iterator[tuple[int, int, Node]]:
         first = tokens[0] if limit else None
-        pending = [(node, 0) for node in self._roots.get(salt, ()) if node.tokens[0] == first]
+        pending = [(node, 0) for node in self._roots.get(cache_key, ()) if node.tokens[0] == first]
         while pending:
             node, pinned = pending.pop()
             length = node.start + common_length(node.tokens, tokens[node.start : min(node.end, limit)])
@@ -129,7 +131,7 @@ class PrefixTree:
                 pending += [(child, pinned) for child in node.children if child.tokens[0] == following]
 
     def _siblings(self, node: Node) -> list[Node]:
-        return node.parent.children if node.parent else self._roots.setdefault(node.salt, [])
+        return node.parent.children if node.parent else self._roots.setdefault(node.cache_key, [])
 
     def _cut(self, holder: int, length: int) -> Node:
         """Returns the holder's node that ends at `length`, splitting one if need be."""
@@ -138,7 +140,7 @@ class PrefixTree:
             return node
         at = length - node.start
         upper = Node(
-            node.salt, node.parent, node.start, node.tokens[:at], set(node.holders), node.pins, [node]
+            node.cache_key, node.parent, node.start, node.tokens[:at], set(node.holders), node.pins, [node]
         )
         siblings = self._siblings(node)
         siblings[siblings.index(node)] = upper
@@ -155,7 +157,7 @@ class PrefixTree:
             siblings = self._siblings(node)
             siblings.remove(node)
             if not siblings and node.parent is None:
-                del self._roots[node.salt]
+                del self._roots[node.cache_key]
 
     def _merge(self, node: Node, child: Node) -> None:
         siblings = self._siblings(node)

@@ -40,6 +40,10 @@ class WriterFactory:
     constraint: Constraint | None = None
     new_parser: Callable[[], OutputParser] | None = None
 
+    @property
+    def scores_prompt(self) -> bool:
+        return self.echo is not None and self.logprobs is not None
+
     def new_writer(self, number: int) -> "ChoiceWriter":
         return ChoiceWriter(self, number)
 
@@ -63,6 +67,7 @@ class ChoiceWriter:
             self._logprobs.append(self._entry(factory.prompt[0], None, []))
         self.finish_reason: FinishReason | None = None
         self.stop_string: str | None = None
+        self.reasoning_tokens = 0
 
     def score(self, row: int) -> None:
         self._record_logprob(self._sampler.logits(row), self._factory.prompt[len(self._logprobs)])

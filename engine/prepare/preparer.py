@@ -5,7 +5,7 @@ from functools import partial
 from itertools import count
 from typing import assert_never
 
-from callboard.protocols.errors import ContextOverflowError, InvalidRequestError, ModelError
+from callboard.protocols.errors import InvalidRequestError
 from callboard.protocols.events import ModelInfo, ModelTask, Tokenized
 from callboard.protocols.limits import Limits
 from callboard.protocols.requests import (
@@ -15,21 +15,21 @@ from callboard.protocols.requests import (
     Embed,
     Generation,
     Infill,
-    JsonObject,
     Request,
     Rerank,
     Scheduled,
     Tokenize,
 )
 
-from ..chat import ChatFormatter, ChatPrompt
-from ..grammar.constraints import ConstraintCompiler
+from ..chat import ChatPrompt
 from ..output.sampling import Samplers
-from ..output.writing import WriterFactory
-from ..tasks import Task
+from ..tasks import Callbacks, Task
 from ..vocabulary import Vocabulary
+from .checks import PromptChecks
+from .conversation import Conversations
 from .layouts import RerankLayout, infill_prompt
 from .validation import is_one_prompt, validated
+from .writers import Writers
 
 _CANNOT: dict[ModelTask, str] = {
     "generate": "generate text",
@@ -50,21 +50,12 @@ class Preparer:
     ) -> None:
         self._info = info
         self._vocabulary = vocabulary
-        self._samplers = samplers
         self._limits = limits
         self._rerank_layout = rerank_layout or RerankLayout()
-        self._constraints = ConstraintCompiler(vocabulary)
-        if "generate" in info.tasks and vocabulary.end_of_generation:
-            # This holds the GIL, so it is better done while loading than beside running streams.
-            self._constraints.prepare()
-        self._longest_piece = max(map(len, vocabulary.pieces))
         self._task_ids = count(1)
-        self._formatter: ChatFormatter | ModelError
-        try:
-            self._formatter = ChatFormatter(vocabulary, info.chat_template)
-        except ModelError as error:
-            # A model whose own template is broken can still complete text.
-            self._formatter = error
+        self._checks = PromptChecks(info, vocabulary)
+        self._conversations = Conversations(info, vocabulary, self._checks)
+        self._writers = Writers(info, vocabulary, samplers, self._checks)
 
     def prepare(self, request: Request, arrival: float) -> list[Task] | Tokenized:
         request = validated(request, self._limits)
@@ -73,8 +64,7 @@ class Preparer:
                 return self._complete(request, arrival)
             case Chat():
                 self._require("generate")
-                self._refuse_hopeless(_characters(request.messages), len(request.messages))
-                chat = self._format(request)
+                chat = self._conversations.prompt(request)
                 return self._generation(request, [chat.tokens], arrival, chat)
             case Infill():
                 return self._infill(request, arrival)
@@ -103,7 +93,7 @@ class Preparer:
 
     def _infill(self, request: Infill, arrival: float) -> list[Task]:
         self._require("infill")
-        self._refuse_hopeless(len(request.prefix) + len(request.suffix))
+        self._checks.refuse_hopeless(len(request.prefix) + len(request.suffix))
         length = self._info.max_length
         room = length - max(1, min(length // 4, length if request.max_tokens is None else request.max_tokens))
         return self._generation(request, [infill_prompt(self._vocabulary, request, room)], arrival)
@@ -111,36 +101,19 @@ class Preparer:
     def _generation(
         self, request: Generation, prompts: list[list[int]], arrival: float, chat: ChatPrompt | None = None
     ) -> list[Task]:
-        vocabulary, info = self._vocabulary, self._info
+        info = self._info
         for prompt in prompts:
-            self._check_length(len(prompt), info.max_length - (request.max_tokens != 0))
+            self._checks.check_length(len(prompt), info.max_length - (request.max_tokens != 0))
         if request.id_slot is not None and request.id_slot >= info.slots:
             raise InvalidRequestError(
                 f"`id_slot` is {request.id_slot}, but the slots are 0 to {info.slots - 1}"
             )
-        self._check_ids(list(request.logit_bias), "`logit_bias`")
-        stop = [string for string in request.stop if string]
-        echo = isinstance(request, Complete) and request.echo
-        new_writers = partial(
-            WriterFactory,
-            vocabulary=vocabulary,
-            request_id=request.id,
-            new_sampler=self._samplers.prepare(request),
-            stop=stop,
-            hidden_tokens=self._hidden_tokens(stop, chat),
-            logprobs=request.logprobs,
-            constraint=self._constraints.compile(request, chat),
-            new_parser=chat.new_parser if chat else None,
-        )
+        writers_for = self._writers.for_request(request, chat, Callbacks())
         tasks = []
         for number, prompt in enumerate(prompts):
             room = info.max_length - len(prompt)
-            writers = new_writers(
-                first_index=number * request.n,
-                prompt=prompt,
-                max_tokens=room if request.max_tokens is None else min(room, request.max_tokens),
-                echo=vocabulary.detokenize(self._without_bos(prompt)) if echo else None,
-            )
+            max_tokens = room if request.max_tokens is None else min(room, request.max_tokens)
+            writers = writers_for(prompt, number * request.n, max_tokens)
             task = self._new_task(request, arrival)(
                 prompt=prompt,
                 first_index=writers.first_index,
@@ -152,7 +125,7 @@ class Preparer:
                 cache_salt=request.cache_salt,
                 boundaries=self._message_ends(prompt),
                 progress=request.progress,
-                scores_prompt=echo and request.logprobs is not None,
+                scores_prompt=writers.scores_prompt,
                 new_writer=writers.new_writer,
             )
             tasks.append(task)
@@ -161,7 +134,7 @@ class Preparer:
     def _pooling(self, request: Embed | Rerank, inputs: list[list[int]], arrival: float) -> list[Task]:
         normalize = isinstance(request, Embed) and request.normalize
         for tokens in inputs:
-            self._check_length(len(tokens), self._info.max_length)
+            self._checks.check_length(len(tokens), self._info.max_length)
         return [
             self._new_task(request, arrival)(prompt=tokens, first_index=index, normalize=normalize)
             for index, tokens in enumerate(inputs)
@@ -182,7 +155,7 @@ class Preparer:
         limit = self._info.max_length
         if isinstance(item, str) and not truncate:
             # Most embedding vocabularies drop white space, however much there is.
-            self._refuse_hopeless(len(item) - sum(map(item.count, " \t\r\n")))
+            self._checks.refuse_hopeless(len(item) - sum(map(item.count, " \t\r\n")))
         tokens = self._tokens([item], early_refusal=False)
         if not truncate or len(tokens) <= limit:
             return tokens
@@ -198,16 +171,16 @@ class Preparer:
             query = query[: max(room // 2, room - len(document))]
             document = document[: room - len(query)]
         pair = lay_out(query, document)
-        self._check_length(len(pair), self._info.max_length)
+        self._checks.check_length(len(pair), self._info.max_length)
         return pair
 
     def _translate(self, request: Tokenize | Detokenize) -> Tokenized:
         vocabulary = self._vocabulary
         if isinstance(request, Detokenize):
-            self._check_ids(request.tokens, "`tokens`")
+            self._checks.check_ids(request.tokens, "`tokens`")
             text, tokens = vocabulary.detokenize(request.tokens), request.tokens
         elif isinstance(request.input, Chat):
-            chat = self._format(request.input)
+            chat = self._conversations.render(request.input)
             text, tokens = chat.text, chat.tokens
         else:
             text = request.input
@@ -218,36 +191,17 @@ class Preparer:
             id=request.id, text=text, tokens=tokens, pieces=[vocabulary.pieces[id] for id in tokens]
         )
 
-    def _format(self, request: Chat) -> ChatPrompt:
-        if isinstance(self._formatter, ModelError):
-            raise InvalidRequestError(f"{self._formatter}. Give the engine a chat template.", "unsupported")
-        return self._formatter.format(request)
-
     def _tokens(self, parts: Sequence[int | str | list[int]], early_refusal: bool = True) -> list[int]:
         tokens: list[int] = []
         for position, part in enumerate(parts):
             if isinstance(part, str):
                 if early_refusal:
-                    self._refuse_hopeless(len(part))
+                    self._checks.refuse_hopeless(len(part))
                 tokens += self._vocabulary.tokenize(part, add_special=not position, parse_special=True)
             else:
                 tokens += [part] if isinstance(part, int) else part
-        self._check_ids(tokens, "the prompt")
+        self._checks.check_ids(tokens, "the prompt")
         return tokens
-
-    def _without_bos(self, prompt: list[int]) -> list[int]:
-        return prompt["bos" in self._vocabulary.adds and prompt[0] == self._vocabulary.roles.get("bos") :]
-
-    def _hidden_tokens(self, stop: list[str], chat: ChatPrompt | None) -> frozenset[int]:
-        """Control tokens have no text, unless the parser or a stop string is looking for them."""
-        vocabulary = self._vocabulary
-        hidden = (vocabulary.control | vocabulary.end_of_generation) - (
-            chat.visible_tokens if chat else frozenset()
-        )
-        wanted = {string.encode() for string in stop}
-        return (
-            frozenset(token for token in hidden if vocabulary.pieces[token] not in wanted) if stop else hidden
-        )
 
     def _message_ends(self, prompt: list[int]) -> tuple[int, ...]:
         ends = self._vocabulary.end_of_generation
@@ -256,38 +210,3 @@ class Preparer:
     def _require(self, task: ModelTask) -> None:
         if task not in self._info.tasks:
             raise InvalidRequestError(f"{self._info.name} cannot {_CANNOT[task]}", "unsupported")
-
-    def _check_ids(self, tokens: list[int], where: str) -> None:
-        size = self._info.vocab_size
-        if tokens and not (min(tokens) >= 0 and max(tokens) < size):
-            bad = next(token for token in tokens if not 0 <= token < size)
-            raise InvalidRequestError(f"{where} has the token id {bad}, but ids run from 0 to {size - 1}")
-
-    def _refuse_hopeless(self, characters: int, messages: int = 0) -> None:
-        """Tokenising cannot be interrupted, so text that cannot fit is not tokenised."""
-        at_least = messages + characters // self._longest_piece
-        if at_least > self._info.max_length:
-            raise self._overflow(f"at least {at_least}")
-
-    def _check_length(self, tokens: int, limit: int) -> None:
-        if not tokens:
-            raise InvalidRequestError("the prompt is empty")
-        if tokens > limit:
-            raise self._overflow(str(tokens))
-
-    def _overflow(self, tokens: str) -> ContextOverflowError:
-        # Clients recognise an overflow by OpenAI's first five words.
-        advice = (
-            "Leave room for the answer" if "generate" in self._info.tasks else "Shorten it, or set `truncate`"
-        )
-        return ContextOverflowError(
-            f"This model's maximum context length is {self._info.max_length} tokens, "
-            f"but the input has {tokens} tokens. {advice}."
-        )
-
-
-def _characters(messages: list[JsonObject]) -> int:
-    contents = [message.get("content") for message in messages]
-    parts = [part for content in contents if isinstance(content, list) for part in content]
-    texts = contents + [part.get("text") for part in parts if isinstance(part, dict)]
-    return sum(len(text) for text in texts if isinstance(text, str))

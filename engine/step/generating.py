@@ -115,7 +115,7 @@ class GeneratingStepper(Stepper):
         sequence.computed += kept
         if right < drafted:
             self.backend.truncate(row.seq, sequence.computed)
-        self.memory.tree.extend(row.seq, sequence.parent.task.salt, row.tokens[:kept])
+        self.memory.tree.extend(row.seq, sequence.parent.task.cache_key, row.tokens[:kept])
         if sequence.suspect_until and row.start + len(row.tokens) >= sequence.suspect_until:
             sequence.suspect_until = sequence.failures_alone = 0
         if sequence.checkpoints and sequence.checkpoints[0] == sequence.computed:
@@ -153,7 +153,7 @@ class GeneratingStepper(Stepper):
 
     def _forget_task(self, task: Task) -> None:
         if not task.cache_prompt:
-            self.memory.forget(task.salt)
+            self.memory.forget(task.cache_key)
 
     def _cache_status(self) -> CacheStatus:
         return self.memory.status()

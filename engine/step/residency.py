@@ -94,14 +94,14 @@ class Residency:
             if other.state != "generating"
             and other.computed < limit
             and other.tokens[other.computed] == tokens[other.computed]
-            and other.parent.task.salt == task.salt
+            and other.parent.task.cache_key == task.cache_key
             and other.parent.job.priority <= sequence.parent.job.priority
         ]
         ahead = [(length, other) for length, other in shared if length > other.computed]
         if not ahead:
             return False
         length, leader = max(ahead, key=lambda pair: pair[0])
-        gain = length - self._memory.find(task.salt, tokens, limit).length
+        gain = length - self._memory.find(task.cache_key, tokens, limit).length
         if gain < (1 if leader.parent is sequence.parent else MIN_TOKENS_TO_SHARE):
             return False
         sequence.leader, sequence.meets_leader_at = leader, length
@@ -110,15 +110,15 @@ class Residency:
         return True
 
     def _attach(self, sequence: Sequence) -> bool:
-        salt, limit = sequence.parent.task.salt, _reuse_limit(sequence)
+        cache_key, limit = sequence.parent.task.cache_key, _reuse_limit(sequence)
         while True:
-            match = self._memory.find(salt, sequence.tokens, limit)
+            match = self._memory.find(cache_key, sequence.tokens, limit)
             room = self._room_for(sequence)
             if len(sequence.tokens) - match.pinned <= room:
                 break
             if not self._make_way_for(sequence):
                 return False
-        sequence.computed = self._memory.attach(sequence.slot, salt, sequence.tokens, limit, room)
+        sequence.computed = self._memory.attach(sequence.slot, cache_key, sequence.tokens, limit, room)
         sequence.change("attach")
         sequence.bypassed = 0
         sequence.checkpoints = [] if self._traits.trims else _checkpoints(sequence, match.seen)

@@ -195,6 +195,7 @@ class Roster:
             prompt_tokens=len(task.prompt),
             completion_tokens=sequence.generated,
             cached_tokens=sequence.cached,
+            reasoning_tokens=sequence.writer.reasoning_tokens if sequence.writer else 0,
             queue_seconds=started - task.arrival,
             prompt_seconds=first_token - started,
             generation_seconds=now - first_token,

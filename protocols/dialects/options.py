@@ -10,6 +10,7 @@ _BANNED = -1e6
 # Every other field of `Generation` is read under its own name.
 _READ_APART = {
     "id",
+    "model",
     "progress",
     "logprobs",
     "max_tokens",
@@ -40,9 +41,7 @@ _HARMLESS: dict[str, tuple[object, ...]] = {
     "min_keep": (0, 1),
     "post_sampling_probs": (False,),
     "lora": ([],),
-    "min_tokens": (0,),
     "use_beam_search": (False,),
-    "stop_token_ids": ([],),
     "include_stop_str_in_output": (False,),
     "truncate_prompt_tokens": (),
     "prompt_logprobs": (),

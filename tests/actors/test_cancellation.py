@@ -40,6 +40,7 @@ async def exact(tiny):
 
 
 @pytest.mark.anyio
+@pytest.mark.slow
 async def test_abort_inside_a_decode_leaves_the_survivor_unchanged():
     # A large budget makes the chunk long on any machine, so that the cancel lands inside it.
     async with Engine(CHAT_MODEL, threads=1, ctx_size=2048, speculation=False, step_budget=60) as engine:

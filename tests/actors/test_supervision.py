@@ -94,6 +94,7 @@ async def test_a_dead_actor_fails_every_call_and_spares_the_host(tiny, part):
     async with exact_engine(tiny(), slots=2) as engine, engine.connect() as channel:
         await channel.send(Complete(id="running", prompt="a", temperature=0))
         assert isinstance(await channel.receive(), Accepted)
+        await until(lambda: not engine.status().queue and engine.status().slots[0].state == "generating")
         await channel.send(Complete(id="queued", prompt="b", n=2, temperature=0))
         await until(lambda: engine.status().queue)
         if part == "thread":

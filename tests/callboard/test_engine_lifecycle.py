@@ -9,7 +9,7 @@ import anyio
 import pytest
 
 from callboard import UnavailableError
-from callboard.actors.slot_dispatcher.decode_thread import PREPARATION_THREADS
+from callboard.actors.ingress.workers import PREPARATION_THREADS
 from callboard.protocols import Complete, Delta
 from callboard.testing import ScriptedEngine
 from tests.support.probes import PATIENCE, events_until_ended, gather, until

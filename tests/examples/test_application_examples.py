@@ -137,6 +137,7 @@ def test_fastapi_app():
         assert client.post("/llm/v1/completions", json={"prompt": "a", "max_tokens": 1}).is_success
 
 
+@pytest.mark.slow
 def test_completer():
     result = run("completer.py", CHAT_MODEL)
     assert (result.returncode, result.stderr) == (0, "")
@@ -144,6 +145,7 @@ def test_completer():
     assert int(result.stdout.splitlines()[-1].split()[0]) > 0
 
 
+@pytest.mark.slow
 def test_batch_job_on_the_real_model(tmp_path):
     (path := tmp_path / "in.jsonl").write_text('{"id": 7, "prompt": "What is the capital of France?"}\n')
     result = run("batch_job.py", path, CHAT_MODEL, "--max-tokens", 12)

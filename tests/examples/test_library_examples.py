@@ -19,6 +19,7 @@ EXAMPLES = ROOT / "examples"
         ("retrieval", "Where is the spare key?\n  note: The spare key is under the blue flowerpot."),
     ],
 )
+@pytest.mark.slow
 def test_example(name, expected):
     command = [sys.executable, EXAMPLES / f"{name}.py", CHAT_MODEL]
     result = subprocess.run(command, capture_output=True, text=True, timeout=300)

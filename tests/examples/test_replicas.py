@@ -71,6 +71,7 @@ def take_turn(router, conversation):
     return reply["usage"]
 
 
+@pytest.mark.slow
 def test_conversations_keep_their_cache_hits(cluster):
     router, replicas = cluster
     conversations = [
@@ -91,6 +92,7 @@ def test_conversations_keep_their_cache_hits(cluster):
 
 
 @pytest.mark.parametrize("streamed", [True, False])
+@pytest.mark.slow
 def test_a_disconnect_cancels_through_the_router(cluster, streamed):
     router, replicas = cluster
     before = sum(ended(replica, "cancelled") for replica in replicas)
@@ -112,6 +114,7 @@ def test_a_disconnect_cancels_through_the_router(cluster, streamed):
         ("/v1/responses", {"input": "Hi", "max_output_tokens": 2}, "response.incomplete"),
     ],
 )
+@pytest.mark.slow
 def test_other_dialects_pass_through_with_their_extra_fields(cluster, path, body, last_event):
     router, _ = cluster
     assert router.post(path, json=body).json()["usage"]["output_tokens"] == 2
@@ -119,6 +122,7 @@ def test_other_dialects_pass_through_with_their_extra_fields(cluster, path, body
     assert "`priority`" in router.post(path, json={**body, "priority": "high"}).json()["error"]["message"]
 
 
+@pytest.mark.slow
 def test_the_router_passes_a_key_on_only_for_its_own_routes():
     with running("--api-key", "k") as (router, _):
         for headers, status in [({"authorization": "Bearer k"}, 200), ({"x-api-key": "k"}, 200), ({}, 401)]:
@@ -126,6 +130,7 @@ def test_the_router_passes_a_key_on_only_for_its_own_routes():
             assert router.post("/v1/messages", json=GREETING, headers=headers).status_code == 401
 
 
+@pytest.mark.slow
 def test_killing_a_replica_fails_only_its_open_streams(cluster):
     router, replicas = cluster
     wait_for(lambda: not any(map(busy, replicas)))

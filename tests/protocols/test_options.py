@@ -9,7 +9,7 @@ from callboard.protocols.dialects.options import read_generation
 from callboard.protocols.requests import Complete, Generation
 
 # The dialects differ in how these are asked for, or spell them otherwise.
-OF_EACH_DIALECT = {"id", "progress", "logprobs", "max_generation_time"}
+OF_EACH_DIALECT = {"id", "model", "progress", "logprobs", "max_generation_time"}
 VALUES = (False, True, 1, 2, "a", ["a"], [1], {1: 1.0}, {"a": 1.0})
 
 

@@ -45,6 +45,8 @@ class Request:
 class Writer:
     """Spells out all the logits that it reads, so that equal text means equal memory."""
 
+    reasoning_tokens = 0
+
     def __init__(self, request, name, number, logits, breaks=None):
         self._request, self._name, self._number, self._logits = request, name, number, logits
         self._breaks_in, self._calls_left = breaks or (None, 0)

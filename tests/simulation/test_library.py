@@ -142,11 +142,11 @@ def new_twins(tmp_path_factory):
         path = write_tiny_model(tmp_path_factory.mktemp(kind) / "tiny.gguf", ARCHITECTURES[kind])
         model = cleanup.enter_context(open_model(path, 0, lambda *progress: None))
         settings = Settings(threads=1, ctx_size=CELLS, cache_type="f32")
-        kind = sizing.examine(model, settings)
-        plan = sizing.plan_generation(model, kind, settings, slots=2)
+        found = sizing.examine(model, settings)
+        plan = sizing.plan_generation(model, found, settings, slots=2)
         sizes = {"sequence_ids": IDS, "max_batch": BATCH, "max_outputs": IDS, "efficient_batch": BATCH}
         plan = replace(plan, traits=replace(plan.traits, cells=CELLS, **sizes))
-        assert (kind.memory, plan.traits) == (kind, traits_of(kind, cells=CELLS, **sizes))
+        assert (found.memory, plan.traits) == (kind, traits_of(kind, cells=CELLS, **sizes))
         return model.window, *(cleanup.enter_context(open_context(model, plan)) for _ in range(2))
 
     def new(kind, seed=0):

@@ -14,7 +14,7 @@ from callboard.engine.step.batching import Batcher
 from callboard.engine.step.gate import Gate
 from callboard.engine.step.generating import GeneratingStepper
 from callboard.engine.step.roster import Roster
-from callboard.engine.tasks import Task
+from callboard.engine.tasks import CacheKey, Task
 from callboard.protocols.events import Finished
 from tests.simulation import __main__ as command
 from tests.simulation import machine
@@ -131,7 +131,7 @@ PLANTED = {
         lambda self, seq, length: self.kind == "hybrid" or original(self, seq, length))),
     "memory is trusted after a failure": ("cells", GeneratingStepper, "_lose_memory", instead(nothing)),
     "a pause loses the sampler": ("output", Roster, "_pause", pause_loses_the_writer),
-    "salts are ignored": ("salts", Task, "salt", instead("")),
+    "salts are ignored": ("salts", Task, "cache_key", instead(CacheKey(""))),
     "private cells are kept": ("leftovers", Pool, "forget", instead(nothing)),
     "a whole batch is blamed": ("innocents", stepper, "MAX_FAILURES_ALONE", instead(0)),
     "a prompt stalls the streams": ("streams", Batcher, "plan", prompts_stall_streams),

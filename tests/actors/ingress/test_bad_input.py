@@ -215,6 +215,7 @@ def test_bad_settings(setting):
         Engine(**setting)
 
 
+@pytest.mark.slow
 async def test_a_task_that_the_model_cannot_do(exact):
     for call in (exact.embed(["a"]), exact.rerank("a", ["b"]), exact.infill("a", "b")):
         with pytest.raises(InvalidRequestError, match="cannot") as caught:

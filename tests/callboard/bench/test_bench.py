@@ -367,6 +367,7 @@ def test_the_chart_claims_no_win_that_its_bars_contradict():
     assert "level" in labels
 
 
+@pytest.mark.slow
 def test_a_real_run_starts_and_stops_its_own_server(tmp_path):
     before = psutil.Process().children()
     saved = tmp_path / "r.json"

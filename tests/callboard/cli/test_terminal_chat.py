@@ -53,6 +53,7 @@ def terminal(*flags):
             os.close(ours)
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_a_real_answer_and_keeps_the_conversation():
     with terminal("-m", CHAT_MODEL, "-t", "1", "--temperature", "0") as chat:
         chat.type(
@@ -65,6 +66,7 @@ def test_ctrl_c_stops_a_real_answer_and_keeps_the_conversation():
         assert chat.process.wait(60) == 0
 
 
+@pytest.mark.slow
 def test_against_a_server():
     engine, prompts = recording("partly " * 40, "Hi \x1b]0;title\x07there", token_delay=0.02, ctx_size=512)
     with (
@@ -86,6 +88,7 @@ def test_against_a_server():
         assert chat.process.wait(60) == 0
 
 
+@pytest.mark.slow
 def test_in_a_pipe_it_prints_only_answers():
     with site(ScriptedEngine(["A", "B"])) as url:
         result = subprocess.run(
@@ -102,6 +105,7 @@ def test_in_a_pipe_it_prints_only_answers():
         (["-m", "./missing.gguf"], "missing.gguf"),
     ],
 )
+@pytest.mark.slow
 def test_mistakes_get_a_message(flags, cause, tmp_path):
     result = subprocess.run(
         [*CHAT, *flags], input="", capture_output=True, text=True, cwd=tmp_path, timeout=60

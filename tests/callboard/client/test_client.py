@@ -100,6 +100,7 @@ async def test_a_channel_behaves_as_the_engines(engine, client, remote):
         await channel.receive()
 
 
+@pytest.mark.slow
 async def test_embeddings_are_exact():
     texts = [f"text {number}" for number in range(48)]
     async with (

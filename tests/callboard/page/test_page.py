@@ -13,8 +13,10 @@ from starlette.routing import Mount
 from callboard import Engine, create_app
 from callboard.testing import ScriptedEngine
 from tests.conftest import CHAT_MODEL, ROOT
-from tests.support.browsing import ask, expect, say
+from tests.support.browsing import ask, browser, expect, say, visit  # noqa: F401
 from tests.support.sites import recording, site
+
+# ruff: noqa: F811
 
 STORED = json.loads(Path(__file__).with_name("stored_v1.json").read_text())
 ENDLESS = "word " * 5000
@@ -46,6 +48,7 @@ def test_files_come_with_a_policy_and_nothing_else_is_served():
             assert client.get(f"/static/{name}").status_code in (401, 404)
 
 
+@pytest.mark.slow
 def test_stop_aborts_a_real_decode_and_the_chat_goes_on(visit):
     page = visit(Engine(CHAT_MODEL, slots=2, ctx_size=8192, threads=1))
     page.get_by_role("button", name="Settings").click()

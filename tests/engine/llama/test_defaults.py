@@ -69,6 +69,7 @@ def test_memory_follows_the_cgroup(tmp_path):
 @pytest.mark.parametrize(
     ("free", "cache_type", "cells"), [(2**34, "f16", 8192), (2**28, "f16", 1280), (2**28, "q8_0", 2304)]
 )
+@pytest.mark.slow
 async def test_the_context_is_sized_to_the_model_and_to_memory(monkeypatch, free, cache_type, cells):
     monkeypatch.setattr(sizing, "available_memory", lambda: free)
     async with Engine(CHAT_MODEL, threads=1, cache_type=cache_type) as engine:

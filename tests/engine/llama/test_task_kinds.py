@@ -58,6 +58,7 @@ async def test_token_arrays_raw_vectors_and_truncation(embedder):
     )
 
 
+@pytest.mark.slow
 async def test_embedding_obeys_priorities_deadlines_and_cancels():
     async with Engine(EMBEDDING_MODEL, threads=1, slots=2) as engine, engine.connect() as channel:
         decodes = record_decodes(engine)
@@ -86,6 +87,7 @@ async def test_a_decoder_that_embeds(tiny):
         assert together[0] != pytest.approx(together[1], abs=1e-2)
 
 
+@pytest.mark.slow
 async def test_rerank_top_n_and_truncation():
     async with Engine(RERANK_MODEL, threads=1) as engine:
         documents = ["Tea is a drink.", "Oslo is the capital of Norway. " * 200, "Norway has fjords."]
@@ -117,6 +119,7 @@ async def test_the_layout_of_an_infill_prompt(tiny):
         assert (await prompt(FIM_TOKENS["mid"], "")).count(cut[-1]) == 1
 
 
+@pytest.mark.slow
 async def test_two_engines_take_turns_on_the_cores(tiny, monkeypatch):
     monkeypatch.setattr(context, "cores", Cores(1))
     async with exact_engine(tiny()) as chat, Engine(EMBEDDING_MODEL, threads=1) as embedder:

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from gguf import GGUFReader, PoolingType, TokenType, dequantize
 
-from callboard.engine.models import DOCUMENT_OFFSET_KEY
 from callboard.engine.models.convert import weights
 from callboard.engine.models.resolve import resolve_model
+from callboard.engine.vocabulary import DOCUMENT_OFFSET_KEY
 from callboard.protocols.errors import ModelError
 from tests.support.tiny_checkpoints import (
     VOCABULARY,

@@ -28,6 +28,7 @@ async def test_prompt_logprobs(engine):
     assert [entry.logprob for entry in scored] == expected
 
 
+@pytest.mark.slow
 async def test_embeddings():
     async with Engine(EMBEDDING_MODEL, threads=1) as engine:
         vectors = await engine.embed(list(reference.EMBEDDINGS))
@@ -35,6 +36,7 @@ async def test_embeddings():
         assert vector[:8] == pytest.approx(expected, abs=0.001)
 
 
+@pytest.mark.slow
 async def test_reranking():
     best_first = list(reference.RERANK_SCORES)
     async with Engine(RERANK_MODEL, threads=1) as engine:

@@ -103,6 +103,7 @@ async def test_it_is_off_where_state_cannot_be_rolled_back(tiny, architecture):
         await exact_engine(tiny(architecture), draft_model=tiny()).start()
 
 
+@pytest.mark.slow
 async def test_a_draft_model_must_share_the_vocabulary(tiny):
     with pytest.raises(ModelError, match="vocabulary"):
         await Engine(CHAT_MODEL, threads=1, ctx_size=256, draft_model=tiny()).start()

@@ -50,6 +50,7 @@ async def thinker(anyio_backend, tiny):
         yield clients
 
 
+@pytest.mark.slow
 async def test_a_chat_is_answered_under_the_id_that_the_log_has(api, caplog):
     caplog.set_level(logging.INFO, "callboard")
     reply = conforms(await api.openai.chat.completions.create(messages=QUESTION, max_tokens=20, **GREEDY))
@@ -224,6 +225,7 @@ async def test_an_overflow_is_a_400_with_both_sizes_before_any_stream(api):
     assert caught.value.code == "context_length_exceeded"
 
 
+@pytest.mark.slow
 async def test_models_are_listed_for_both_sdks(api):
     (model,) = (await api.openai.models.list()).data
     assert conforms(model).id == (await api.openai.models.retrieve(CHAT_MODEL)).id == CHAT_MODEL

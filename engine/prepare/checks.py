@@ -1,0 +1,40 @@
+"""Whether a prompt suits the model."""
+
+from callboard.protocols.errors import ContextOverflowError, InvalidRequestError
+from callboard.protocols.events import ModelInfo
+
+from ..vocabulary import Vocabulary
+
+
+class PromptChecks:
+    def __init__(self, info: ModelInfo, vocabulary: Vocabulary) -> None:
+        self._info = info
+        self._longest_piece = max(map(len, vocabulary.pieces))
+
+    def check_ids(self, tokens: list[int], where: str) -> None:
+        size = self._info.vocab_size
+        if tokens and not (min(tokens) >= 0 and max(tokens) < size):
+            bad = next(token for token in tokens if not 0 <= token < size)
+            raise InvalidRequestError(f"{where} has the token id {bad}, but ids run from 0 to {size - 1}")
+
+    def refuse_hopeless(self, characters: int, messages: int = 0) -> None:
+        """Tokenising cannot be interrupted, so text that cannot fit is not tokenised."""
+        at_least = messages + characters // self._longest_piece
+        if at_least > self._info.max_length:
+            raise self._overflow(f"at least {at_least}")
+
+    def check_length(self, tokens: int, limit: int) -> None:
+        if not tokens:
+            raise InvalidRequestError("the prompt is empty")
+        if tokens > limit:
+            raise self._overflow(str(tokens))
+
+    def _overflow(self, tokens: str) -> ContextOverflowError:
+        # Clients recognise an overflow by OpenAI's first five words.
+        advice = (
+            "Leave room for the answer" if "generate" in self._info.tasks else "Shorten it, or set `truncate`"
+        )
+        return ContextOverflowError(
+            f"This model's maximum context length is {self._info.max_length} tokens, "
+            f"but the input has {tokens} tokens. {advice}."
+        )
