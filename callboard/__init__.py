@@ -4,6 +4,7 @@ What this module, `callboard.protocols` and `callboard.testing` export is public
 """
 
 from callboard.actors.ingress.channel import Channel
+from callboard.engine.hooks import Hooks
 from callboard.engine.policy import Job, Policy
 
 from .asgi import create_app
@@ -30,6 +31,7 @@ __all__ = [
     "Client",
     "ContextOverflowError",
     "Engine",
+    "Hooks",
     "InvalidRequestError",
     "Job",
     "Limits",

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any, get_args
 
+from callboard.engine.hooks import Hooks
 from callboard.engine.policy import Policy
 from callboard.engine.scripted.loading import ScriptedTask, scripted_runtime
 from callboard.engine.scripted.script import Replies, Script
@@ -36,6 +37,7 @@ class ScriptedEngine(Engine):
         slots: int | None = None,
         ctx_size: int | None = None,
         policy: Policy | None = None,
+        hooks: Hooks | None = None,
         limits: Limits | None = None,
     ) -> None:
         if not 0 <= token_delay <= threading.TIMEOUT_MAX:
@@ -47,7 +49,9 @@ class ScriptedEngine(Engine):
         self._script = Script(replies)
         self._task: ScriptedTask = task
         self._token_delay = token_delay
-        super().__init__("scripted", slots=slots, ctx_size=ctx_size, policy=policy, limits=limits)
+        super().__init__(
+            "scripted", slots=slots, ctx_size=ctx_size, policy=policy, hooks=hooks, limits=limits
+        )
 
     def _loader(self) -> Loader:
         return lambda settings, progress: nullcontext(

@@ -1,5 +1,7 @@
 """The exceptions, and how they map to and from `Failed` events."""
 
+from msgspec.structs import replace
+
 from .events import ErrorCode, Failed, Usage
 from .replies import Reply
 
@@ -28,9 +30,20 @@ class InvalidRequestError(CallboardError, ValueError):
 
 
 class ContextOverflowError(InvalidRequestError):
-    """The prompt is longer than the context."""
+    """The prompt is longer than the context.
+
+    `max_length` is the most tokens that one choice may span. `prompt_tokens` is the prompt's length, or a lower
+    bound if the prompt was too long to be worth tokenising.
+    """
 
     code: ErrorCode = "context_overflow"
+
+    def __init__(
+        self, message: str, code: ErrorCode | None = None, *, prompt_tokens: int = 0, max_length: int = 0
+    ) -> None:
+        super().__init__(message, code)
+        self.prompt_tokens = prompt_tokens
+        self.max_length = max_length
 
 
 class OverloadedError(CallboardError):
@@ -67,8 +80,13 @@ def error_from(failure: Failed, partial: Reply | None = None) -> CallboardError:
     error = _BY_CODE.get(failure.code, CallboardError)(failure.message, failure.code)
     if isinstance(error, RequestTimeoutError) and partial is not None:
         error.partial = partial
+    if isinstance(error, ContextOverflowError):
+        error.prompt_tokens, error.max_length = failure.usage.prompt_tokens, failure.max_length or 0
     return error
 
 
 def failure_from(error: CallboardError, request_id: str | None) -> Failed:
-    return Failed(id=request_id, code=error.code, message=str(error))
+    failure = Failed(id=request_id, code=error.code, message=str(error))
+    if isinstance(error, ContextOverflowError):
+        return replace(failure, usage=Usage(prompt_tokens=error.prompt_tokens), max_length=error.max_length)
+    return failure
