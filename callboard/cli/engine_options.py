@@ -79,6 +79,39 @@ _ENGINE_OPTIONS = {
         type=click.IntRange(min=0),
         help="MiB of host memory for evicted sequences. By default an eighth of what is free, up to 2048.",
     ),
+    "cache_dir": click.option(
+        "cache_dir",
+        "--cache-dir",
+        type=click.Path(file_okay=False, path_type=Path),
+        help="A folder in which computed prompts outlive the process. Its files reveal the prompts.",
+    ),
+    "cache_disk": click.option(
+        "cache_disk", "--cache-disk", type=click.IntRange(min=0), help="MiB that --cache-dir may hold."
+    ),
+    "flash_attention": click.option(
+        "flash_attention",
+        "--flash-attn",
+        "--flash-attention",
+        "-fa",
+        type=click.Choice(["on", "off", "auto"]),
+        is_flag=False,
+        flag_value="on",
+        callback=lambda _context, _option, value: {"on": True, "off": False}.get(value),
+        help="Whether to use flash attention. By default wherever the backend has it.",
+    ),
+    "repack": click.option(
+        "repack",
+        "--repack/--no-repack",
+        " /-nr",
+        default=None,
+        help="Whether to copy quantised weights into a layout that suits small batches on a CPU.",
+    ),
+    "mmap": click.option(
+        "mmap",
+        "--mmap/--no-mmap",
+        default=True,
+        help="Whether to map the model's file. Without, it may be overwritten while the engine runs.",
+    ),
     "step_budget": click.option(
         "step_budget",
         "--step-budget",
@@ -107,6 +140,21 @@ _ENGINE_OPTIONS = {
         "-md",
         metavar="MODEL",
         help="A smaller model to guess with, in place of n-grams.",
+    ),
+    "projector": click.option(
+        "projector",
+        "--mmproj",
+        "-mm",
+        metavar="FILE",
+        help="The GGUF file that lets the model see pictures. By default the one that comes with the model.",
+    ),
+    "adapters": click.option(
+        "adapters",
+        "--adapter",
+        multiple=True,
+        metavar="NAME=SOURCE",
+        callback=lambda _context, _option, pairs: _named_adapters(pairs),
+        help="A LoRA adapter, as a file or a repo, that requests choose by its name. May be repeated.",
     ),
 }
 
@@ -145,8 +193,22 @@ def _decorated(command: Command, options: Iterable[Callable[[Command], Command]]
     return command
 
 
+def _named_adapters(pairs: Iterable[str]) -> dict[str, str]:
+    adapters = {}
+    for pair in pairs:
+        name, _, source = pair.partition("=")
+        if not (name and source):
+            raise click.BadParameter(
+                f"{pair!r} is not NAME=SOURCE, such as sql=org/repo", param_hint="--adapter"
+            )
+        if name in adapters:
+            raise click.BadParameter(f"two adapters are named {name!r}", param_hint="--adapter")
+        adapters[name] = source
+    return adapters
+
+
 def _read_template(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8")
+        return path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise click.BadParameter(f"{path} cannot be read as text: {error}") from None

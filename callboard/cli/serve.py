@@ -1,7 +1,6 @@
 """`callboard serve`."""
 
 import os
-import resource
 import socket
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -125,7 +124,7 @@ def _listen(
 
 
 def _address(listener: socket.socket, scheme: str) -> str:
-    if listener.family == socket.AF_UNIX:
+    if listener.family not in (socket.AF_INET, socket.AF_INET6):
         return f"unix:{os.path.abspath(listener.getsockname())}"
     host, port = listener.getsockname()[:2]
     # A browser will not open the wildcard address.
@@ -135,6 +134,10 @@ def _address(listener: socket.socket, scheme: str) -> str:
 
 def _allow_open_files(wanted: int) -> None:
     """The usual soft limit, 1024 or less, would be reached before `max_connections`."""
+    try:
+        import resource
+    except ImportError:
+        return  # Windows has no such limit on sockets.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft != resource.RLIM_INFINITY and soft < wanted:
         with suppress(ValueError, OSError, OverflowError):

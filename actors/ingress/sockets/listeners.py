@@ -30,6 +30,8 @@ def listen_on_tcp(host: str, port: int) -> socket.socket:
 @contextmanager
 def listen_on_unix(path: str) -> Iterator[socket.socket]:
     """Only the owner can connect. The file is removed on the way out."""
+    if not hasattr(socket, "AF_UNIX"):
+        raise OSError(errno.EAFNOSUPPORT, "This system has no Unix sockets: use --protocol-port")
     _remove_if_stale(path)
     with socket.socket(socket.AF_UNIX) as listener:
         # Linux creates the file with this mode. Elsewhere it is enough that nobody gets in before `listen`.
