@@ -2,5 +2,6 @@
 
 from .formatter import ChatFormatter, ChatPrompt
 from .parser import OutputParser, Parsed
+from .pictures import See
 
-__all__ = ["ChatFormatter", "ChatPrompt", "OutputParser", "Parsed"]
+__all__ = ["ChatFormatter", "ChatPrompt", "OutputParser", "Parsed", "See"]

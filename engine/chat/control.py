@@ -8,7 +8,7 @@ has been split at the real names. They are digits, which survive `tojson`, `uppe
 
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import groupby
 from typing import Any
 
@@ -21,6 +21,17 @@ _C_SPACES = " \t\n\r\v\f"
 
 def new_mark() -> str:
     return str(10**15 + secrets.randbelow(9 * 10**15))
+
+
+def map_text(value: Any, change: Callable[[str], str]) -> Any:
+    """A copy of JSON data with every string changed, keys too."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, dict):
+        return {map_text(key, change): map_text(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_text(item, change) for item in value]
+    return value
 
 
 def _any_of(names: Iterable[str]) -> str:
@@ -51,13 +62,7 @@ class ControlTokens:
 
     def marked(self, value: Any) -> Any:
         """A copy of JSON data in which no string can take part in a name."""
-        if isinstance(value, str):
-            return self._marked_text(value)
-        if isinstance(value, dict):
-            return {self.marked(key): self.marked(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.marked(item) for item in value]
-        return value
+        return map_text(value, self._marked_text)
 
     def _marked_text(self, text: str) -> str:
         core, marked = text.strip(), text

@@ -14,6 +14,7 @@ from .control import ControlTokens, new_mark
 from .formats import GENERIC, Layout
 from .messages import read_messages, read_tool_choice, read_tools
 from .parser import OutputParser
+from .pictures import SHOWN_AS, Pictures, See
 from .template import CHATML, Template
 
 _RESERVED = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
@@ -21,15 +22,21 @@ _RESERVED = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_tok
 _ROLES = ("system", "user", "assistant", "tool")
 
 
+# The runs of text around the pictures, each split at the template's own control tokens, and the pictures' numbers.
+_Rendered = tuple[list[list[str]], list[int]]
+
+
 @dataclass(frozen=True)
 class ChatPrompt:
     text: str
     tokens: list[int]
+    """With the keys of each picture where it stands."""
     new_parser: Callable[[], OutputParser] | None
     """Makes the parser for one choice. None when the output is plain text."""
     visible_tokens: frozenset[int]
     """The control tokens whose text the parser needs to see."""
     layout: Layout
+    dropped_messages: int = 0
 
 
 class ChatFormatter:
@@ -45,9 +52,9 @@ class ChatFormatter:
         self._control = ControlTokens(vocabulary, [*_ROLES, *quoted_words])
         self._end_mark = new_mark()
 
-    def format(self, request: Chat) -> ChatPrompt:
+    def format(self, request: Chat, see: See | None = None) -> ChatPrompt:
         try:
-            return self._format(request)
+            return self._format(request, see)
         except RecursionError:
             raise InvalidRequestError("The messages, tools or template arguments nest too deeply") from None
 
@@ -55,8 +62,15 @@ class ChatFormatter:
         token = self._vocabulary.roles.get(role)
         return "" if token is None else self._vocabulary.pieces[token].decode(errors="replace")
 
-    def _format(self, request: Chat) -> ChatPrompt:
-        messages = read_messages(request.messages)
+    def _format(self, request: Chat, see: See | None) -> ChatPrompt:
+        pictures = Pictures()
+        messages = read_messages(request.messages, pictures)
+        if pictures.parts and see is None:
+            raise InvalidRequestError(
+                "The messages hold a picture (image_url), but this model cannot see: "
+                "that needs a vision model with its projector",
+                "unsupported",
+            )
         tools = read_tools(request.tools)
         names, must_call = read_tool_choice(request.tool_choice, tools)
         final = _message_to_continue(messages, request.continue_final_message)
@@ -67,8 +81,12 @@ class ChatFormatter:
             field = "content" if final["content"] else "reasoning_content"
             messages.append(final | {field: final[field] + self._end_mark})
         variables = self._variables(messages, list(tools.values()) if names else [], request)
-        parts = self._render(variables | {"add_generation_prompt": final is None})
-        text = "".join(parts)
+        runs, numbers = self._render(variables | {"add_generation_prompt": final is None}, pictures)
+        text = SHOWN_AS.join(map("".join, runs))
+        tokens = self._control.tokenize(runs[0])
+        for number, run in zip(numbers, runs[1:], strict=True):
+            assert see is not None
+            tokens += [*see(pictures.parts[number]), *self._control.tokenize(run)]
         shaped = any(each is not None for each in (request.grammar, request.regex, request.choice))
         layout = Layout(
             calls=self._template.calls,
@@ -79,7 +97,7 @@ class ChatFormatter:
             continued=final is not None,
             verbatim=request.json_schema is not None or (shaped and not names),
         )
-        return self._prompt(text, self._control.tokenize(parts), _placed(layout, text, final))
+        return self._prompt(text, tokens, _placed(layout, text, final))
 
     def _variables(self, messages: list[JsonObject], tools: list[JsonObject], request: Chat) -> JsonObject:
         template = self._template
@@ -97,25 +115,29 @@ class ChatFormatter:
             variables["tools"] = tools
         return variables | {"messages": messages}
 
-    def _render(self, variables: JsonObject) -> list[str]:
-        """The prompt, split at the template's own control tokens."""
-        parts = self._render_once(variables)
+    def _render(self, variables: JsonObject, pictures: Pictures) -> _Rendered:
+        plain = self._render_once(variables, pictures)
         marked = {name: self._control.marked(value) for name, value in variables.items()}
         if marked == variables:
-            return parts
+            return plain
         # Marks can hide text that a template looks for, such as `</think>`, so they stay only if needed.
-        guarded = self._render_once(marked)
-        return parts if parts[1::2] == guarded[1::2] else guarded
+        guarded = self._render_once(marked, pictures)
+        return plain if _control_names(plain) == _control_names(guarded) else guarded
 
-    def _render_once(self, variables: JsonObject) -> list[str]:
-        text = self._template.render(variables)
+    def _render_once(self, variables: JsonObject, pictures: Pictures) -> _Rendered:
+        template = self._template
+        if pictures.parts and template.picture_tag:
+            text = pictures.render_as_parts(variables, template.picture_tag, template.render)
+        else:
+            text = template.render(variables)
         if not variables["add_generation_prompt"]:
             text, found, _ = text.partition(self._end_mark)
             if not found:
                 raise InvalidRequestError(
                     "The chat template leaves out the final message, so it cannot go on"
                 )
-        return self._control.split(text)
+        texts, numbers = pictures.split(text)
+        return [self._control.split(each) for each in texts], numbers
 
     def _prompt(self, text: str, tokens: list[int], layout: Layout) -> ChatPrompt:
         bos = self._vocabulary.roles.get("bos")
@@ -128,6 +150,10 @@ class ChatFormatter:
         return ChatPrompt(
             text, tokens, partial(OutputParser, layout) if layout.markers else None, visible, layout
         )
+
+
+def _control_names(rendered: _Rendered) -> list[list[str]]:
+    return [run[1::2] for run in rendered[0]]
 
 
 def _message_to_continue(messages: list[JsonObject], wanted: bool | None) -> JsonObject | None:

@@ -7,6 +7,7 @@ from callboard.protocols.errors import InvalidRequestError
 from callboard.protocols.requests import JsonObject
 
 from .calls import TOOL_NAME
+from .pictures import Pictures
 
 T = TypeVar("T")
 
@@ -28,14 +29,14 @@ def _optional(parent: JsonObject, key: str, kind: type[T], where: str) -> T:
     return kind() if parent.get(key) is None else _expect(parent[key], kind, f"{where}.{key}")
 
 
-def read_messages(messages: list[JsonObject]) -> list[JsonObject]:
+def read_messages(messages: list[JsonObject], pictures: Pictures) -> list[JsonObject]:
     """Every message gets text for content. Calls get an id and a dict of arguments, and results a name."""
     if not messages:
         raise InvalidRequestError("messages must not be empty")
     result = []
     names: dict[str, str] = {}
     for index, given in enumerate(messages):
-        message = _message(given, index)
+        message = _message(given, index, pictures)
         names.update((call["id"], call["function"]["name"]) for call in message.get("tool_calls", ()))
         if message.get("tool_call_id") in names:
             message.setdefault("name", names[message["tool_call_id"]])
@@ -43,7 +44,7 @@ def read_messages(messages: list[JsonObject]) -> list[JsonObject]:
     return result
 
 
-def _message(given: object, index: int) -> JsonObject:
+def _message(given: object, index: int, pictures: Pictures) -> JsonObject:
     where = f"messages[{index}]"
     given = _expect(given, dict, where)
     role = _ROLES.get(_expect(given.get("role"), str, f"{where}.role"))
@@ -53,7 +54,10 @@ def _message(given: object, index: int) -> JsonObject:
         )
     if given.get("content") is None and role in ("system", "user"):
         raise InvalidRequestError(f"{where}.content is required")
-    message: JsonObject = {"role": role, "content": _content(given.get("content"), f"{where}.content")}
+    content = _content(
+        given.get("content"), f"{where}.content", pictures if role in ("user", "tool") else None
+    )
+    message: JsonObject = {"role": role, "content": content}
     extras: JsonObject = {"name": _optional(given, "name", str, where)}
     if role == "tool":
         message["tool_call_id"] = _optional(given, "tool_call_id", str, where)
@@ -66,17 +70,24 @@ def _message(given: object, index: int) -> JsonObject:
     return message | {key: value for key, value in extras.items() if value}
 
 
-def _content(content: object, where: str) -> str:
+def _content(content: object, where: str, pictures: Pictures | None) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list):
         raise InvalidRequestError(f"{where} must be a string or a list of parts")
     texts: list[str] = []
+    ends_in_word = False
     for index, part in enumerate(content):
-        if text := _part(part, f"{where}[{index}]"):
-            if texts and not texts[-1][-1].isspace() and not text[0].isspace():
-                texts.append("\n")
-            texts.append(text)
+        if isinstance(part, dict) and part.get("type") == "image_url":
+            if pictures is None:
+                raise InvalidRequestError(
+                    f"{where}[{index}] is a picture, which only a user's message or a tool's result may hold"
+                )
+            texts.append(pictures.add(part))
+            ends_in_word = False
+        elif text := _part(part, f"{where}[{index}]"):
+            texts.append("\n" + text if ends_in_word and not text[0].isspace() else text)
+            ends_in_word = not text[-1].isspace()
     return "".join(texts)
 
 
@@ -87,7 +98,7 @@ def _part(part: object, where: str) -> str:
     kind = _expect(part.get("type"), str, f"{where}.type")
     if kind not in _TEXT_FIELDS:
         raise InvalidRequestError(
-            f"{where} has type {kind[:40]!r}: only text is supported, not images, audio or files",
+            f"{where} has type {kind[:40]!r}: only 'text' and 'image_url' are supported",
             "unsupported",
         )
     return _expect(part.get(_TEXT_FIELDS[kind]), str, f"{where}.{_TEXT_FIELDS[kind]}")

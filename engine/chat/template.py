@@ -18,6 +18,8 @@ CHATML = (
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
 
+_TAG = re.compile(r"<[^<>\s]+>|\[[^][\s]+\]")
+
 _PROBE_TOOL = {
     "name": "probe",
     "description": "probe description",
@@ -34,8 +36,17 @@ _PROBE_CALL = {
 }
 
 
-def _turn(role: str, content: str = "text", **fields: object) -> JsonObject:
+def _turn(role: str, content: object = "text", **fields: object) -> JsonObject:
     return {"role": role, "content": content, **fields}
+
+
+def _text_part(text: str) -> JsonObject:
+    return {"type": "text", "text": text}
+
+
+def _with_parts(message: JsonObject) -> JsonObject:
+    content = message["content"]
+    return message | {"content": [_text_part(content)]} if isinstance(content, str) else message
 
 
 class Template:
@@ -50,6 +61,10 @@ class Template:
             raise ModelError(f"The chat template does not compile: line {error.lineno}: {error}") from None
         except (SyntaxError, RecursionError, MemoryError, ValueError) as error:
             raise ModelError(f"The chat template does not compile: {error}") from None
+        self._wants_parts = False
+        if "probe text" not in self._try([_turn("user", "probe text")]):
+            self._wants_parts = "probe text" in self._try([_turn("user", [_text_part("probe text")])])
+        self.picture_tag = self._picture_tag()
         system, user = _turn("system", "probe system"), _turn("user")
         thinker = _turn("assistant", reasoning_content="")
         self.needs_reasoning = not self._try([user, _turn("assistant"), user]) and bool(
@@ -63,6 +78,8 @@ class Template:
         self.reasoning = ANALYSIS if self.calls is GPT_OSS else next(known, None)
 
     def render(self, variables: JsonObject) -> str:
+        if self._wants_parts:
+            variables = variables | {"messages": [_with_parts(each) for each in variables["messages"]]}
         self._sandbox.start_clock()
         try:
             return self._compiled.render({**variables, **self._constants})
@@ -75,6 +92,18 @@ class Template:
             return self.render({"messages": messages, "add_generation_prompt": True, **variables})
         except InvalidRequestError:
             return ""
+
+    def _picture_tag(self) -> str:
+        """What the template writes for a picture, without the spaces around it. Empty if it knows none."""
+        words = _text_part("probe text")
+        plain, pictured = (
+            self._try([_turn("user", parts)]) for parts in ([words], [{"type": "image"}, words])
+        )
+        if not plain or "'type'" in pictured or '"type"' in pictured:
+            return ""
+        # Tags such as `<|vision_start|><|image_pad|><|vision_end|>` or `[IMG]`, that only the picture brings.
+        new = [match for match in _TAG.finditer(pictured) if match[0] not in plain]
+        return pictured[new[0].start() : new[-1].end()] if new else ""
 
     def _call_format(self) -> CallFormat:
         """A format is the template's own only if the tools, a call and its result all reach the prompt."""

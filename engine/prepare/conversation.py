@@ -1,16 +1,25 @@
 """From a chat request to a prompt that fits the model."""
 
+import dataclasses
+from collections.abc import Callable
+from functools import cache
+
+import msgspec
+
 from callboard.protocols.errors import InvalidRequestError, ModelError
 from callboard.protocols.events import ModelInfo
 from callboard.protocols.requests import Chat, JsonObject
 
-from ..chat import ChatFormatter, ChatPrompt
+from ..chat import ChatFormatter, ChatPrompt, See
+from ..chat.truncation import History
 from ..vocabulary import Vocabulary
 from .checks import PromptChecks
 
 
 class Conversations:
     def __init__(self, info: ModelInfo, vocabulary: Vocabulary, checks: PromptChecks) -> None:
+        self._length = info.max_length
+        self._vocabulary = vocabulary
         self._checks = checks
         self._formatter: ChatFormatter | ModelError
         try:
@@ -19,16 +28,59 @@ class Conversations:
             # A model whose own template is broken can still complete text.
             self._formatter = error
 
-    def prompt(self, request: Chat) -> ChatPrompt:
-        """The prompt to answer."""
-        self._checks.refuse_hopeless(_characters(request.messages), len(request.messages))
-        return self.render(request)
+    def prompt(self, request: Chat, see: See | None = None) -> ChatPrompt:
+        """The prompt to answer. `see` is asked once for a picture, also for some that are then dropped."""
+        return self._make(request, see, must_fit=True)
 
-    def render(self, request: Chat) -> ChatPrompt:
+    def render(self, request: Chat, see: See | None = None) -> ChatPrompt:
         """The prompt to count or to show, however long."""
-        if isinstance(self._formatter, ModelError):
-            raise InvalidRequestError(f"{self._formatter}. Give the engine a chat template.", "unsupported")
-        return self._formatter.format(request)
+        return self._make(request, see, must_fit=False)
+
+    def _make(self, request: Chat, see: See | None, *, must_fit: bool) -> ChatPrompt:
+        formatter = self._formatter
+        if isinstance(formatter, ModelError):
+            raise InvalidRequestError(f"{formatter}. Give the engine a chat template.", "unsupported")
+        history = History(request.messages, self._vocabulary) if request.truncate else None
+        lead = history.lead if history else 0
+        see_once = _remembering(see) if see else None
+
+        def kept(cut: int) -> list[JsonObject]:
+            return request.messages[:lead] + request.messages[cut:]
+
+        @cache
+        def prompt_from(cut: int) -> ChatPrompt:
+            return formatter.format(msgspec.structs.replace(request, messages=kept(cut)), see_once)
+
+        cut = self._first_kept(request, history, lambda cut: len(prompt_from(cut).tokens)) if history else 0
+        if must_fit:
+            self._checks.refuse_hopeless(_characters(kept(cut)), len(kept(cut)))
+        return dataclasses.replace(prompt_from(cut), dropped_messages=cut - lead)
+
+    def _first_kept(self, request: Chat, history: History, length_from: Callable[[int], int]) -> int:
+        newest = history.newest_turn
+        if not history.may_fit(newest, self._length):
+            return newest
+        room = usual_room = self._length - self._length // 4
+        # Clients often ask for more than any context holds, which is no reason to forget everything.
+        if request.max_tokens is not None and length_from(newest) + request.max_tokens <= self._length:
+            room = self._length - max(1, request.max_tokens)
+        # A block does not follow `max_tokens` closely, since that may change from turn to turn.
+        fixed = history.fixed_size(request.tools)
+        block = max((usual_room - fixed) * 2 // 3, self._length // 16, 1)
+        while block > max(room - fixed, 1):
+            block //= 2
+        return history.first_kept(room, block, lambda cut: length_from(cut) <= room)
+
+
+def _remembering(see: See) -> See:
+    seen: dict[int, list[int]] = {}
+
+    def see_once(part: JsonObject) -> list[int]:
+        if id(part) not in seen:
+            seen[id(part)] = see(part)
+        return seen[id(part)]
+
+    return see_once
 
 
 def _characters(messages: list[JsonObject]) -> int:

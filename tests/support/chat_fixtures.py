@@ -86,6 +86,14 @@ TOOLS = [WEATHER, CLOCK]
 VOCABULARY = SmallVocabulary()
 
 
+def said(role, content, **fields):
+    return {"role": role, "content": content, **fields}
+
+
+def call(call_id, name, arguments):
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
 def request(messages=(USER,), **options):
     return Chat(id="test", messages=list(messages), **options)
 
