@@ -172,6 +172,10 @@ class Layout:
     calls: CallFormat = GENERIC
     tools: dict[str, JsonObject] = field(default_factory=dict)
     """The parameters of each tool that may be called."""
+    strict: frozenset[str] = frozenset()
+    """Those of `tools` whose arguments must fit their schema even when the model chooses to call."""
+    barred: frozenset[str] = frozenset()
+    """The tools that the prompt shows but `tool_choice` rules out. Hiding them would lose the cache."""
     must_call: bool = False
     parallel: bool = True
     reasoning: ReasoningFormat | None = None

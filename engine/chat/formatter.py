@@ -12,7 +12,7 @@ from ..vocabulary import Role, Vocabulary
 from .adapt import fit_system, fit_tools
 from .control import ControlTokens, new_mark
 from .formats import GENERIC, Layout
-from .messages import read_messages, read_tool_choice, read_tools
+from .messages import read_messages, read_tool_choice, read_tools, strict_names
 from .parser import OutputParser
 from .pictures import SHOWN_AS, Pictures, See
 from .template import CHATML, Template
@@ -72,7 +72,7 @@ class ChatFormatter:
                 "unsupported",
             )
         tools = read_tools(request.tools)
-        names, must_call = read_tool_choice(request.tool_choice, tools)
+        names, must_call, only_one = read_tool_choice(request.tool_choice, tools)
         final = _message_to_continue(messages, request.continue_final_message)
         if final is not None:
             messages.pop()
@@ -80,7 +80,7 @@ class ChatFormatter:
         if final is not None:
             field = "content" if final["content"] else "reasoning_content"
             messages.append(final | {field: final[field] + self._end_mark})
-        variables = self._variables(messages, list(tools.values()) if names else [], request)
+        variables = self._variables(messages, list(tools.values()), request)
         runs, numbers = self._render(variables | {"add_generation_prompt": final is None}, pictures)
         text = SHOWN_AS.join(map("".join, runs))
         tokens = self._control.tokenize(runs[0])
@@ -91,8 +91,10 @@ class ChatFormatter:
         layout = Layout(
             calls=self._template.calls,
             tools={name: tools[name]["function"]["parameters"] for name in names},
+            strict=strict_names(request.tools).intersection(names),
+            barred=frozenset(tools).difference(names),
             must_call=must_call,
-            parallel=request.parallel_tool_calls and isinstance(request.tool_choice, str),
+            parallel=request.parallel_tool_calls and not only_one,
             reasoning=self._template.reasoning,
             continued=final is not None,
             verbatim=request.json_schema is not None or (shaped and not names),

@@ -1,7 +1,7 @@
 """Checks OpenAI-shaped messages and tools, and puts them in the one shape that templates expect."""
 
 import json
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from callboard.protocols.errors import InvalidRequestError
 from callboard.protocols.requests import JsonObject
@@ -149,13 +149,39 @@ def read_tools(tools: list[JsonObject]) -> dict[str, JsonObject]:
     return result
 
 
-def read_tool_choice(choice: str | JsonObject, tools: dict[str, JsonObject]) -> tuple[list[str], bool]:
-    """The names of the tools that may be called, and whether one must be."""
-    if choice == "required" and not tools:
-        raise InvalidRequestError("tool_choice is 'required', but there are no tools")
+def strict_names(tools: list[JsonObject]) -> frozenset[str]:
+    """Takes tools that `read_tools` has passed."""
+    return frozenset(tool["function"]["name"] for tool in tools if tool["function"].get("strict") is True)
+
+
+class ToolChoice(NamedTuple):
+    names: list[str]
+    """The tools that may be called."""
+    must_call: bool
+    only_one: bool = False
+
+
+def read_tool_choice(choice: str | JsonObject, tools: dict[str, JsonObject]) -> ToolChoice:
     if isinstance(choice, str):
-        return [] if choice == "none" else list(tools), choice == "required"
-    name = _function(choice, "tool_choice")["name"]
+        mode, names = choice, [] if choice == "none" else list(tools)
+    elif choice.get("type") == "allowed_tools":
+        # Chat completions nest the mode and the tools, and responses do not.
+        allowed = _optional(choice, "allowed_tools", dict, "tool_choice") or choice
+        mode = _optional(allowed, "mode", str, "tool_choice") or "auto"
+        if mode not in ("auto", "required"):
+            raise InvalidRequestError(f"tool_choice's mode must be 'auto' or 'required', not {mode[:40]!r}")
+        listed = enumerate(_expect(allowed.get("tools"), list, "tool_choice.tools"))
+        names = [_chosen(each, tools, f"tool_choice.tools[{index}]") for index, each in listed]
+    else:
+        return ToolChoice([_chosen(choice, tools, "tool_choice")], must_call=True, only_one=True)
+    if mode == "required" and not names:
+        raise InvalidRequestError("tool_choice is 'required', but there are no tools")
+    return ToolChoice(names, mode == "required")
+
+
+def _chosen(choice: object, tools: dict[str, JsonObject], where: str) -> str:
+    choice = _expect(choice, dict, where)
+    name: str = _function({"function": choice} | choice if "name" in choice else choice, where)["name"]
     if name not in tools:
-        raise InvalidRequestError(f"tool_choice names {name!r}, which is not among the tools")
-    return [name], True
+        raise InvalidRequestError(f"{where} names {name!r}, which is not among the tools")
+    return name

@@ -58,6 +58,8 @@ class OutputParser:
         self._reasoning = _Prose()
         self._pieces: list[tuple[ToolCall, list[str]]] = []
         self._call_count = 0
+        self.thinking = layout.reasoning is not None and layout.start == "reasoning"
+        """Whether the output so far ends inside a thought."""
         self._reading = self._read_channels() if layout.channels else self._read_turn()
 
     @property
@@ -112,9 +114,11 @@ class OutputParser:
             if not (yield from scanner.accept(form.opener)):
                 return
             self._text.spaces.clear()
+        self.thinking = True
         if not layout.continued:
             yield from scanner.spaces()
         yield from scanner.through((form.closer,), self._reasoning.write)
+        self.thinking = False
         if not layout.verbatim:
             yield from scanner.spaces()
         elif form.gap:
@@ -156,6 +160,7 @@ class OutputParser:
         scanner = self._scanner
         if self._layout.start != "turn" and not (yield from scanner.accept(ANALYSIS.closer)):
             yield from self._read_message("analysis" if self._layout.start == "reasoning" else "final")
+        self.thinking = False
         while (yield from scanner.peek()):
             header = "final"
             if (yield from scanner.sees(CHANNEL, START, " to=")):
@@ -170,7 +175,9 @@ class OutputParser:
             yield from self._calls.arguments(self._begin_call(recipient[1]))
             yield from self._scanner.through(MESSAGE_ENDS, discard)
         elif "analysis" in header or "to=" in header:
+            self.thinking = True
             yield from self._scanner.through(MESSAGE_ENDS, self._reasoning.ready.append)
+            self.thinking = False
         else:
             yield from self._scanner.through(
                 () if self._layout.verbatim else MESSAGE_ENDS, self._text.ready.append
