@@ -30,6 +30,10 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_send_seconds: Annotated[
         float, Meta(description="The time that a client has to send a whole request, or its `hello`.")
     ] = 30.0
+    max_tokens: Annotated[
+        int | None,
+        Meta(description="Tokens that one choice may generate. Past it, the choice ends with `length`."),
+    ] = None
     min_priority: Annotated[
         int | None, Meta(description="The most urgent priority that a request may ask for.")
     ] = None
@@ -37,5 +41,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         for name in self.__struct_fields__:
             value, kind = getattr(self, name), int | float if name == "max_send_seconds" else int
-            if name.startswith("max_") and not (isinstance(value, kind) and value > 0):
+            if name == "min_priority" or (name == "max_tokens" and value is None):
+                continue
+            if not (isinstance(value, kind) and value > 0):
                 raise ValueError(f"{name} must be a positive {'whole ' * (kind is int)}number, not {value!r}")

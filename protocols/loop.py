@@ -1,6 +1,8 @@
 """The host's event loop, which a channel and a client both run on."""
 
 import asyncio
+import os
+import threading
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
@@ -15,6 +17,7 @@ class HostLoop:
     def __init__(self) -> None:
         self._call_soon: Callable[[Callable[[], None]], object]
         self._spawn: Callable[[Callable[[], Coroutine[Any, Any, None]]], object]
+        self._process, self._thread = os.getpid(), threading.get_ident()
         self._token = anyio.lowlevel.current_token()
         if anyio.get_cancelled_exc_class() is asyncio.CancelledError:
             loop = asyncio.get_running_loop()
@@ -28,12 +31,28 @@ class HostLoop:
 
     @property
     def is_current(self) -> bool:
-        return anyio.lowlevel.current_token() == self._token
+        try:
+            return not self.is_inherited and anyio.lowlevel.current_token() == self._token
+        except RuntimeError:
+            return False
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this is a fork's copy. Its threads are gone, and the locks that they held stay locked."""
+        return os.getpid() != self._process
+
+    def call(self, callback: Callable[[], None]) -> None:
+        """At once on the loop's own thread, and from any other as soon as the loop gets to it."""
+        if threading.get_ident() == self._thread and not self.is_inherited:
+            callback()
+        else:
+            self.call_from_thread(callback)
 
     def call_from_thread(self, callback: Callable[[], None]) -> None:
         """Does not wait for the loop, which may be busy or gone. The callback must not raise."""
-        with suppress(RuntimeError):
-            self._call_soon(callback)
+        if not self.is_inherited:
+            with suppress(RuntimeError):
+                self._call_soon(callback)
 
     def spawn(self, function: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Starts a task outside the caller's scopes, so that any task can end it. It must not raise."""

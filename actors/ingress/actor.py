@@ -20,8 +20,9 @@ from callboard.engine.messages import (
     Route,
     Settled,
 )
+from callboard.engine.preparation import Prepares
 from callboard.engine.prepare.validation import count_parts
-from callboard.engine.tasks import Prepares, Task
+from callboard.engine.tasks import Callbacks, Task
 from callboard.engine.usage import total_usage
 from callboard.protocols.errors import CallboardError, OverloadedError, UnavailableError, failure_from
 from callboard.protocols.events import Accepted, Done, Failed, Finished, RequestEvent, Tokenized, Usage
@@ -58,6 +59,7 @@ class OpenRequest:
 class Submit(Internal, frozen=True):
     serial: int
     request: Request
+    callbacks: Callbacks
 
 
 class Prepared(Internal, frozen=True):
@@ -102,7 +104,7 @@ class Ingress(Actor[IngressMessage]):
         """Why new requests are turned away."""
 
     def admit(
-        self, request: Request, mailbox: Mailbox, on_end: Callable[[str], object]
+        self, request: Request, callbacks: Callbacks, mailbox: Mailbox, on_end: Callable[[str], object]
     ) -> OpenRequest | Failed:
         try:
             prompts, n = count_parts(request, self._limits)
@@ -118,7 +120,7 @@ class Ingress(Actor[IngressMessage]):
         opened = OpenRequest(next(self._serials), request.id, mailbox, on_end, prompts, choices)
         self.requests[opened.serial] = opened
         self._admitted_prompts += prompts
-        self.inbox.send(Submit(opened.serial, request))
+        self.inbox.send(Submit(opened.serial, request, callbacks))
         return opened
 
     def cancel(self, opened: OpenRequest) -> None:
@@ -138,7 +140,7 @@ class Ingress(Actor[IngressMessage]):
         elif opened := self.requests.get(message.serial):
             match message:
                 case Submit():
-                    self._prepare(opened, message.request)
+                    self._prepare(opened, message.request, message.callbacks)
                 case Prepared():
                     self._fan_out(opened)
                 case CancelRequest():
@@ -155,14 +157,14 @@ class Ingress(Actor[IngressMessage]):
             opened.failure = Ended(-1, "timeout")
             self._stop(opened, "timeout")
 
-    def _prepare(self, opened: OpenRequest, request: Request) -> None:
+    def _prepare(self, opened: OpenRequest, request: Request, callbacks: Callbacks) -> None:
         log.debug("request received", request_id=opened.id, kind=type(request).__name__)
         timeout = getattr(request, "timeout", None)
         if isinstance(timeout, int | float) and 0 < timeout <= 1e9:
             self._preparing_until.set(opened.serial, opened.arrival + timeout)
         # A cancelled job stays in the workers' queue, uncounted, so it must let go of the request.
         held, arrival, done = [request], opened.arrival, Prepared(opened.serial)
-        opened.preparation = self.workers.submit(lambda: self._preparer.prepare(held[0], arrival))
+        opened.preparation = self.workers.submit(lambda: self._preparer.prepare(held[0], arrival, callbacks))
         opened.preparation.add_done_callback(lambda _: held.clear())
         opened.preparation.add_done_callback(
             lambda _: self._loop.call_from_thread(lambda: self.inbox.send(done))
@@ -184,7 +186,12 @@ class Ingress(Actor[IngressMessage]):
         opened.open_tasks = {task.id for task in prepared}
         self._owners.update(dict.fromkeys(opened.open_tasks, opened))
         tokens = sum(len(task.prompt) for task in prepared)
-        accepted = Accepted(id=opened.id, choices=opened.choices, prompt_tokens=tokens)
+        accepted = Accepted(
+            id=opened.id,
+            choices=opened.choices,
+            prompt_tokens=tokens,
+            dropped_messages=prepared[0].dropped_messages,
+        )
         self._to_results(Route(accepted, prepared, opened.mailbox))
         self._to_queue(Enqueue(prepared))
 

@@ -1,12 +1,14 @@
 """A frontend's connection to the actors."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Self
 
 import anyio
 import anyio.lowlevel
 
 from callboard.engine.messages import Watch
+from callboard.engine.tasks import Callbacks
 from callboard.protocols.errors import UnavailableError
 from callboard.protocols.events import Acknowledged, Event, Failed, ModelInfo, Status, Welcome
 from callboard.protocols.loop import HostLoop
@@ -43,6 +45,10 @@ class Channel:
 
     async def send(self, message: Message) -> None:
         """Waits only while very many events are unread. A refusal comes back as a `Failed` event."""
+        await self._send(message, Callbacks())
+
+    async def _send(self, message: Message, callbacks: Callbacks) -> None:
+        """For the engine's own calls, whose functions travel beside the request."""
         if not self._loop.is_current:
             # Nothing would wake the actors, so the caller would wait for ever.
             raise UnavailableError("the engine can be called only on the event loop that started it")
@@ -60,13 +66,13 @@ class Channel:
             case Hello():
                 self._mailbox.put(self._greet(message))
             case _:
-                self._submit(message)
+                self._submit(message, callbacks)
 
     def cancel(self, request_id: str) -> bool:
-        """Never waits, and may be repeated. Says whether the request was still open."""
+        """Never waits, and may be repeated, from any thread. Says whether the request was still open."""
         opened = self._requests.get(request_id)
         if opened:
-            self._ingress.cancel(opened)
+            self._loop.call(partial(self._ingress.cancel, opened))
         return opened is not None
 
     async def receive(self) -> Event:
@@ -81,6 +87,10 @@ class Channel:
         return self._mailbox.take()
 
     def close(self) -> None:
+        """Never waits, and may be repeated, from any thread."""
+        self._loop.call(self._close)
+
+    def _close(self) -> None:
         if not self._closed:
             self._closed = True
             for opened in self._requests.values():
@@ -104,12 +114,14 @@ class Channel:
         except UnavailableError:
             raise StopAsyncIteration from None
 
-    def _submit(self, request: Request) -> None:
+    def _submit(self, request: Request, callbacks: Callbacks) -> None:
         if not isinstance(request, Request) or not isinstance(request.id, str):
             self._complain(f"expected a protocol message with a string id, not this {type(request).__name__}")
         elif request.id in self._requests:
             self._complain(f"the id {request.id!r} belongs to a request that is still open")
-        elif isinstance(answer := self._ingress.admit(request, self._mailbox, self._requests.pop), Failed):
+        elif isinstance(
+            answer := self._ingress.admit(request, callbacks, self._mailbox, self._requests.pop), Failed
+        ):
             # A refusal has no room in any inbox, so the channel answers it, as it answers a `hello`.
             self._mailbox.put(answer)
         else:

@@ -51,8 +51,8 @@ class DecodeThread:
 
     def stop(self) -> None:
         self._stopping = True
-        if self.runtime:
-            self.runtime.stepper.gate.close()
+        if (runtime := self.runtime) and not self._loop.is_inherited:
+            runtime.stepper.gate.close()
 
     def join(self) -> None:
         """Returns at once after `freed`."""

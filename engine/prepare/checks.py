@@ -21,20 +21,22 @@ class PromptChecks:
         """Tokenising cannot be interrupted, so text that cannot fit is not tokenised."""
         at_least = messages + characters // self._longest_piece
         if at_least > self._info.max_length:
-            raise self._overflow(f"at least {at_least}")
+            raise self._overflow(at_least, "at least ")
 
     def check_length(self, tokens: int, limit: int) -> None:
         if not tokens:
             raise InvalidRequestError("the prompt is empty")
         if tokens > limit:
-            raise self._overflow(str(tokens))
+            raise self._overflow(tokens)
 
-    def _overflow(self, tokens: str) -> ContextOverflowError:
+    def _overflow(self, tokens: int, bound: str = "") -> ContextOverflowError:
         # Clients recognise an overflow by OpenAI's first five words.
         advice = (
             "Leave room for the answer" if "generate" in self._info.tasks else "Shorten it, or set `truncate`"
         )
         return ContextOverflowError(
             f"This model's maximum context length is {self._info.max_length} tokens, "
-            f"but the input has {tokens} tokens. {advice}."
+            f"but the input has {bound}{tokens} tokens. {advice}.",
+            prompt_tokens=tokens,
+            max_length=self._info.max_length,
         )

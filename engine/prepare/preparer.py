@@ -31,6 +31,7 @@ from .layouts import RerankLayout, infill_prompt
 from .validation import is_one_prompt, validated
 from .writers import Writers
 
+_NO_CALLBACKS = Callbacks()
 _CANNOT: dict[ModelTask, str] = {
     "generate": "generate text",
     "infill": "fill in the middle: that needs a generating model with fill-in-the-middle tokens",
@@ -57,17 +58,19 @@ class Preparer:
         self._conversations = Conversations(info, vocabulary, self._checks)
         self._writers = Writers(info, vocabulary, samplers, self._checks)
 
-    def prepare(self, request: Request, arrival: float) -> list[Task] | Tokenized:
+    def prepare(
+        self, request: Request, arrival: float, callbacks: Callbacks = _NO_CALLBACKS
+    ) -> list[Task] | Tokenized:
         request = validated(request, self._limits)
         match request:
             case Complete():
-                return self._complete(request, arrival)
+                return self._complete(request, arrival, callbacks)
             case Chat():
                 self._require("generate")
                 chat = self._conversations.prompt(request)
-                return self._generation(request, [chat.tokens], arrival, chat)
+                return self._generation(request, [chat.tokens], arrival, callbacks, chat)
             case Infill():
-                return self._infill(request, arrival)
+                return self._infill(request, arrival, callbacks)
             case Embed():
                 self._require("embed")
                 inputs = [self._embedding_input(item, request.truncate) for item in request.inputs]
@@ -82,24 +85,29 @@ class Preparer:
             case _:
                 assert_never(request)
 
-    def _complete(self, request: Complete, arrival: float) -> list[Task]:
+    def _complete(self, request: Complete, arrival: float, callbacks: Callbacks) -> list[Task]:
         self._require("generate")
         prompt = request.prompt
         if isinstance(prompt, str) or is_one_prompt(prompt):
             prompts = [self._tokens([prompt] if isinstance(prompt, str) else prompt)]
         else:
             prompts = [self._tokens([item]) for item in prompt]
-        return self._generation(request, prompts, arrival)
+        return self._generation(request, prompts, arrival, callbacks)
 
-    def _infill(self, request: Infill, arrival: float) -> list[Task]:
+    def _infill(self, request: Infill, arrival: float, callbacks: Callbacks) -> list[Task]:
         self._require("infill")
         self._checks.refuse_hopeless(len(request.prefix) + len(request.suffix))
         length = self._info.max_length
         room = length - max(1, min(length // 4, length if request.max_tokens is None else request.max_tokens))
-        return self._generation(request, [infill_prompt(self._vocabulary, request, room)], arrival)
+        return self._generation(request, [infill_prompt(self._vocabulary, request, room)], arrival, callbacks)
 
     def _generation(
-        self, request: Generation, prompts: list[list[int]], arrival: float, chat: ChatPrompt | None = None
+        self,
+        request: Generation,
+        prompts: list[list[int]],
+        arrival: float,
+        callbacks: Callbacks,
+        chat: ChatPrompt | None = None,
     ) -> list[Task]:
         info = self._info
         for prompt in prompts:
@@ -108,10 +116,10 @@ class Preparer:
             raise InvalidRequestError(
                 f"`id_slot` is {request.id_slot}, but the slots are 0 to {info.slots - 1}"
             )
-        writers_for = self._writers.for_request(request, chat, Callbacks())
+        writers_for = self._writers.for_request(request, chat, callbacks)
         tasks = []
         for number, prompt in enumerate(prompts):
-            room = info.max_length - len(prompt)
+            room = min(info.max_length - len(prompt), self._limits.max_tokens or info.max_length)
             max_tokens = room if request.max_tokens is None else min(room, request.max_tokens)
             writers = writers_for(prompt, number * request.n, max_tokens)
             task = self._new_task(request, arrival)(

@@ -19,7 +19,7 @@ HELLO = [{"role": "user", "content": "Hi"}]
 
 
 def decode_thread_lives(engine):
-    return engine._system._thread._thread.is_alive()
+    return engine._system._run.thread._thread.is_alive()
 
 
 @pytest.mark.parametrize("loop", ["asyncio", "trio"])
@@ -53,7 +53,7 @@ async def test_closing_while_loading_is_not_the_models_fault():
     engine = ScriptedEngine()
 
     async def close_once_loading():
-        while engine._system._thread is None:
+        while engine._system._run is None:
             await anyio.lowlevel.checkpoint()
         await engine.aclose()
 
@@ -61,7 +61,7 @@ async def test_closing_while_loading_is_not_the_models_fault():
     engine._system._load = lambda *arguments: (loading.wait(PATIENCE), load(*arguments))[1]
 
     async def finish_loading():
-        await until(lambda: engine._system._ended)
+        await until(lambda: engine._system._run and engine._system._run.ended)
         loading.set()
 
     started, *_ = await gather(engine.start(), close_once_loading(), finish_loading())
@@ -72,7 +72,7 @@ async def test_a_start_that_fails_after_loading_frees_the_model(monkeypatch):
     def no_actors(*arguments):
         raise MemoryError("no room for the actors")
 
-    monkeypatch.setattr("callboard.actors.system.Actors", no_actors)
+    monkeypatch.setattr("callboard.actors.supervisor.Actors", no_actors)
     engine = ScriptedEngine()
     with pytest.raises(MemoryError, match="no room"):
         await engine.start()
@@ -110,7 +110,7 @@ async def test_a_cancelled_request_is_not_kept_while_the_workers_are_busy():
     async with ScriptedEngine() as engine, engine.connect() as channel:
         free = threading.Event()
         for _ in range(PREPARATION_THREADS):
-            engine._system._thread.workers.submit(free.wait, PATIENCE)
+            engine._system.actors.ingress.workers.submit(free.wait, PATIENCE)
         try:
             prompt = Prompt([97])
             kept = weakref.ref(prompt)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from callboard.actors.system import _MESSAGES_PER_PROMPT
+from callboard.actors.wiring import MESSAGES_PER_PROMPT
 from callboard.engine.messages import Admit, CancelTasks, Offer
 from callboard.protocols.events import Delta, Finished
 
@@ -44,7 +44,7 @@ class Checker:
 
     def on_send(self, receiver, message):
         world = self._world
-        bound = _MESSAGES_PER_PROMPT * self._most_open + OTHER_MESSAGES
+        bound = MESSAGES_PER_PROMPT * self._most_open + OTHER_MESSAGES
         require(world.inbox_sizes[receiver] <= bound, "inbox", receiver)
         if isinstance(message, Offer):
             for candidate in [candidate for line in message.lines for candidate in line]:

@@ -19,7 +19,7 @@ def exact_engine(path, **settings):
 
 
 def stepper_of(engine):
-    return engine._system._thread.runtime.stepper
+    return engine._system._run.thread.runtime.stepper
 
 
 def letters(count, seed=0):
