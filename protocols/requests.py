@@ -109,7 +109,11 @@ class Complete(Generation, frozen=True, kw_only=True):
 
 
 class Chat(Generation, frozen=True, kw_only=True):
-    """Answers a conversation. Messages and tools have the shape of OpenAI's chat completions."""
+    """Answers a conversation. Messages and tools have the shape of OpenAI's chat completions.
+
+    With `labels`, `n` is their number and nothing is sampled: choice `i` is label `i`, and its logprobs add up
+    to the log probability that the answer begins with that label and does not go on into a longer one.
+    """
 
     messages: list[JsonObject]
     tools: list[JsonObject] = field(default_factory=list)
@@ -118,6 +122,7 @@ class Chat(Generation, frozen=True, kw_only=True):
     chat_template_kwargs: JsonObject = field(default_factory=dict)
     continue_final_message: bool | None = None
     reasoning_budget: Count | None = None
+    labels: list[str] | None = None
     truncate: bool = False
 
 

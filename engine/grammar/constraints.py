@@ -80,7 +80,7 @@ class _Tokens:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self.tokens = list(vocabulary.pieces)
-        self.eos_token_id = min(vocabulary.end_of_generation)
+        self.eos_token_id = min(vocabulary.end_of_generation, default=0)
         self.special_token_ids = sorted(vocabulary.control | vocabulary.end_of_generation)
         self._special = frozenset(self.special_token_ids)
         # SentencePiece puts a space before a text. After a line break it does not.
@@ -135,6 +135,21 @@ class ConstraintCompiler:
         """Does the work of the first `compile` ahead of time. It holds the GIL for some tenths of a second."""
         self._shared_tokenizer()
 
+    def spell(self, text: str) -> list[int]:
+        """The tokens of exactly this text, with no space before it."""
+        return self._tokens(text.encode())
+
+    def spell_markers(self, text: str) -> list[int]:
+        """Like `spell`, for a template's text, in which the names of control tokens count."""
+        tokens = []
+        for index, part in enumerate(self._control.split(text)):
+            tokens += [self._control.ids[part]] if index % 2 else self.spell(part)
+        return tokens
+
+    @cached_property
+    def _tokens(self) -> _Tokens:
+        return _Tokens(self._vocabulary)
+
     @cached_property
     def _control(self) -> ControlTokens:
         return ControlTokens(self._vocabulary)
@@ -159,6 +174,6 @@ class ConstraintCompiler:
                 if not ends:
                     raise InvalidRequestError("Constraints need a model with an end token", "unsupported")
                 # Each of these calls holds the GIL, so they are two short ones and not one long one.
-                plain = LLTokenizer(TokenizerWrapper(_Tokens(self._vocabulary)), eos_token=ends, slices=[])
+                plain = LLTokenizer(TokenizerWrapper(self._tokens), eos_token=ends, slices=[])
                 self._tokenizer = plain.with_slices(LLTokenizer.json_slices())
             return self._tokenizer

@@ -14,7 +14,16 @@ from numpy.typing import NDArray
 from callboard.protocols.errors import InvalidRequestError
 from callboard.protocols.requests import Generation
 
-from ..output.sampling import Bias, Logits, Penalties, Sampler, SamplingSettings, nucleus, top_k_superset
+from ..output.sampling import (
+    Bias,
+    Logits,
+    Penalties,
+    Sampler,
+    SamplingSettings,
+    check_finite,
+    nucleus,
+    top_k_superset,
+)
 from . import library
 from .context import LlamaContext
 from .library import llama
@@ -127,11 +136,14 @@ class LlamaSampler:
             library.chain_add(self._chain.pointer, library.sampler_constructor(name)(*arguments))
 
     def logits(self, row: int) -> Logits:
-        return self._context.logits(row)
+        logits = self._context.logits(row)
+        # A fault in any layer spoils the whole row, so one logit shows it. Reading all would give up the GIL.
+        check_finite(logits[0])
+        return logits
 
     def pick(self, row: int) -> int:
         # This raises for a row without logits, where the library's sampler would end the process.
-        logits = self._context.logits(row)
+        logits = self.logits(row)
         if self._bias:
             self._bias.apply(logits)
         if self._penalties:
@@ -147,6 +159,7 @@ class LlamaSampler:
         else:
             self._owner.picks_without_numpy -= 1
             token = library.sampler_sample(self._chain.pointer, self._context.pointer, native_row)
+        check_finite(logits[token])
         if self._penalties:
             self._penalties.accept(token)
         return token

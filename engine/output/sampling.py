@@ -1,5 +1,6 @@
 """Sampling settings, and the parts of sampling that need no library."""
 
+import math
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
@@ -8,11 +9,24 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from callboard.protocols.errors import CallboardError
 from callboard.protocols.requests import Generation
 
 Logits = NDArray[np.float32]
 
 _LOWEST_LOGIT = np.finfo(np.float32).min
+
+
+class NonFiniteLogitsError(CallboardError):
+    """What the sequence has in memory is likely to be as bad as its logits."""
+
+
+def check_finite(logit: float) -> None:
+    """Minus infinity passes, because it is how a token is banned."""
+    if not logit < math.inf:
+        raise NonFiniteLogitsError(
+            "The model computed logits that are not finite. Its weights or its adapter may be damaged."
+        )
 
 
 class SamplingSettings(msgspec.Struct, frozen=True, kw_only=True):
@@ -116,6 +130,7 @@ def nucleus(logits: Logits, top_p: float, min_p: float) -> NDArray[np.intp]:
     """The tokens that top-p and min-p keep. Sorts bare values, which NumPy does with vector instructions."""
     weights = relative_weights(logits)
     total = float(weights.sum())
+    check_finite(total)
     # All tokens below this bound together weigh less than what top-p leaves out.
     tokens = np.flatnonzero(weights >= max(min_p, (1 - top_p) * total / (len(logits) + 1)))
     weights = weights[tokens]
@@ -132,6 +147,7 @@ def top_k_superset(logits: Logits, k: int) -> NDArray[np.intp]:
         return np.arange(len(logits))
     maxima = logits[: len(logits) // groups * groups].reshape(-1, groups).max(axis=0)
     maxima.sort()
+    check_finite(maxima[-1])
     return (logits >= max(maxima[-k], _LOWEST_LOGIT)).nonzero()[0]
 
 

@@ -3,22 +3,23 @@
 import math
 from codecs import getincrementaldecoder
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-import numpy as np
-
+from callboard.protocols.errors import CallboardError
 from callboard.protocols.events import Delta, FinishReason, Logprob, ToolCall
 from callboard.protocols.replies import join_tool_calls
 
 from ..chat import OutputParser, Parsed
 from ..grammar.constraints import Constraint
+from ..tasks import Callbacks
 from ..vocabulary import Vocabulary
-from .sampling import Logits, Sampler, relative_weights
+from .callbacks import Processor, StopCondition
+from .logprobs import Logprobs
+from .sampling import Logits, Sampler
 from .stops import StopMatcher
 
 # Keeps a step short for the other streams. The rest of a longer run follows in later steps.
 MAX_FORCED_TOKENS = 32
-_LOWEST_LOGPROB = -9999.0
 
 _Utf8Decoder = getincrementaldecoder("utf-8")
 
@@ -31,14 +32,18 @@ class WriterFactory:
     request_id: str
     first_index: int
     prompt: list[int]
+    """Its tokens, without the keys of pictures."""
     max_tokens: int
     new_sampler: Callable[[list[int], int], Sampler]
     stop: list[str]
     hidden_tokens: frozenset[int]
-    logprobs: int | None = None
+    logprobs: Logprobs | None = None
     echo: str | None = None
     constraint: Constraint | None = None
     new_parser: Callable[[], OutputParser] | None = None
+    callbacks: Callbacks = field(default_factory=Callbacks)
+    prompt_scores: list[Logprob] = field(default_factory=list)
+    """Filled in by whichever choice is furthest through the prompt."""
 
     @property
     def scores_prompt(self) -> bool:
@@ -63,25 +68,35 @@ class ChoiceWriter:
         self._tool_calls: list[ToolCall] = []
         self._tokens: list[int] = []
         self._logprobs: list[Logprob] = []
-        if factory.echo is not None and factory.logprobs is not None:
-            self._logprobs.append(self._entry(factory.prompt[0], None, []))
+        if factory.echo is not None and factory.logprobs:
+            self._logprobs.append(factory.logprobs.entry(factory.prompt[0], None))
+        process, stop_when = factory.callbacks.logits_processor, factory.callbacks.stop_when
+        self._processor = None if process is None else Processor(process, factory.prompt)
+        self._stop_condition = None if stop_when is None else StopCondition(stop_when)
         self.finish_reason: FinishReason | None = None
         self.stop_string: str | None = None
         self.reasoning_tokens = 0
 
     def score(self, row: int) -> None:
-        self._record_logprob(self._sampler.logits(row), self._factory.prompt[len(self._logprobs)])
+        factory, position = self._factory, len(self._logprobs)
+        assert factory.logprobs
+        if position > len(factory.prompt_scores):
+            factory.prompt_scores.append(
+                factory.logprobs.read(self._sampler.logits(row), factory.prompt[position])
+            )
+        self._logprobs.append(factory.prompt_scores[position - 1])
 
     def sample(self, row: int) -> list[int]:
-        raw = None if self._factory.logprobs is None else self._sampler.logits(row).copy()
-        if self._constraint:
-            self._constraint.mask(self._sampler.logits(row))
+        logprobs = self._factory.logprobs
+        raw = self._sampler.logits(row).copy() if logprobs else None
+        if self._processor or self._constraint:
+            self._restrict(self._sampler.logits(row))
         token = self._sampler.pick(row)
+        if logprobs and raw is not None:
+            self._logprobs.append(logprobs.read(raw, token))
         self._write(token)
-        if raw is not None:
-            self._record_logprob(raw, token)
         # A forced token is never predicted, so it would have no logprob.
-        elif self._constraint and not self.finish_reason:
+        if self._constraint and not logprobs and not self.finish_reason:
             return [token, *self._force(self._constraint)]
         return [token]
 
@@ -116,6 +131,14 @@ class ChoiceWriter:
         self._tool_calls, self._tokens, self._logprobs = [], [], []
         return delta
 
+    def _restrict(self, logits: Logits) -> None:
+        if self._processor:
+            self._processor.apply(logits)
+        if self._constraint:
+            self._constraint.mask(logits)
+        if self._processor and logits.max() == -math.inf:
+            raise CallboardError("`logits_processor` left no token that may be written")
+
     def _force(self, constraint: Constraint) -> list[int]:
         written = []
         for token in constraint.forced()[:MAX_FORCED_TOKENS]:
@@ -130,6 +153,8 @@ class ChoiceWriter:
         factory = self._factory
         self._tokens.append(token)
         self._written += 1
+        if self._processor:
+            self._processor.accept(token)
         if token not in factory.hidden_tokens:
             self._take_text(self._decoder.decode(factory.vocabulary.pieces[token]))
         if token in factory.vocabulary.end_of_generation or self.stop_string is not None:
@@ -139,6 +164,8 @@ class ChoiceWriter:
             self._constraint.accept(token)
         if self._constraint and self._constraint.finished:
             self.end("stop")
+        elif self._stop_condition and self._stop_condition.is_met():
+            self.end("length" if self._constraint else "stop")
         elif self._written >= factory.max_tokens:
             self.end("length")
 
@@ -149,27 +176,13 @@ class ChoiceWriter:
 
     def _emit(self, text: str) -> None:
         if not self._parser:
-            self._text += text
+            self._add(Parsed(text))
         elif text:
             self._add(self._parser.feed(text))
 
     def _add(self, parsed: Parsed) -> None:
         self._text += parsed.text
+        if self._stop_condition:
+            self._stop_condition.add(parsed.text)
         self._reasoning += parsed.reasoning
         self._tool_calls += parsed.tool_calls
-
-    def _record_logprob(self, logits: Logits, token: int) -> None:
-        count = min(self._factory.logprobs or 0, len(logits))
-        normaliser = float(logits.max()) + math.log(relative_weights(logits).sum())
-        likeliest = np.argpartition(logits, -count)[-count:].tolist() if count else []
-        likeliest.sort(key=lambda candidate: -logits[candidate])
-        top = [self._entry(candidate, float(logits[candidate]) - normaliser, []) for candidate in likeliest]
-        self._logprobs.append(self._entry(token, float(logits[token]) - normaliser, top))
-
-    def _entry(self, token: int, logprob: float | None, top: list[Logprob]) -> Logprob:
-        piece = self._factory.vocabulary.pieces[token]
-        # JSON has no infinity.
-        logprob = None if logprob is None else max(_LOWEST_LOGPROB, logprob)
-        return Logprob(
-            token=token, text=piece.decode(errors="replace"), bytes=list(piece), logprob=logprob, top=top
-        )

@@ -2,11 +2,15 @@
 
 from collections.abc import Callable
 
+from callboard.protocols.errors import InvalidRequestError
 from callboard.protocols.events import ModelInfo
-from callboard.protocols.requests import Complete, Generation
+from callboard.protocols.requests import Chat, Complete, Generation
 
 from ..chat import ChatPrompt
+from ..chat.formats import FINAL_HEADER, Layout
 from ..grammar.constraints import ConstraintCompiler
+from ..output.labels import LabelFactory, label_tokens
+from ..output.logprobs import Logprobs
 from ..output.sampling import Samplers
 from ..output.writing import WriterFactory
 from ..tasks import Callbacks
@@ -18,6 +22,7 @@ class Writers:
     def __init__(
         self, info: ModelInfo, vocabulary: Vocabulary, samplers: Samplers, checks: PromptChecks
     ) -> None:
+        self._max_length = info.max_length
         self._vocabulary = vocabulary
         self._samplers = samplers
         self._checks = checks
@@ -28,13 +33,17 @@ class Writers:
 
     def for_request(
         self, request: Generation, chat: ChatPrompt | None, callbacks: Callbacks
-    ) -> Callable[[list[int], int, int], WriterFactory]:
+    ) -> Callable[[list[int], int, int], WriterFactory | LabelFactory]:
         """The result takes a prompt, the index of its first choice, and the most tokens to write."""
+        if isinstance(request, Chat) and request.labels is not None:
+            assert chat
+            return self._for_labels(request, request.labels, chat)
         self._checks.check_ids(list(request.logit_bias), "`logit_bias`")
         stop = [string for string in request.stop if string]
         echo = isinstance(request, Complete) and request.echo
         new_sampler, constraint = self._samplers.prepare(request), self._constraints.compile(request, chat)
         hidden_tokens = self._hidden_tokens(stop, chat)
+        logprobs = None if request.logprobs is None else Logprobs(self._vocabulary.pieces, request.logprobs)
 
         def for_prompt(prompt: list[int], first_index: int, max_tokens: int) -> WriterFactory:
             return WriterFactory(
@@ -43,13 +52,46 @@ class Writers:
                 new_sampler=new_sampler,
                 stop=stop,
                 hidden_tokens=hidden_tokens,
-                logprobs=request.logprobs,
+                logprobs=logprobs,
+                callbacks=callbacks,
                 constraint=constraint,
                 new_parser=chat.new_parser if chat else None,
                 first_index=first_index,
-                prompt=prompt,
+                prompt=_without_pictures(prompt),
                 max_tokens=max_tokens,
                 echo=self._vocabulary.detokenize(self._without_bos(prompt)) if echo else None,
+            )
+
+        return for_prompt
+
+    def _for_labels(
+        self, request: Chat, labels: list[str], chat: ChatPrompt
+    ) -> Callable[[list[int], int, int], LabelFactory]:
+        if request.n != len(labels):
+            raise InvalidRequestError(f"`n` must be the number of `labels`, {len(labels)}, not {request.n}")
+        self._checks.refuse_hopeless(max(map(len, labels)))
+        lead = _up_to_the_answer(chat.layout)
+        # SentencePiece models begin an answer with a space, unless white space or the caller's text is before it.
+        joined = chat.layout.continued or (chat.text + lead)[-1].isspace()
+        spellings = label_tokens(labels, self._constraints.spell if joined else self._vocabulary.tokenize)
+        lead_tokens = self._constraints.spell_markers(lead)
+        longest = len(lead_tokens) + max(map(len, spellings))
+        new_sampler = self._samplers.prepare(request)
+        logprobs = Logprobs(self._vocabulary.pieces, request.logprobs or 0)
+
+        def for_prompt(prompt: list[int], first_index: int, max_tokens: int) -> LabelFactory:
+            self._checks.check_length(len(prompt) + longest, self._max_length)
+            return LabelFactory(
+                request_id=request.id,
+                first_index=first_index,
+                prompt=_without_pictures(prompt),
+                max_tokens=longest,
+                new_sampler=new_sampler,
+                logprobs=logprobs,
+                labels=labels,
+                spellings=spellings,
+                lead=lead_tokens,
+                end_token=min(self._vocabulary.end_of_generation, default=0),
             )
 
         return for_prompt
@@ -67,3 +109,19 @@ class Writers:
         return (
             frozenset(token for token in hidden if vocabulary.pieces[token] not in wanted) if stop else hidden
         )
+
+
+def _without_pictures(prompt: list[int]) -> list[int]:
+    """A picture's rows stand in a prompt as negative keys, which are no tokens."""
+    return prompt if min(prompt) >= 0 else [token for token in prompt if token >= 0]
+
+
+def _up_to_the_answer(layout: Layout) -> str:
+    """What a model that does not reason this time writes before its answer."""
+    form = layout.reasoning
+    if form is None or layout.start == "answer":
+        return ""
+    closing = form.closer + form.gap
+    if layout.channels:
+        return FINAL_HEADER if layout.start == "turn" else closing + FINAL_HEADER
+    return form.opener + form.gap + closing if layout.start == "turn" else closing

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from callboard.protocols.errors import CallboardError
-from callboard.protocols.requests import Generation
+from callboard.protocols.requests import Chat, Generation
 
 from ..output.sampling import Logits, Sampler
 from .vocabulary import END, SIZE, ByteVocabulary
@@ -22,7 +22,21 @@ class Script:
         self.vocabulary = ByteVocabulary()
 
     def prepare(self, request: Generation) -> Callable[[list[int], int], Sampler]:
+        if isinstance(request, Chat) and request.labels is not None:
+            return self._one_reply_for_all()
         return lambda prompt, number: Recital(self._reply(prompt), repeats=request.ignore_eos)
+
+    def _one_reply_for_all(self) -> Callable[[list[int], int], Sampler]:
+        """Every label is scored against the same reply."""
+        reply = None
+
+        def new_sampler(prompt: list[int], number: int) -> Sampler:
+            nonlocal reply
+            if reply is None:
+                reply = self._reply(prompt)
+            return Preference(reply, repeats=False)
+
+        return new_sampler
 
     def _reply(self, prompt: list[int]) -> bytes:
         reply = self._reply_to(self.vocabulary.detokenize(prompt))
@@ -67,6 +81,10 @@ class Recital:
 
     def pick(self, row: int) -> int:
         logits, self._logits = self._logits, None
+        if logits is not None and logits.max() > max(logits[self._wanted()], 0):
+            # A caller's processor prefers another token, which takes this one's place.
+            self._position += 1
+            return int(logits.argmax())
         return self._advance(lambda token: logits is None or bool(logits[token] > -np.inf))
 
     def accept(self, token: int) -> None:
@@ -90,3 +108,10 @@ class Recital:
             )
         self._added_space = True
         return space
+
+
+class Preference(Recital):
+    """Lets any label be written, and finds likely only what agrees with the reply."""
+
+    def accept(self, token: int) -> None:
+        self._position, self._logits = self._position + 1, None
