@@ -1,5 +1,6 @@
 """One run of an engine, from loading its model to freeing it."""
 
+import _thread
 from typing import Any
 
 import anyio
@@ -59,23 +60,28 @@ class Supervisor:
         try:
             return await self._launch()
         except Exception as error:
-            self.stop(f"the engine failed to start: {error}")
+            self._stop(f"the engine failed to start: {error}")
             await self.aclose()
             raise
         except BaseException:
             # The thread frees what it has loaded by itself, and a download may take a while to notice.
-            self.stop("the engine's start was cancelled")
+            self._stop("the engine's start was cancelled")
             raise
 
-    def stop(self, reason: str) -> None:
+    def _stop(self, reason: str) -> None:
         """From any thread. The actors end when they see the decode thread stop."""
         self._ended = self._ended or reason
         self.thread.stop()
 
+    def abandon(self) -> None:
+        """A finalizer may have interrupted code that holds the gate's lock, or one of `threading`'s."""
+        self._ended = "the engine was dropped without being closed"
+        _thread.start_new_thread(self.thread.stop, ())
+
     async def aclose(self) -> None:
         """Ends open requests with an error, and waits until the model is freed."""
         thread = self.thread
-        self.stop("the engine is closed")
+        self._stop("the engine is closed")
         if not self._loop.is_current:
             # Our events belong to the other loop, which may be gone.
             await anyio.to_thread.run_sync(thread.join)

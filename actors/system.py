@@ -87,5 +87,5 @@ class ActorSystem:
         """Closes without waiting, from any thread or a finalizer. Says whether the engine was running."""
         if (run := self._run) is None or run.ended:
             return False
-        run.stop("the engine was dropped without being closed")
+        run.abandon()
         return True

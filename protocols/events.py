@@ -4,10 +4,12 @@ A request that is refused gets one `Failed`. Any other gets `Accepted`, then for
 `Delta`s and exactly one `Finished`, and at last one `Done` or `Failed`.
 """
 
-from typing import Literal
+from collections.abc import Iterator
+from typing import Any, Literal, cast
 
-from msgspec import Struct, field
+from msgspec import Struct, field, to_builtins
 
+from .limits import Limits
 from .requests import Tagged
 
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled", "timeout", "error"]
@@ -29,6 +31,14 @@ MemoryKind = Literal["attention", "sliding_window", "hybrid", "recurrent", "none
 
 class Record(Struct, frozen=True, kw_only=True):
     """A part of an event."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields, as plain JSON values."""
+        return cast("dict[str, Any]", to_builtins(self))
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        """Makes `dict(record)` work, which is how FastAPI encodes what a route returns."""
+        return iter(self.to_dict().items())
 
 
 class ModelInfo(Record, frozen=True, kw_only=True):
@@ -87,6 +97,7 @@ class Welcome(Tagged, frozen=True, kw_only=True):
     version: int
     model: ModelInfo
     models: list[ModelInfo] = field(default_factory=list)
+    limits: Limits = field(default_factory=Limits)
 
 
 class Accepted(Tagged, frozen=True, kw_only=True):

@@ -24,6 +24,13 @@ class Limits(Struct, frozen=True, kw_only=True):
         int, Meta(description="One request body, socket frame or in-process request.")
     ] = 16 * 1024 * 1024
     max_json_depth: Annotated[int, Meta(description="Levels of nesting in one request.")] = 64
+    max_images: Annotated[int, Meta(description="Images in one prompt.")] = 64
+    max_image_pixels: Annotated[int, Meta(description="Pixels in one image, as its header gives them.")] = (
+        64 * 2**20
+    )
+    max_image_tokens: Annotated[
+        int, Meta(description="Tokens that the images of one prompt take together.")
+    ] = 32768
     max_connections: Annotated[
         int, Meta(description="Open connections to the server, over all its doors.")
     ] = 1024

@@ -91,7 +91,7 @@ class Ingress(Actor[IngressMessage]):
         self._preparer = preparer
         self.workers = workers
         self._loop = loop
-        self._limits = limits
+        self.limits = limits
         self._metrics = metrics
         self._to_queue = to_queue
         self._to_results = to_results
@@ -107,11 +107,11 @@ class Ingress(Actor[IngressMessage]):
         self, request: Request, callbacks: Callbacks, mailbox: Mailbox, on_end: Callable[[str], object]
     ) -> OpenRequest | Failed:
         try:
-            prompts, n = count_parts(request, self._limits)
+            prompts, n = count_parts(request, self.limits)
             if self.refusal:
                 raise UnavailableError(self.refusal)
-            if self._admitted_prompts + prompts > self._limits.max_queue:
-                raise OverloadedError(f"the queue is full: it holds at most {self._limits.max_queue} prompts")
+            if self._admitted_prompts + prompts > self.limits.max_queue:
+                raise OverloadedError(f"the queue is full: it holds at most {self.limits.max_queue} prompts")
         except CallboardError as error:
             refusal = failure_from(error, request.id)
             self._record(refusal, error.code)

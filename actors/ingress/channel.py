@@ -132,7 +132,7 @@ class Channel:
 
     def _greet(self, hello: Hello) -> Welcome | Failed:
         if hello.version == PROTOCOL_VERSION:
-            return Welcome(version=PROTOCOL_VERSION, model=self._info)
+            return Welcome(version=PROTOCOL_VERSION, model=self._info, limits=self._ingress.limits)
         message = f"this server speaks protocol version {PROTOCOL_VERSION}, not {hello.version}"
         return Failed(id=None, code="unsupported", message=message)
 

@@ -1,9 +1,9 @@
 """Turns a request into tasks: checks, templates, tokens and grammars. Runs on worker threads."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count
-from typing import assert_never
+from typing import TypeVar, assert_never
 
 from callboard.protocols.errors import InvalidRequestError
 from callboard.protocols.events import ModelInfo, ModelTask, Tokenized
@@ -30,6 +30,9 @@ from .conversation import Conversations
 from .layouts import RerankLayout, infill_prompt
 from .validation import is_one_prompt, validated
 from .writers import Writers
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 _NO_CALLBACKS = Callbacks()
 _CANNOT: dict[ModelTask, str] = {
@@ -73,12 +76,12 @@ class Preparer:
                 return self._infill(request, arrival, callbacks)
             case Embed():
                 self._require("embed")
-                inputs = [self._embedding_input(item, request.truncate) for item in request.inputs]
+                inputs = _each(request.inputs, lambda item: self._embedding_input(item, request.truncate))
                 return self._pooling(request, inputs, arrival)
             case Rerank():
                 self._require("rerank")
                 query = self._vocabulary.tokenize(request.query)
-                pairs = [self._pair(query, document, request.truncate) for document in request.documents]
+                pairs = _each(request.documents, lambda text: self._pair(query, text, request.truncate))
                 return self._pooling(request, pairs, arrival)
             case Tokenize() | Detokenize():
                 return self._translate(request)
@@ -91,7 +94,7 @@ class Preparer:
         if isinstance(prompt, str) or is_one_prompt(prompt):
             prompts = [self._tokens([prompt] if isinstance(prompt, str) else prompt)]
         else:
-            prompts = [self._tokens([item]) for item in prompt]
+            prompts = _each(prompt, lambda item: self._tokens([item]))
         return self._generation(request, prompts, arrival, callbacks)
 
     def _infill(self, request: Infill, arrival: float, callbacks: Callbacks) -> list[Task]:
@@ -110,8 +113,8 @@ class Preparer:
         chat: ChatPrompt | None = None,
     ) -> list[Task]:
         info = self._info
-        for prompt in prompts:
-            self._checks.check_length(len(prompt), info.max_length - (request.max_tokens != 0))
+        longest = info.max_length - (request.max_tokens != 0)
+        _each(prompts, lambda prompt: self._checks.check_length(len(prompt), longest))
         if request.id_slot is not None and request.id_slot >= info.slots:
             raise InvalidRequestError(
                 f"`id_slot` is {request.id_slot}, but the slots are 0 to {info.slots - 1}"
@@ -132,6 +135,7 @@ class Preparer:
                 cache_prompt=request.cache_prompt,
                 cache_salt=request.cache_salt,
                 boundaries=self._message_ends(prompt),
+                dropped_messages=chat.dropped_messages if chat else 0,
                 progress=request.progress,
                 scores_prompt=writers.scores_prompt,
                 new_writer=writers.new_writer,
@@ -141,8 +145,7 @@ class Preparer:
 
     def _pooling(self, request: Embed | Rerank, inputs: list[list[int]], arrival: float) -> list[Task]:
         normalize = isinstance(request, Embed) and request.normalize
-        for tokens in inputs:
-            self._checks.check_length(len(tokens), self._info.max_length)
+        _each(inputs, lambda tokens: self._checks.check_length(len(tokens), self._info.max_length))
         return [
             self._new_task(request, arrival)(prompt=tokens, first_index=index, normalize=normalize)
             for index, tokens in enumerate(inputs)
@@ -218,3 +221,15 @@ class Preparer:
     def _require(self, task: ModelTask) -> None:
         if task not in self._info.tasks:
             raise InvalidRequestError(f"{self._info.name} cannot {_CANNOT[task]}", "unsupported")
+
+
+def _each(items: Sequence[Item], work: Callable[[Item], Result]) -> list[Result]:
+    results = []
+    for index, item in enumerate(items):
+        try:
+            results.append(work(item))
+        except InvalidRequestError as error:
+            if len(items) > 1:
+                error.args = (f"input {index}: {error}",)
+            raise
+    return results

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from callboard.protocols.errors import InvalidRequestError
 from callboard.protocols.limits import Limits
@@ -19,7 +20,11 @@ from callboard.protocols.requests import (
     Tokenize,
 )
 
+from ..chat.control import map_text
+
 AnyRequest = TypeVar("AnyRequest", bound=Request)
+
+_BINARY = (bytes, bytearray, memoryview)
 
 
 def count_parts(request: Request, limits: Limits) -> tuple[int, int]:
@@ -56,11 +61,17 @@ def validated(request: AnyRequest, limits: Limits) -> AnyRequest:
     """Returns a checked copy. A message that was built in process has had none of the decoder's checks."""
     try:
         _check_free_form(request.input if isinstance(request, Tokenize) else request, limits)
-        encoded = msgspec.json.encode(request, enc_hook=_as_builtin)
+        try:
+            encoded = msgspec.json.encode(request, enc_hook=_as_builtin)
+        except UnicodeEncodeError:
+            request = _repaired(request)
+            encoded = msgspec.json.encode(request, enc_hook=_as_builtin)
         if len(encoded) > limits.max_body_bytes:
             size, most = len(encoded), limits.max_body_bytes
             raise InvalidRequestError(f"the request has {size} bytes, and the limit is {most}", "too_large")
-        request = msgspec.convert(msgspec.to_builtins(request, enc_hook=_as_builtin), type(request))
+        # Left to itself, msgspec would turn bytes into base64 text.
+        fields = msgspec.to_builtins(request, builtin_types=_BINARY, enc_hook=_as_builtin)
+        request = msgspec.convert(fields, type(request))
     except UnicodeEncodeError:
         raise InvalidRequestError(
             "the request has text that is not valid Unicode (a lone surrogate)"
@@ -75,6 +86,20 @@ def validated(request: AnyRequest, limits: Limits) -> AnyRequest:
     return request
 
 
+def _repaired(request: AnyRequest) -> AnyRequest:
+    """A tool's output may be cut between the halves of a character, and that must not end the conversation."""
+    if isinstance(request, Tokenize) and isinstance(request.input, Chat):
+        return replace(request, input=_repaired(request.input))
+    if isinstance(request, Chat):
+        messages = msgspec.to_builtins(request.messages, enc_hook=_as_builtin)
+        return replace(request, messages=map_text(messages, _whole_characters))
+    return request
+
+
+def _whole_characters(text: str) -> str:
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
 def _as_builtin(value: object) -> object:
     if isinstance(value, Mapping | Sequence):
         return dict(value) if isinstance(value, Mapping) else list(value)
@@ -87,6 +112,10 @@ def _check_free_form(request: object, limits: Limits) -> None:
         for _ in range(limits.max_json_depth + 1):
             if any(isinstance(value, float) and not math.isfinite(value) for value in level):
                 raise InvalidRequestError(f"`{name}` has a number that is not finite")
+            if any(isinstance(value, _BINARY) for value in level):
+                raise InvalidRequestError(
+                    f"`{name}` holds bytes: decode them, or put a picture in a list of parts"
+                )
             # By identity, or a structure that contains itself twice would double at every level.
             level = list({id(child): child for value in level for child in _children(value)}.values())
             if not level:

@@ -110,7 +110,7 @@ async def test_a_cancelled_request_is_not_kept_while_the_workers_are_busy():
     async with ScriptedEngine() as engine, engine.connect() as channel:
         free = threading.Event()
         for _ in range(PREPARATION_THREADS):
-            engine._system.actors.ingress.workers.submit(free.wait, PATIENCE)
+            engine._system.actors.ingress.workers.submit(lambda: free.wait(PATIENCE))
         try:
             prompt = Prompt([97])
             kept = weakref.ref(prompt)
