@@ -1,0 +1,1 @@
+"""The prompt cache's files, and the threads that read and write them."""
