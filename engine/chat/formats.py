@@ -38,7 +38,11 @@ class CallFormat:
     """What a grammar writes between calls. None if a turn holds only one."""
     ending: str = ""
     """What a grammar writes after the last call."""
+    first_only: str = ""
+    """The start of `spelling[0]` that opens the whole run of calls, and is not written again."""
     openers: tuple[str, ...] = ()
+    strays: tuple[str, ...] = ()
+    """What begins a call to a known tool even when the model has left the opener out."""
     closers: tuple[str, ...] = ()
     bare: bool = False
     """Whether an answer may be a call with no opener."""
@@ -49,6 +53,11 @@ class CallFormat:
     other_markers: tuple[str, ...] = ()
     short_ids: bool = False
     """Whether the template insists on ids of nine letters and digits."""
+
+    @property
+    def again(self) -> str:
+        """What a grammar writes before the name of each later call, after the separator."""
+        return self.spelling[0].removeprefix(self.first_only)
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -138,6 +147,7 @@ CALL_FORMATS = (
         spelling=('[TOOL_CALLS][{"name": "', '", "arguments": ', "}"),
         separator=", ",
         ending="]",
+        first_only="[TOOL_CALLS][",
         openers=("[TOOL_CALLS]",),
         short_ids=True,
     ),

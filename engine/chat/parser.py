@@ -76,8 +76,10 @@ class OutputParser:
         self._pieces.clear()
         return Parsed(self._text.drain(), self._reasoning.drain(), calls)
 
-    def finish(self) -> Parsed:
-        """Releases what was held back in case it began a marker."""
+    def finish(self, *, cut_off: bool = False) -> Parsed:
+        """Releases what was held back in case it began a marker, unless the output was `cut_off` inside one."""
+        if cut_off:
+            self._scanner.drop_unfinished(self._layout.markers)
         self._scanner.closed = True
         return self.feed("")
 

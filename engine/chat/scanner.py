@@ -42,6 +42,14 @@ class Scanner:
         self._text = self._text[self._position :] + text
         self._position = 0
 
+    def drop_unfinished(self, markers: tuple[str, ...]) -> None:
+        """Forgets the start of a marker at the end of the unread text. One character is too little to tell."""
+        starts = {marker[:length] for marker in markers for length in range(2, len(marker))}
+        unread = self._text[self._position :]
+        if not unread.endswith(tuple(filter(None, markers))):
+            length = max((len(start) for start in starts if unread.endswith(start)), default=0)
+            self._text = self._text[: len(self._text) - length]
+
     def take(self, length: int) -> str:
         taken = self._text[self._position : self._position + length]
         self._position += len(taken)
