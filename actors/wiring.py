@@ -87,7 +87,14 @@ class Actors:
                 phase="idle", slots=idle, queue=0, paused=0, cache=CacheStatus(cells=backend.cache.cells)
             )
         slots = list(map(_slot_status, backend.slots, self.task_dispatcher.occupants))
-        return Status(phase=backend.phase, slots=slots, queue=queue, paused=paused, cache=backend.cache)
+        return Status(
+            phase=backend.phase,
+            slots=slots,
+            queue=queue,
+            paused=paused,
+            cache=backend.cache,
+            threads=backend.threads,
+        )
 
     def end_every_request(self, reason: str) -> None:
         """Runs once the actors have stopped, so that each open choice and request still gets its last event."""

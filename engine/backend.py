@@ -1,6 +1,6 @@
 """What the scheduler needs of a llama context. Every difference between kinds of model is a trait here."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 from msgspec import Struct
@@ -22,6 +22,8 @@ class Traits(Struct, frozen=True, kw_only=True):
     """Tokens of the latest decode can be taken back."""
     trims: bool
     """Any prefix of a sequence is as good as one that was computed by itself."""
+    fill_limit: int = 0
+    """A row may be filled up as far as this position."""
 
 
 class Row(NamedTuple):
@@ -31,6 +33,8 @@ class Row(NamedTuple):
     start: int
     tokens: list[int]
     outputs: int
+    filler: int = 0
+    """Tokens to compute after these and take back at once, because the larger batch is cheaper."""
 
 
 class Backend(Protocol):
@@ -63,3 +67,21 @@ class Backend(Protocol):
 
     def pooled(self, seq: int, normalize: bool) -> list[float] | float:
         """The embedding or the score that the latest decode gave `seq`."""
+
+
+class Turn:
+    """An engine's share of the machine's cores. This one needs none, as on a GPU, and never waits."""
+
+    threads = 0
+    takes_every_core = False
+
+    @property
+    def is_wanted(self) -> bool:
+        """Whether another engine is waiting to go next."""
+        return False
+
+    def take(self, priority: int, make_way: Callable[[], None]) -> None:
+        """Called before each step. Until the next call, any thread may ask for a long decode to `make_way`."""
+
+    def release(self) -> None:
+        """Called when no step follows. It may be repeated."""

@@ -1,7 +1,8 @@
 """What a step costs, learnt from the steps that have run.
 
-Cost is not linear in a batch's size: the kernels change with it. So each size (exact while small, then by
-powers of two) has a line of its own, of seconds per token against the tokens' mean position.
+A token costs a base, which depends on the batch's size, and a share that grows with its position. Neither is
+smooth: the library changes kernels with the size. So each size (exact while small, then by powers of two) has a
+base of its own, and there is one slope for batches below the efficient size and one for the rest.
 """
 
 from dataclasses import dataclass
@@ -12,114 +13,145 @@ from .backend import Traits
 LONGEST_STEP_SECONDS = 0.5
 
 _EXACT_SIZES = 16
-_MEMORY = 0.85
-# The spread of positions at which a line's own slope counts as much as the shared one.
-_SLOPE_TRUST = 100.0**2
-# A small size that is avoided for its cost is never measured again, unless it is forgotten.
-_FORGET_AFTER_STEPS = 1000
+_MEMORY = 0.75
 # Small batches wait for the weights rather than for arithmetic: 8 tokens cost about 3 times what 1 does.
 _SMALL_BATCH_EXPONENT = 0.55
-_TOLERATED_WASTE = 1.25
+# Until it is measured. Being wrong costs one filled batch, which measures it.
+_UNTILED_SLOPE_FACTOR = 2.0
+# A change of position by the first counts as much as the guess at a slope. One by the second halves all before it.
+_SLOPE_PRIOR_POSITIONS = 150.0
+_SLOPE_MEMORY_POSITIONS = 2000.0
+# One step that is this many times slower than expected is taken for a stall, and two in a row for the truth.
+_SURPRISE = 2.0
+_FRESH_SECONDS = 60.0
+_FRESH_STEPS = 1000
 
 
 @dataclass(slots=True)
-class _Line:
+class _Measure:
+    """The recent mean of one size's seconds a token, at their mean position."""
+
     depth: float
     cost: float
-    seen_at: int
     weight: float = 1.0
-    variance: float = 0.0
-    covariance: float = 0.0
+    surprised: bool = False
+    reached: int = 0
+    seen_at_step: int = 0
+    seen_at_seconds: float = 0.0
 
-    def slope(self, shared: float) -> float:
-        return max(0.0, (self.covariance + _SLOPE_TRUST * shared) / (self.variance + _SLOPE_TRUST))
 
-    def at(self, depth: float, shared_slope: float) -> float:
-        return max(self.cost / 8, self.cost + self.slope(shared_slope) * (depth - self.depth))
+@dataclass(slots=True)
+class _Slope:
+    """A regression of cost on position, within each size."""
 
-    def add(self, depth: float, cost: float) -> None:
-        self.weight = self.weight * _MEMORY + 1
-        share = 1 / self.weight
-        depth_change, cost_change = depth - self.depth, cost - self.cost
-        self.depth += share * depth_change
-        self.cost += share * cost_change
-        self.variance = (1 - share) * (self.variance + share * depth_change**2)
-        self.covariance = (1 - share) * (self.covariance + share * depth_change * cost_change)
+    products: float = 0.0
+    squares: float = 0.0
+
+    def add(self, depth_change: float, cost_change: float) -> None:
+        kept = 1 / (1 + (depth_change / _SLOPE_MEMORY_POSITIONS) ** 2)
+        self.products = kept * self.products + depth_change * cost_change
+        self.squares = kept * self.squares + depth_change**2
+
+    def value(self, guess: float) -> float:
+        prior = _SLOPE_PRIOR_POSITIONS**2
+        return max(0.0, (self.products + prior * guess) / (self.squares + prior))
 
 
 def _size_class(tokens: int) -> int:
-    return tokens if tokens <= _EXACT_SIZES else max(_EXACT_SIZES + 1, 1 << tokens.bit_length() - 1)
+    return tokens if tokens < _EXACT_SIZES else 1 << tokens.bit_length() - 1
 
 
-def _typical_token_cost(size: int) -> float:
+def _typical_base(size: int) -> float:
     return float(min(size, _EXACT_SIZES) ** (_SMALL_BATCH_EXPONENT - 1))
 
 
 class StepCosts:
     def __init__(self, traits: Traits) -> None:
         self._traits = traits
-        self._lines: dict[int, _Line] = {}
-        self._shared_slope = 0.0
+        self._measures: dict[int, _Measure] = {}
+        self._tiled, self._untiled = _Slope(), _Slope()
+        self._tiled_slope = self._untiled_slope = 0.0
         self._steps = 0
+        self._busy_seconds = 0.0
 
-    def observe(self, tokens: int, depth: float, seconds: float) -> None:
-        self._steps += 1
-        size, cost = _size_class(tokens), seconds / tokens
-        if line := self._lines.get(size):
-            # A step that the machine held up says little about the next.
-            line.add(depth, min(cost, 2 * line.at(depth, self._shared_slope)))
-            line.seen_at = self._steps
-            if size > _EXACT_SIZES:
-                self._shared_slope = line.slope(self._shared_slope)
+    def observe(self, tokens: int, depth: float, seconds: float, reached: int = 0) -> None:
+        """`depth` is the mean position of the tokens, and `reached` the end of the longest row."""
+        size, cost, expected = _size_class(tokens), max(seconds / tokens, 1e-9), self._cost(tokens, depth)
+        measure = self._measures.get(size)
+        # Far from where a size was measured, more of a difference can be put down to the position.
+        distance = abs(depth - measure.depth) / (measure.depth + 512) if measure else 0.0
+        ceiling = expected * _SURPRISE * (1 + distance) or cost
+        if (
+            measure is None
+            or (measure.surprised and cost > ceiling)
+            or cost * _SURPRISE * (1 + distance) < expected
+        ):
+            measure = self._measures[size] = _Measure(depth, cost if measure else min(cost, ceiling))
         else:
-            self._lines[size] = _Line(depth, max(cost, 1e-9), self._steps)
-        if self._steps % _FORGET_AFTER_STEPS == 0:
-            self._lines = {
-                size: line
-                for size, line in self._lines.items()
-                if size >= self._traits.efficient_batch or line.seen_at > self._steps - _FORGET_AFTER_STEPS
+            self._average(measure, size, depth, min(cost, ceiling))
+        self._steps += 1
+        self._busy_seconds += min(seconds, tokens * ceiling)
+        measure.surprised, measure.reached = cost > ceiling, reached
+        measure.seen_at_step, measure.seen_at_seconds = self._steps, self._busy_seconds
+        if self._steps % _FRESH_STEPS == 0:
+            # Speculation avoids a size that once looked dear, and would never measure it again.
+            self._measures = {
+                size: measure
+                for size, measure in self._measures.items()
+                if size >= self._traits.efficient_batch or self._is_fresh(measure)
             }
 
     def seconds(self, tokens: int, depth: float) -> float:
         """Zero until a step has been measured."""
-        size = _size_class(tokens)
-        if line := self._lines.get(size):
-            return tokens * line.at(depth, self._shared_slope)
-        if not self._lines:
-            return 0.0
-        nearest = min(self._lines, key=lambda known: max(known / size, size / known))
-        scale = _typical_token_cost(size) / _typical_token_cost(nearest)
-        return tokens * scale * self._lines[nearest].at(depth, self._shared_slope)
+        return tokens * self._cost(tokens, depth)
 
     def prefill_seconds(self, tokens: int, end: int) -> float:
         """The time to compute the `tokens` before position `end`."""
-        batch = self._traits.efficient_batch
-        return tokens * self.seconds(batch, end - tokens / 2) / batch
+        return tokens * self._cost(self._traits.efficient_batch, end - tokens / 2)
 
-    def batch_size(self, start: int, budget: float) -> int:
-        """The tokens to spend on a step that continues a prompt from `start`."""
-        size = min(self._traits.efficient_batch, self._traits.max_batch)
-        seconds = self.seconds(size, start + size / 2)
-        if not seconds:
-            return size
-        # Just past the limit, half the tokens can take as long. So a step that can be aborted may overrun it.
-        longest = max(budget, LONGEST_STEP_SECONDS * (2 if self._traits.abortable else 1))
-        if seconds > longest:
-            return self._smaller_size(size, start, longest)
-        while 2 * size <= self._traits.max_batch:
-            growth = self._shared_slope * size * size
-            seconds = min(2 * seconds + growth, self.seconds(2 * size, start + size))
-            if seconds > budget:
-                break
-            size *= 2
-        return size
+    def has_measured(self, tokens: int, start: int) -> bool:
+        """Whether a recent step of about that size got near `start`, or past it. Earlier ones flatter a size."""
+        measure = self._measures.get(_size_class(tokens))
+        return measure is not None and self._is_fresh(measure) and measure.reached >= 0.8 * start - 64
 
-    def _smaller_size(self, size: int, start: int, budget: float) -> int:
-        """Goes below the efficient size only while that wastes little."""
-        limit = _TOLERATED_WASTE * self.seconds(size, start) / size
-        while size > 1 and self.seconds(size, start) > budget:
-            half = size // 2
-            if self.seconds(half, start) / half > limit:
-                break
-            size = half
-        return size
+    def was_surprised(self, tokens: int) -> bool:
+        """Whether the latest step of this size may have been a stall, so that only another can tell."""
+        measure = self._measures.get(_size_class(tokens))
+        return measure is not None and measure.surprised
+
+    def filler(self, tokens: int, start: int) -> int:
+        """How many more tokens would make one sequence's batch cheaper."""
+        tile = self._traits.efficient_batch
+        if not 1 < tokens < tile or start + tile > self._traits.fill_limit:
+            return 0
+        depth = start + tile / 2
+        return tile - tokens if 1.1 * self.seconds(tile, depth) < self.seconds(tokens, depth) else 0
+
+    def _cost(self, tokens: int, depth: float) -> float:
+        size = _size_class(tokens)
+        if measure := self._measures.get(size):
+            return max(measure.cost / 8, measure.cost + self._slope(size) * (depth - measure.depth))
+        if not self._measures:
+            return 0.0
+        nearest = min(self._measures, key=lambda known: max(known / size, size / known))
+        base = self._cost(nearest, 0) * _typical_base(size) / _typical_base(nearest)
+        return base + self._slope(size) * depth
+
+    def _slope(self, size: int) -> float:
+        return self._tiled_slope if size >= self._traits.efficient_batch else self._untiled_slope
+
+    def _average(self, measure: _Measure, size: int, depth: float, cost: float) -> None:
+        depth_change, cost_change = depth - measure.depth, cost - measure.cost
+        (self._tiled if size >= self._traits.efficient_batch else self._untiled).add(
+            depth_change, cost_change
+        )
+        self._tiled_slope = self._tiled.value(self._untiled.value(0.0) / _UNTILED_SLOPE_FACTOR)
+        self._untiled_slope = self._untiled.value(self._tiled.value(0.0) * _UNTILED_SLOPE_FACTOR)
+        measure.weight = measure.weight * _MEMORY + 1 if self._is_fresh(measure) else 1.0
+        measure.depth += depth_change / measure.weight
+        measure.cost += cost_change / measure.weight
+
+    def _is_fresh(self, measure: _Measure) -> bool:
+        # On a slow model a minute is only a few steps.
+        steps, seconds = self._steps - measure.seen_at_step, self._busy_seconds - measure.seen_at_seconds
+        return steps < _FRESH_STEPS and (seconds < _FRESH_SECONDS or steps < 50)

@@ -55,11 +55,12 @@ class Tick(Internal, frozen=True):
 
 
 class Candidate(Struct, frozen=True):
-    """A waiting task that asks for `width` slots at once."""
+    """A waiting task that needs `width` slots at once, and takes free ones for as many as its `choices`."""
 
     task: Task
     job: Job
     width: int
+    choices: int
 
 
 class Offer(Internal, frozen=True):
@@ -76,10 +77,11 @@ class Placed(Internal, frozen=True):
 
 
 class Requeue(Struct, frozen=True):
-    """A task has lost its slots, and needs `width` of them to go on."""
+    """A task has lost its slots, and needs `width` of them to go on with the `choices` that are left."""
 
     task: int
     width: int
+    choices: int
 
 
 class Admit(Internal, frozen=True):
@@ -90,6 +92,12 @@ class Admit(Internal, frozen=True):
 
 class Pause(Internal, frozen=True):
     """Takes a task's slots away."""
+
+    task: int
+
+
+class EndWave(Internal, frozen=True):
+    """A task with more choices than slots is to finish those that have begun, and queue again for the rest."""
 
     task: int
 
@@ -187,9 +195,10 @@ class Posted(Internal, frozen=True):
     step: Step | None
     slots: list[SlotStatus]
     cache: CacheStatus
+    threads: int
 
 
 ToTaskQueue = Enqueue | CancelTasks | Hold | Release | Tick | Room | Placed
-ToTaskDispatcher = Offer | CancelTasks | Pause | Reprioritise | StepReport
-Command = Admit | Pause | Reprioritise | CancelTasks
+ToTaskDispatcher = Offer | CancelTasks | Pause | EndWave | Reprioritise | StepReport
+Command = Admit | Pause | EndWave | Reprioritise | CancelTasks
 ToResultQueue = Route | Conclude | Results | Drained

@@ -9,6 +9,10 @@ from .log import get_logger
 
 log = get_logger(__name__)
 
+# Work that is passed over for a whole period is lifted, for one turn.
+AGEING_PERIOD_SECONDS = 5.0
+AGED_TURN_SECONDS = 2.0
+
 
 class Job(Struct, frozen=True, kw_only=True):
     """What a policy sees of one prompt and its choices. Times are on the `time.monotonic` clock."""

@@ -25,7 +25,8 @@ def signature_lines(name, function):
     yield name + (" async" if inspect.iscoroutinefunction(function) else "")
     for position, parameter in enumerate(inspect.signature(function).parameters.values()):
         if typing.get_origin(parameter.annotation) is typing.Unpack:
-            yield from (f"{name}({key}=)" for key in typing.get_args(parameter.annotation)[0].__annotations__)
+            options = typing.get_args(parameter.annotation)[0]
+            yield from (f"{name}({key}=)" for key in (typing.get_origin(options) or options).__annotations__)
         elif parameter.name != "self":
             place = "" if parameter.kind is parameter.KEYWORD_ONLY else f"{position}: "
             default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"

@@ -35,6 +35,7 @@ class SlotDispatcher(Actor[SlotDispatcherMessage]):
         self._on_steps = on_steps
         self.slots = [SlotStatus(id=slot) for slot in range(runtime.info.slots)]
         self.cache = CacheStatus(cells=runtime.stepper.backend.traits.cells)
+        self.threads = runtime.stepper.turn.threads
         thread.on_posted = lambda: inbox.send(ThreadPosted())
 
     @property
@@ -46,7 +47,7 @@ class SlotDispatcher(Actor[SlotDispatcherMessage]):
             # The gate raises the abort flag if this command makes the running decode not worth finishing.
             self._gate.post(message)
         elif posted := self._thread.take_posted():
-            self.slots, self.cache = posted[-1].slots, posted[-1].cache
+            self.slots, self.cache, self.threads = posted[-1].slots, posted[-1].cache, posted[-1].threads
             self._on_steps([each.step for each in posted if each.step])
             for each in posted:
                 if each.report:

@@ -106,10 +106,11 @@ class DecodeThread:
             # From here on the gate leaves the abort flag alone, which is about to be freed.
             stepper.gate.retire()
             stepper.gate.rest()
+            stepper.turn.release()
 
     def _can_wait_a_step(self, runtime: Runtime, posted: Posted) -> bool:
         """With no core to spare, every turn of the loop stalls all compute threads, so quick steps share one."""
-        if not runtime.takes_every_core or (step := posted.step) is None:
+        if not runtime.stepper.turn.takes_every_core or (step := posted.step) is None:
             return False
         interval = min(self._settings.step_budget, DELIVERY_SECONDS_PER_STREAM * len(step.parts))
         return (

@@ -14,6 +14,7 @@ from callboard.engine.messages import (
     CancelTasks,
     Candidate,
     Command,
+    EndWave,
     Offer,
     Pause,
     Placed,
@@ -53,6 +54,8 @@ class SlotTable:
                 self._dismiss(tasks, message)
             case Pause(task):
                 self._dismiss([task], message)
+            case EndWave():
+                self._to_slots(message)
             case Reprioritise(task, priority):
                 self._replace([task], lambda job: replace(job, priority=priority))
                 self._to_slots(message)
@@ -97,7 +100,7 @@ class SlotTable:
             ]
             if len(free) >= candidate.width:
                 free.sort(key=lambda slot: (slot != pinned, slot in wanted))
-                return Placement(tuple(free[: candidate.width]), victims)
+                return Placement(tuple(free[: candidate.choices]), victims)
             if not weaker:
                 return None
             victims.append(self._policy.victim(list(weaker.values())).serial)

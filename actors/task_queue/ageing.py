@@ -11,12 +11,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from callboard.engine.messages import Service
+from callboard.engine.policy import AGED_TURN_SECONDS, AGEING_PERIOD_SECONDS
 from callboard.engine.tasks import Task
 
-PERIOD_SECONDS = 5.0
-TURN_SECONDS = 2.0
 # Work that runs for less of a period is passing through, and starves nobody.
-_SUSTAINED_SECONDS = PERIOD_SECONDS / 2
+_SUSTAINED_SECONDS = AGEING_PERIOD_SECONDS / 2
 
 
 @dataclass(slots=True)
@@ -43,11 +42,11 @@ class Ageing:
         total.seated_at, total.seconds = service.seated_at, total.seconds + service.seconds
         if wait:
             wait.advanced_seconds += service.advancing_seconds
-            if wait.advanced_seconds >= TURN_SECONDS:
+            if wait.advanced_seconds >= AGED_TURN_SECONDS:
                 wait.restart(now)
 
     def is_due(self, now: float) -> bool:
-        return now - self._period_began >= PERIOD_SECONDS
+        return now - self._period_began >= AGEING_PERIOD_SECONDS
 
     def end_period(self, waits: Iterable[Wait], now: float) -> None:
         """Sets the priority of each wait. They come in order of arrival."""

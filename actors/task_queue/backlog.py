@@ -16,6 +16,7 @@ from callboard.engine.messages import (
     Candidate,
     EarlyEnd,
     Ended,
+    EndWave,
     Enqueue,
     Hold,
     Offer,
@@ -50,6 +51,8 @@ class QueuedTask:
     task: Task
     job: Job
     width: int
+    choices: int
+    """Those that had not ended when it last joined the queue."""
     wait: Wait
     has_slots: bool = False
     started: bool = False
@@ -92,6 +95,7 @@ class Backlog:
         # The tasks of the one offer that has no answer yet.
         self._offered: set[int] = set()
         self._worth_offering = False
+        self._in_waves: dict[int, QueuedTask] = {}
 
     @property
     def next_deadline(self) -> float | None:
@@ -127,6 +131,8 @@ class Backlog:
             self._age()
         if self._lines and self._worth_offering and not self._offered:
             self._offer()
+        if self._in_waves:
+            self._end_waves()
 
     def _enqueue(self, task: Task) -> None:
         job = Job(
@@ -144,7 +150,7 @@ class Backlog:
         if task.deadline is not None:
             self._deadlines.set(task.id, task.deadline)
         wait = Wait(task, self._clock(), task.priority)
-        self.tasks[task.id] = QueuedTask(task, job, min(task.n, self._slots), wait)
+        self.tasks[task.id] = QueuedTask(task, job, min(task.n, self._slots), task.n, wait)
         self._start_waiting(self.tasks[task.id])
 
     def _offer(self) -> None:
@@ -156,15 +162,31 @@ class Backlog:
         self._offered, self._worth_offering = {job.serial for front in fronts for job in front}, False
         self._to_dispatcher(Offer([list(map(self._candidate, front)) for front in fronts]))
 
+    def _end_waves(self) -> None:
+        """A task that hands its slots from choice to choice comes back for a rival's turn, or for more slots."""
+        rival = min(self._lines.values(), key=FairLine.first_rank).first() if self._lines else None
+        for queued in list(self._in_waves.values()):
+            job = replace(queued.job, tenant_tokens=self._shares.tokens[queued.task.tenant])
+            if self._goes_before(rival, job) if rival else self._free_slots:
+                del self._in_waves[job.serial]
+                self._to_dispatcher(EndWave(job.serial))
+
+    def _goes_before(self, rival: Job, running: Job) -> bool:
+        theirs, ours = self._policy.rank(rival), self._policy.rank(running)
+        # The running task's latest tokens are not counted yet, so another tenant wins a tie.
+        return theirs < ours or (theirs == ours and rival.tenant != running.tenant)
+
     def _candidate(self, job: Job) -> Candidate:
         queued = self.tasks[job.serial]
-        return Candidate(queued.task, job, queued.width)
+        return Candidate(queued.task, job, queued.width, queued.choices)
 
     def _see_placed(self, placed: Placed) -> None:
         self._offered, self._free_slots = set(), placed.free_slots
         # A task that is gone was cancelled after the offer.
         for queued in filter(None, map(self.tasks.get, placed.tasks)):
             self._stop_waiting(queued)
+            if queued.choices > queued.width:
+                self._in_waves[queued.task.id] = queued
             if not queued.started:
                 queued.started = True
                 self._shares.begin_turn(queued.task.tenant)
@@ -179,7 +201,8 @@ class Backlog:
                 self._follow_ageing(queued)
         for requeue in report.paused:
             if queued := self.tasks.get(requeue.task):
-                queued.width = requeue.width
+                queued.width, queued.choices = requeue.width, requeue.choices
+                self._in_waves.pop(requeue.task, None)
                 self._start_waiting(queued)
         for task in report.ended:
             self._forget(task)
@@ -237,6 +260,7 @@ class Backlog:
             if not queued.has_slots:
                 self._stop_waiting(queued)
             self._deadlines.discard(task)
+            self._in_waves.pop(task, None)
             self._shares.leave(queued.task.tenant)
         return queued
 

@@ -19,9 +19,9 @@ from . import library
 from .library import llama
 from .log import capture_log, flush_log
 from .model import Model
-from .turns import cores
 
 _GGML_TYPES: dict[CacheType, int] = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}
+_FLASH_ATTENTION = {None: -1, False: 0, True: 1}
 _OUTCOMES: dict[int, Outcome] = {0: "ok", 2: "aborted"}
 
 
@@ -30,6 +30,7 @@ class ContextPlan(Struct, frozen=True, kw_only=True):
     ctx_size: int
     threads: int
     cache_type: CacheType
+    flash_attention: bool | None = None
     pooling: int | None = None
     """The library's pooling type, for a context that embeds."""
 
@@ -60,13 +61,13 @@ class _Batch:
         if sum([row.outputs for row in rows]) > self._max_outputs:
             raise ValueError(f"a batch can have at most {self._max_outputs} outputs")
         end = 0
-        for seq, position, tokens, outputs in rows:
-            count = len(tokens)
+        for seq, position, tokens, outputs, filler in rows:
+            count = len(tokens) + filler
             start, end = end, end + count
-            self._tokens[start:end] = tokens
+            self._tokens[start:end] = tokens + [0] * filler
             self._positions[start:end] = range(position, position + count)
             self._id_pointers[start:end] = [self._id_addresses[seq]] * count
-            self._outputs[start:end] = [0] * (count - outputs) + [1] * outputs
+            self._outputs[start:end] = [0] * (len(tokens) - outputs) + [1] * outputs + [0] * filler
         self.native.n_tokens = end
 
 
@@ -76,7 +77,6 @@ class LlamaContext:
         self.pointer = pointer
         self.last_error = ""
         self._model = model
-        self._threads = 0 if model.on_gpu else plan.threads
         self._abort_flag = abort_flag
         self._memory = llama.llama_get_memory(pointer)
         self._compute = llama.llama_decode if self._memory else llama.llama_encode
@@ -89,13 +89,9 @@ class LlamaContext:
     def decode(self, rows: Sequence[Row]) -> tuple[Outcome, float]:
         self._moved = None
         capture_log()
-        cores.take(self._threads)
-        try:
-            started = time.perf_counter()
-            code = self._two_passes(rows) if self._better_apart(rows) else self._pass(rows)
-            seconds = time.perf_counter() - started
-        finally:
-            cores.give_back(self._threads)
+        started = time.perf_counter()
+        code = self._two_passes(rows) if self._better_apart(rows) else self._pass(rows)
+        seconds = time.perf_counter() - started
         outcome = _OUTCOMES.get(code, "failed")
         reason = flush_log(expected=outcome == "aborted")
         if outcome == "failed":
@@ -108,6 +104,9 @@ class LlamaContext:
         if self._model.on_gpu:
             # Otherwise the first getter would wait for the GPU, holding the GIL.
             llama.llama_synchronize(self.pointer)
+        for row in rows:
+            if row.filler and not code:
+                self.truncate(row.seq, row.start + len(row.tokens))
         return code
 
     def _better_apart(self, rows: Sequence[Row]) -> bool:
@@ -118,7 +117,7 @@ class LlamaContext:
         """
         if len(rows) < 2 or self._model.on_gpu or not self.traits.rewinds:
             return False
-        lengths = [len(row.tokens) for row in rows]
+        lengths = [len(row.tokens) + row.filler for row in rows]
         return min(lengths) == 1 < max(lengths) and sum(lengths) >= self.traits.efficient_batch
 
     def _two_passes(self, rows: Sequence[Row]) -> int:
@@ -141,6 +140,10 @@ class LlamaContext:
             return self._pass(singles)
         finally:
             library.set_abort_callback(self.pointer, library.ABORT_CALLBACK, self._abort_flag)
+
+    def set_threads(self, threads: int) -> None:
+        """Never more than the plan's, which is the size of the library's pool."""
+        llama.llama_set_n_threads(self.pointer, threads, threads)
 
     def set_abort(self, raised: bool) -> None:
         library.ggml_set_no_alloc(self._abort_flag, raised)
@@ -245,6 +248,7 @@ def _parameters(plan: ContextPlan, abort_flag: int) -> Any:
     params.n_outputs_max = traits.max_outputs
     params.n_threads = params.n_threads_batch = plan.threads
     params.type_k = params.type_v = _GGML_TYPES[plan.cache_type]
+    params.flash_attn_type = _FLASH_ATTENTION[plan.flash_attention]
     params.kv_unified = params.no_perf = True
     # A reduced window cache can be pinned whole by forks, and then fails decodes that our count says fit.
     params.swa_full = True

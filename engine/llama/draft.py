@@ -32,7 +32,7 @@ class ModelDrafter:
     """Has a context of its own, in which each slot's sequence is kept in step with the real one."""
 
     def __init__(self, context: LlamaContext, vocab_size: int, max_length: int) -> None:
-        self._context = context
+        self.context = context
         self._vocab_size = vocab_size
         self._max_length = max_length
         self._held: dict[int, list[int]] = {}
@@ -43,13 +43,13 @@ class ModelDrafter:
     def guess(self, slot: int, tokens: list[int]) -> Guess | None:
         self._reading = False
         others = sum(len(held) for other, held in self._held.items() if other != slot)
-        fits = len(tokens) + MAX_DRAFT <= min(self._max_length, self._context.traits.cells - others)
+        fits = len(tokens) + MAX_DRAFT <= min(self._max_length, self.context.traits.cells - others)
         return Guess(0, MAX_DRAFT) if fits else None
 
     def draft(self, slot: int, tokens: list[int], count: int) -> list[int]:
         held = self._held.setdefault(slot, [])
         del held[min(common_length(held, tokens), len(tokens) - 1) :]
-        self._context.truncate(slot, len(held))
+        self.context.truncate(slot, len(held))
         if len(tokens) - len(held) > MAX_DRAFT:
             if self._reading:
                 return []
@@ -63,16 +63,16 @@ class ModelDrafter:
             held += known
             if len(held) < len(tokens):
                 break
-            known = pending = [int(self._context.logits(len(pending) - 1)[: self._vocab_size].argmax())]
+            known = pending = [int(self.context.logits(len(pending) - 1)[: self._vocab_size].argmax())]
             drafted += pending
         return drafted
 
     def forget(self, slot: int) -> None:
         self._held.pop(slot, None)
-        self._context.truncate(slot, 0)
+        self.context.truncate(slot, 0)
 
     def _feed(self, slot: int, tokens: list[int]) -> bool:
-        outcome, seconds = self._context.decode([Row(slot, len(self._held[slot]), tokens, 1)])
+        outcome, seconds = self.context.decode([Row(slot, len(self._held[slot]), tokens, 1)])
         if outcome != "ok":
             self.forget(slot)
         elif len(tokens) <= 2:

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -13,7 +14,9 @@ from callboard.protocols.events import ModelInfo, ModelTask
 
 from ..backend import Row
 from ..chat import ChatFormatter
-from ..machine import available_cores, available_memory
+from ..cores.turns import CoreTurn
+from ..log import get_logger
+from ..machine import available_memory
 from ..models.resolve import resolve_model
 from ..prepare.layouts import FIM_ROLES
 from ..prepare.preparer import Preparer
@@ -31,6 +34,8 @@ from .library import llama
 from .model import Model, open_model
 from .samplers import LlamaSamplers
 from .vocabulary import LlamaVocabulary
+
+log = get_logger(__name__)
 
 MAX_DEFAULT_HOST_CACHE = 2 * 2**30
 
@@ -50,17 +55,23 @@ def load(settings: Settings, progress: ProgressCallback) -> Iterator[Runtime]:
         context, plan = _open_context(model, kind, settings, slots, cleanup)
         info = _describe(model, vocabulary, kind, plan, settings, slots)
         stepper: Stepper
+        contexts = [context]
         if generates:
             drafter = _drafter(vocabulary, plan, settings, slots, progress, cleanup)
+            contexts += [drafter.context] if isinstance(drafter, ModelDrafter) else []
             stepper = GeneratingStepper(
                 context, StepperSettings.of(settings, slots, _host_cache(settings)), time.monotonic, drafter
             )
         else:
             stepper = PoolingStepper(context, StepperSettings.of(settings, slots), time.monotonic)
+        if not model.on_gpu:
+            stepper.turn = CoreTurn(plan.threads, partial(_set_threads, contexts))
+            if settings.cache_type in ("q8_0", "q4_0"):
+                log.warning("a quantised cache makes long prompts up to three times slower on a CPU")
         _warm_up(context, stepper)
         samplers = LlamaSamplers(context, vocabulary, model.sampling_defaults(), info.max_length)
         preparer = Preparer(info, vocabulary, samplers, settings.limits, model.rerank_layout())
-        yield Runtime(info, preparer, stepper, not model.on_gpu and plan.threads >= available_cores())
+        yield Runtime(info, preparer, stepper)
 
 
 def _open(source: ModelSource, settings: Settings, progress: ProgressCallback, cleanup: ExitStack) -> Model:
@@ -101,6 +112,11 @@ def _drafter(
         raise ModelError("a draft model needs both models to take tokens back, which recurrent state cannot")
     context, _ = _open_context(model, kind, replace(settings, ctx_size=plan.ctx_size), slots, cleanup)
     return ModelDrafter(context, min(model.vocab_size, len(vocabulary.pieces)), model.trained_length)
+
+
+def _set_threads(contexts: list[LlamaContext], threads: int) -> None:
+    for context in contexts:
+        context.set_threads(threads)
 
 
 def _host_cache(settings: Settings) -> int:

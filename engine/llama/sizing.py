@@ -79,6 +79,8 @@ def _traits(memory: MemoryKind, model: Model, **sizes: int) -> Traits:
         abortable=(rewinds or memory == "none") and not stateful and not model.on_gpu,
         rewinds=rewinds,
         trims=memory == "attention",
+        # A filled chunk beside streams relies on their having a pass of their own, which only a CPU gives them.
+        fill_limit=model.trained_length if memory == "attention" and not model.on_gpu else 0,
         **sizes,
     )
 
@@ -86,7 +88,12 @@ def _traits(memory: MemoryKind, model: Model, **sizes: int) -> Traits:
 def _plan(traits: Traits, ctx_size: int, settings: Settings, pooling: int | None = None) -> ContextPlan:
     threads = settings.threads or available_cores()
     return ContextPlan(
-        traits=traits, ctx_size=ctx_size, threads=threads, cache_type=settings.cache_type, pooling=pooling
+        traits=traits,
+        ctx_size=ctx_size,
+        threads=threads,
+        cache_type=settings.cache_type,
+        flash_attention=settings.flash_attention,
+        pooling=pooling,
     )
 
 

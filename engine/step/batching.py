@@ -1,10 +1,13 @@
 """What goes into one step: every stream's next token, and as much prompt as the time budget allows."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 from ..backend import Row, Traits
 from ..costs import LONGEST_STEP_SECONDS, StepCosts
+from .chunks import ChunkSizer, Situation
+from .rationing import Rationing
 from .sequence import Sequence
 
 # The steps for which the oldest prompt lets shorter ones go first, and more urgent ones.
@@ -24,7 +27,7 @@ def mean_depth(rows: Iterable[Row]) -> tuple[int, float]:
     """The number of tokens, and their mean position."""
     tokens, positions = 0, 0.0
     for row in rows:
-        count = len(row.tokens)
+        count = len(row.tokens) + row.filler
         tokens += count
         positions += count * (row.start + count / 2)
     return tokens, positions / tokens
@@ -35,14 +38,17 @@ class Batcher:
         self._traits = traits
         self._costs = costs
         self._step_budget = step_budget
+        self._rationing = Rationing(step_budget)
+        self.chunks = ChunkSizer(traits, costs)
 
-    def plan(self, attached: list[Sequence], seated: Iterable[Sequence]) -> list[Part]:
+    def plan(self, attached: list[Sequence], seated: Iterable[Sequence], alone: bool) -> list[Part]:
+        """`alone` says that no other engine waits for the cores."""
         # After a failed decode its rows run alone, which finds the one at fault.
         suspect = next((each for each in attached if each.computed < each.suspect_until), None)
         parts: list[Part] = []
         prompts: list[Sequence] = []
         spare = self._traits.max_batch - len(attached)
-        for sequence in [suspect] if suspect else attached:
+        for sequence in [suspect] if suspect else self._rationing.choose(attached):
             gap = len(sequence.tokens) - sequence.computed
             if gap == 1:
                 parts.append(Part(sequence, Row(sequence.slot, sequence.computed, sequence.tokens[-1:], 1)))
@@ -52,28 +58,47 @@ class Batcher:
             else:
                 prompts.append(sequence)
         if prompts:
-            self._add_prompts(parts, _in_turn(prompts, seated))
+            self._add_prompts(parts, _in_turn(prompts, seated), alone)
             included = {part.sequence for part in parts}
             for sequence in prompts:
                 sequence.steps_left_out = 0 if sequence in included else sequence.steps_left_out + 1
         return parts
 
-    def _add_prompts(self, parts: list[Part], prompts: list[Sequence]) -> None:
-        streaming = sum(len(part.row.tokens) for part in parts)
-        # With no stream to keep waiting, a step may be long: a short arrival aborts it. And each waiting prompt
-        # brings its own budget, or a burst would trickle in over many half-empty steps.
-        longest = max(self._step_budget, LONGEST_STEP_SECONDS)
-        budget = min(self._step_budget * len(prompts), longest) if parts else longest
-        size = self._costs.batch_size(prompts[0].computed, budget)
-        room = min(size, self._traits.max_batch - streaming)
+    def fill(self, parts: list[Part], free_cells: int) -> None:
+        """Fills a step's only chunk or verification up to the efficient size, where that is cheaper."""
+        long = [index for index, part in enumerate(parts) if len(part.row.tokens) > 1]
+        if len(long) == 1:
+            sequence, row, drafted = parts[long[0]]
+            filler = self._costs.filler(len(row.tokens), row.start)
+            if 0 < filler <= min(free_cells, self._traits.max_batch - len(row.tokens) - len(parts) + 1):
+                parts[long[0]] = Part(sequence, row._replace(filler=filler), drafted)
+
+    def _situation(self, parts: list[Part], prompts: list[Sequence], alone: bool) -> Situation:
+        first, longest = prompts[0], max(self._step_budget, LONGEST_STEP_SECONDS)
+        if not parts:
+            # With no stream to keep waiting, a step may be long, provided that an arrival can abort it.
+            return Situation(
+                first.computed, longest, first.longest_chunk if alone and self._traits.abortable else 0
+            )
+        # Each waiting prompt brings its own budget, or a burst would trickle in over many half-empty steps.
+        budget = min(self._step_budget * len(prompts), longest)
+        budget = max(budget / 4, budget - sum([part.sequence.write_seconds for part in parts]))
+        return Situation(first.computed, budget, beside=sum([len(part.row.tokens) for part in parts]))
+
+    def _add_prompts(self, parts: list[Part], prompts: list[Sequence], alone: bool) -> None:
+        situation = self._situation(parts, prompts, alone)
+        size = self.chunks.choose(situation, prompts[0].gap)
+        room = min(size, self._traits.max_batch - situation.beside)
         outputs = self._traits.max_outputs - len(parts)
         # All but the last token of a prompt can come from the cache.
         answers_a_prompt = not all(part.sequence.state == "generating" for part in parts)
         for position, sequence in enumerate(prompts):
             # A prompt that this step completes should not wait for a chunk of a long one, nor of a deep one.
             follows_another = position or (answers_a_prompt and sequence.steps_left_out < PATIENCE)
-            is_long = sequence.gap > 2 * size
-            if follows_another and (is_long or self._costs.batch_size(sequence.computed, budget) < size // 2):
+            is_long = sequence.gap > 2 * max(self._traits.efficient_batch, min(size, prompts[0].gap))
+            if follows_another and (
+                is_long or self.chunks.best(replace(situation, start=sequence.computed)) < size // 2
+            ):
                 break
             count = min(sequence.gap, room)
             if not position and sequence.computed == sequence.cached and sequence.gap > room:

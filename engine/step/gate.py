@@ -13,7 +13,9 @@ from typing import NamedTuple
 from callboard.protocols.events import Phase
 
 from ..backend import Backend
+from ..costs import LONGEST_STEP_SECONDS
 from ..messages import Admit, CancelTasks, Command
+from ..policy import Job
 
 # An arrival is short if the prompt that it would interrupt has this many times more left to compute.
 _SHORT_FACTOR = 4
@@ -61,6 +63,13 @@ class Gate:
             if self.running and self._worth_aborting(self.running, command):
                 self._abort()
             self._changed.notify()
+
+    def make_way(self) -> None:
+        """Aborts a long step, because the cores are needed or have changed."""
+        with self._lock:
+            step = self.running
+            if step and not any(row.aborted_before for row in step.rows) and self._is_far_from_done(step):
+                self._abort()
 
     def close(self) -> None:
         with self._lock:
@@ -118,16 +127,18 @@ class Gate:
             return False
         elapsed = self._clock() - step.started
         if isinstance(command, Admit):
-            return step.expected_seconds - elapsed > self._step_budget and _should_overtake(
-                command, survivors
-            )
+            return step.expected_seconds - elapsed > self._step_budget and self._overtakes(command.job, step)
         # Aborting saves the cancelled share of what remains, and wastes the survivors' share of what is done.
         cancelled = 1 - sum(row.tokens for row in survivors) / sum(row.tokens for row in step.rows)
         return cancelled > 0.5 and elapsed <= cancelled * (step.expected_seconds or float("inf"))
 
+    def _overtakes(self, arrival: Job, step: RunningStep) -> bool:
+        chunk = max(step.rows, key=lambda row: row.tokens)
+        if chunk.gap == 1 or arrival.priority != chunk.priority:
+            return chunk.gap > 1 and arrival.priority < chunk.priority
+        # A long arrival may turn out to be cached, so it does not sit out a long step either.
+        return arrival.prompt_tokens * _SHORT_FACTOR <= chunk.gap or self._is_far_from_done(step)
 
-def _should_overtake(arrival: Admit, rows: list[RunningRow]) -> bool:
-    chunk, job = max(rows, key=lambda row: row.tokens), arrival.job
-    if chunk.gap == 1 or job.priority > chunk.priority:
-        return False
-    return job.priority < chunk.priority or job.prompt_tokens * _SHORT_FACTOR <= chunk.gap
+    def _is_far_from_done(self, step: RunningStep) -> bool:
+        elapsed = self._clock() - step.started
+        return step.expected_seconds - elapsed > max(elapsed, 2 * LONGEST_STEP_SECONDS)

@@ -37,13 +37,15 @@ class GeneratingStepper(Stepper):
         # Callers are told of one kind of pause, whether slots or cells ran out.
         self.roster.pauses += residency.detachments
         residency.detachments = 0
-        parts = self._batcher.plan(residency.attached, seated)
+        parts = self._batcher.plan(residency.attached, seated, not self.turn.is_wanted)
         if self._speculator and parts and all(part.sequence.state == "generating" for part in parts):
             self._speculator.extend(parts, residency.room)
-        self.memory.make_room(sum([len(part.row.tokens) for part in parts]))
+        self._batcher.fill(parts, residency.room - sum([part.drafted for part in parts]))
+        self.memory.make_room(sum([len(part.row.tokens) + part.row.filler for part in parts]))
         return parts
 
     def _begin(self, sequence: Sequence) -> None:
+        sequence.longest_chunk = sequence.gap // 2
         if sequence.started_at is None:
             sequence.started_at, sequence.cached = self.clock(), sequence.computed
             if not sequence.number:
@@ -53,7 +55,9 @@ class GeneratingStepper(Stepper):
             # What it lost while it was paused has to be computed after all.
             sequence.cached = min(sequence.cached, sequence.computed)
 
-    def _take_outputs(self, parts: list[Part]) -> list[int]:
+    def _take_outputs(self, parts: list[Part], seconds: float) -> list[int]:
+        if any(part.sequence.state == "prefill" for part in parts):
+            self._batcher.chunks.account(seconds)
         # Pool is brought up to date for all before anyone ends, since an ending task empties its slots.
         accepted, failures, batch_end = [], {}, 0
         for part in parts:
@@ -91,13 +95,17 @@ class GeneratingStepper(Stepper):
         return right
 
     def _sample(self, sequence: Sequence, writer: Writer, output: int, draft: list[int]) -> int:
-        produced = writer.sample(output)
+        began, produced = self.clock(), writer.sample(output)
         right = 0
         while right < len(draft) and produced[right] == draft[right] and not writer.finish_reason:
             right += 1
             # Forced tokens that follow need no logits, but are checked against the draft all the same.
             if right == len(produced):
                 produced += writer.sample(output + right)
+        sequence.wrote_at = self.clock()
+        # A rise counts in part, since one slow pick may only have waited for the GIL.
+        spent = sequence.wrote_at - began
+        sequence.write_seconds = min(spent, (spent + sequence.write_seconds) / 2)
         if sequence.state != "generating":
             self._report_progress(sequence, len(sequence.tokens))
             sequence.change("sample")
@@ -122,6 +130,7 @@ class GeneratingStepper(Stepper):
             del sequence.checkpoints[0]
             self.memory.checkpoint(row.seq)
         if sequence.state != "generating":
+            sequence.longest_chunk += kept
             self._report_progress(sequence)
 
     def _finish_reason(self, sequence: Sequence) -> FinishReason | None:

@@ -31,7 +31,7 @@ class PoolingStepper(Stepper):
             parts.append(Part(sequence, Row(sequence.slot, 0, sequence.tokens, count)))
         return parts
 
-    def _take_outputs(self, parts: list[Part]) -> list[int]:
+    def _take_outputs(self, parts: list[Part], seconds: float) -> list[int]:
         for sequence, row, _ in parts:
             self.roster.finish(sequence, "stop", self.backend.pooled(row.seq, sequence.parent.task.normalize))
         self.backend.clear()

@@ -79,6 +79,7 @@ class Residency:
         self._reserved = None
         sequence.change("detach")
         sequence.computed = sequence.steps_left_out = 0
+        sequence.write_seconds = 0.0
         self._on_detach(sequence.slot)
 
     def _follows(self, sequence: Sequence) -> bool:

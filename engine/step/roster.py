@@ -14,6 +14,7 @@ from ..messages import (
     Command,
     EarlyEnd,
     Ended,
+    EndWave,
     Pause,
     Posted,
     Reprioritise,
@@ -60,6 +61,9 @@ class Roster:
                 self._admit(command)
             case Pause(task):
                 self._pause(task)
+            case EndWave(task):
+                if running := self.tasks.get(task):
+                    running.last_wave = True
             case Reprioritise(task, priority):
                 if running := self.tasks.get(task):
                     self._rank(running, replace(running.job, priority=priority))
@@ -76,12 +80,14 @@ class Roster:
         running, slot = sequence.parent, sequence.slot
         self._announce_end(sequence, reason, pooled)
         self._unseat(sequence, "end")
-        if running.remaining > len(running.seated):
+        if running.remaining > len(running.seated) and not running.last_wave:
             self._seat_next(running, slot)
             return
         self.report.freed.append((running.task.id, slot))
         if not running.remaining:
             self._close(running)
+        elif not running.seated:
+            self._requeue(running, 1)
 
     def end(self, task: int, reason: EarlyEnd, message: str = "") -> None:
         if running := self.tasks.get(task):
@@ -105,7 +111,7 @@ class Roster:
             served[running.task.id] = Service(running.task, running.seated_at)
         return served[running.task.id]
 
-    def post(self, step: Step | None, cache: CacheStatus) -> Posted:
+    def post(self, step: Step | None, cache: CacheStatus, threads: int) -> Posted:
         """Hands over all that has happened since the last call."""
         results, self.results = self.results, Results([])
         report = None
@@ -116,11 +122,11 @@ class Roster:
         slots = self._idle_slots.copy()
         for slot, sequence in self.seated.items():
             slots[slot] = _describe(sequence)
-        return Posted(results, report, step, slots, cache)
+        return Posted(results, report, step, slots, cache, threads)
 
     def _admit(self, admit: Admit) -> None:
         running = self.tasks.setdefault(admit.task.id, RunningTask(admit.task, admit.job))
-        running.seated_at = self._clock()
+        running.seated_at, running.last_wave = self._clock(), False
         self._rank(running, admit.job)
         for slot in admit.slots:
             self._seat_next(running, slot)
@@ -131,11 +137,14 @@ class Roster:
     def _pause(self, task: int) -> None:
         running = self.tasks.get(task)
         if running and running.seated:
-            self.report.paused.append(Requeue(task, len(running.seated)))
+            self._requeue(running, len(running.seated))
             self.pauses += 1
             for sequence in reversed(running.seated.copy()):
                 self._unseat(sequence, "pause")
                 running.paused.appendleft(sequence)
+
+    def _requeue(self, running: RunningTask, width: int) -> None:
+        self.report.paused.append(Requeue(running.task.id, width, running.remaining))
 
     def _seat_next(self, running: RunningTask, slot: int) -> None:
         if running.paused:

@@ -15,7 +15,6 @@ class Runtime(NamedTuple):
     info: ModelInfo
     preparer: Prepares
     stepper: Stepper
-    takes_every_core: bool = False
 
 
 Loader = Callable[[Settings, ProgressCallback], AbstractContextManager[Runtime]]

@@ -40,6 +40,8 @@ class RunningTask:
     seated: "list[Sequence]" = field(default_factory=list)
     paused: "deque[Sequence]" = field(default_factory=deque)
     aborted_before: bool = False
+    last_wave: bool = False
+    """Whether it has been told to go back to the queue before it begins more choices."""
 
     @property
     def remaining(self) -> int:
@@ -73,6 +75,11 @@ class Sequence:
 
     # The batcher's.
     steps_left_out: int = 0
+    longest_chunk: int = 0
+    """The most that an abort may lose of a lone prompt: half of it at first, then what it has gained since one."""
+    write_seconds: float = 0.0
+    """What masking and sampling a step's tokens takes."""
+    wrote_at: float = 0.0
 
     # Finding the cause of a failed decode.
     suspect_until: int = 0

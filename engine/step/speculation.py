@@ -14,6 +14,7 @@ from .batching import Part, mean_depth
 MAX_DRAFT = 63
 _MIN_CHANCE = 0.1
 _MIN_SPEEDUP = 1.05
+_MIN_TOKENS_TO_FILL = 8
 # A drafter that costs time is tried this often even when it does not seem to pay, in case that has changed.
 _PROBE_STEPS = 64
 # Starting points for the chance that a guess is right, by the bit length of the evidence behind it.
@@ -128,7 +129,10 @@ class Speculator:
         expected = float(streams)
         for count, chance in enumerate(chances, 1):
             expected += chance
-            seconds = self._costs.seconds(tokens + count, depth) + count * self._drafter.seconds_per_token
+            size = tokens + count
+            if streams == 1 and size > _MIN_TOKENS_TO_FILL:
+                size += self._costs.filler(size, int(depth))
+            seconds = self._costs.seconds(size, depth) + count * self._drafter.seconds_per_token
             if expected / seconds > best_rate:
                 best, best_rate = count, expected / seconds
         return best

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from callboard.protocols.events import CacheStatus, Step, StepPart
 
-from ..backend import Backend
+from ..backend import Backend, Turn
 from ..costs import StepCosts
 from ..log import get_logger
 from ..messages import Posted
@@ -48,6 +48,7 @@ class Stepper(ABC):
         self.costs = StepCosts(backend.traits)
         self.gate = Gate(backend, settings.step_budget, clock)
         self.roster = Roster(settings.slots, settings.policy, clock, self._leave_slot, self._forget_task)
+        self.turn = Turn()
         self._steps = 0
         self._cached_tokens = 0
 
@@ -56,13 +57,24 @@ class Stepper(ABC):
         return bool(self.roster.seated)
 
     def step(self) -> Posted:
-        for command in self.gate.take():
-            self.roster.handle(command)
+        self._read_inbox()
+        if self.busy:
+            priority = min([sequence.parent.job.priority for sequence in self.roster.seated.values()])
+            self.turn.take(priority, self.gate.make_way)
+            # The wait for the cores may have been long.
+            if self.gate.has_mail:
+                self._read_inbox()
         parts = self._plan()
         step = self._run(parts) if parts else None
+        if not (parts and self.busy):
+            self.turn.release()
         if not self.busy:
             self.gate.rest()
-        return self.roster.post(step, self._cache_status())
+        return self.roster.post(step, self._cache_status(), self.turn.threads)
+
+    def _read_inbox(self) -> None:
+        for command in self.gate.take():
+            self.roster.handle(command)
 
     def _run(self, parts: list[Part]) -> Step | None:
         rows = [part.row for part in parts]
@@ -79,9 +91,12 @@ class Stepper(ABC):
         accepted = [0] * len(parts)
         for part in parts:
             part.sequence.parent.aborted_before = outcome == "aborted"
+            if outcome == "aborted":
+                part.sequence.longest_chunk = 0
         if outcome == "ok":
-            self.costs.observe(tokens, depth, seconds)
-            accepted = self._take_outputs(parts)
+            longest = max(rows, key=lambda row: len(row.tokens))
+            self.costs.observe(tokens, depth, seconds, longest.start + len(longest.tokens))
+            accepted = self._take_outputs(parts, seconds)
         elif outcome == "failed":
             self._recover(parts)
         self._steps += 1
@@ -125,7 +140,7 @@ class Stepper(ABC):
     def _plan(self) -> list[Part]: ...
 
     @abstractmethod
-    def _take_outputs(self, parts: list[Part]) -> list[int]:
+    def _take_outputs(self, parts: list[Part], seconds: float) -> list[int]:
         """Returns how many drafted tokens of each part were right."""
 
     @abstractmethod

@@ -19,7 +19,8 @@ class CrowdedEngine(ScriptedEngine):
     def _loader(self):
         def load(*arguments):
             with super(CrowdedEngine, self)._loader()(*arguments) as runtime:
-                return nullcontext(runtime._replace(takes_every_core=True))
+                runtime.stepper.turn.takes_every_core = True
+                return nullcontext(runtime)
 
         return load
 

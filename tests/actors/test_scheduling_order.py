@@ -219,3 +219,41 @@ def test_broken_policy_falls_back_on_the_default(broken, caplog):
 
     assert endings(GuardedPolicy(broken())) == endings(Policy())
     assert {"policy failed to rank", "policy failed to pick a victim"} <= set(caplog.messages)
+
+
+def test_another_tenant_gets_in_after_one_wave_and_the_group_takes_its_slots_back():
+    world = World(slots=8)
+    group = world.submit(text(20), n=128, max_tokens=10, tenant="a")
+    other = world.submit(text(20), max_tokens=40, tenant="b", at=0.5)
+    world.run()
+    assert other.wait < 0.45
+    assert len(group.finished) == 128
+    widths = [decode.calls.count(group) for decode in world.decodes if decode.started > other.ended_at + 0.6]
+    assert 8 in widths
+    assert any(other in decode.calls and decode.calls.count(group) == 7 for decode in world.decodes)
+
+
+def test_one_urgent_request_lifts_nobody():
+    world = World(slots=8, cells=8192)
+    stream = world.submit(text(10), max_tokens=2500)
+    group = world.submit(text(10), n=8, priority=10, at=0.1)
+    world.submit(text(10), max_tokens=1, priority=-100, at=4.9)
+    urgent = world.submit(text(10), priority=-20, at=16)
+    world.run()
+    assert not pauses(world)
+    assert urgent.wait < 0.1
+    assert stream.ended_at < group.first_token_at
+
+
+def test_a_lift_lasts_one_turn():
+    world = World(slots=1, cells=8192)
+    patient = world.submit(text(10), max_tokens=1500, priority=4, at=0.1)
+    urgent = [world.submit(text(20), max_tokens=10, at=number / 8) for number in range(400)]
+    world.run()
+    assert patient.first_token_at < 30
+    served = [
+        decode.ended - decode.started
+        for decode in world.decodes
+        if patient in decode.calls and decode.started < urgent[-1].first_token_at
+    ]
+    assert 2 < sum(served) < 12

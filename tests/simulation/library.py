@@ -29,6 +29,7 @@ def digest_of(tokens, digest=0):
 
 def traits_of(kind, **sizes):
     rewinds = kind in ("attention", "sliding_window")
+    sizes.setdefault("fill_limit", 2**20 if kind == "attention" else 0)
     return Traits(abortable=rewinds or kind == "none", rewinds=rewinds, trims=kind == "attention", **sizes)
 
 
@@ -164,12 +165,14 @@ class Library:
 
     def _refusal(self, rows):
         tokens = outputs = 0
-        for seq, start, row_tokens, row_outputs in rows:
+        for seq, start, row_tokens, row_outputs, filler in rows:
             if not 0 <= row_outputs <= len(row_tokens) > 0:
                 raise Misuse(f"a row of {len(row_tokens)} tokens has {row_outputs} outputs")
+            if filler and (self.kind != "attention" or len(row_tokens) == 1):
+                raise Misuse("this row cannot be filled")
             if start != self.length(seq):
                 return f"sequence {seq} has {self.length(seq)} tokens, but continues at {start}"
-            tokens, outputs = tokens + len(row_tokens), outputs + row_outputs
+            tokens, outputs = tokens + len(row_tokens) + filler, outputs + row_outputs
         if tokens > self.traits.max_batch or outputs > self.traits.max_outputs:
             raise Misuse(f"a batch has {tokens} tokens and {outputs} outputs")
         if not rows or len({row.seq for row in rows}) < len(rows):
@@ -184,7 +187,7 @@ class Library:
 
     def _store(self, rows):
         position, digests = 0, self.digests
-        for seq, _, tokens, outputs in rows:
+        for seq, _, tokens, outputs, _ in rows:
             held = self.sequences.get(seq) or self.sequences.setdefault(seq, Held())
             digest, cells = self._context(held), range(len(digests), len(digests) + len(tokens))
             digests += [digest := hash((digest, token)) for token in tokens]

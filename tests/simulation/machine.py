@@ -10,6 +10,22 @@ SECONDS_PER_BYTE = 5e-10
 ABORT_SECONDS = 0.002
 
 
+def _length(row):
+    return len(row.tokens) + row.filler
+
+
+def step_seconds(rows, efficient_batch):
+    """Fitted to a small model on two cores: a first token is dear, and so is depth in a small batch."""
+    tokens = sum([_length(row) for row in rows])
+    attended = sum([_length(row) * (row.start + _length(row) / 2) for row in rows])
+    return 0.007 + 0.0025 * tokens + attended * (2.2e-6 if tokens >= efficient_batch else 5e-6)
+
+
+def steep_tiles(rows, efficient_batch):
+    """Half a tile costs more than a whole one at any depth."""
+    return step_seconds(rows, efficient_batch) * (1 if sum(map(_length, rows)) >= efficient_batch else 3)
+
+
 @dataclass(slots=True)
 class Config:
     kind: str = "attention"
@@ -26,6 +42,8 @@ class Config:
     step_budget: float = 0.1
     policy: Policy = field(default_factory=Policy, repr=False)
     slowness: float = 1.0
+    curve: object = field(default=step_seconds, repr=False)
+    """The seconds that a batch takes."""
     delay: float = 0.0
     """The longest that a message is on its way."""
     failing_decodes: frozenset = frozenset()
@@ -44,13 +62,6 @@ class Config:
         )
 
 
-def step_seconds(rows, efficient_batch):
-    """Fitted to a small model on two cores: a first token is dear, and so is depth in a small batch."""
-    tokens = sum([len(row.tokens) for row in rows])
-    attended = sum([len(row.tokens) * (row.start + len(row.tokens) / 2) for row in rows])
-    return 0.007 + 0.0025 * tokens + attended * (2.2e-6 if tokens >= efficient_batch else 5e-6)
-
-
 class Machine(Library):
     def __init__(self, config, traits, world):
         super().__init__(config.kind, traits, config.window if config.kind == "sliding_window" else 0)
@@ -61,7 +72,7 @@ class Machine(Library):
         config, world = self._config, self._world
         started, self._decodes = world.now, self._decodes + 1
         seconds = (
-            config.slowness * step_seconds(rows, config.efficient_batch) * self._random.uniform(0.97, 1.03)
+            config.slowness * config.curve(rows, config.efficient_batch) * self._random.uniform(0.97, 1.03)
         )
         decode = world.begin_decode(rows, seconds)
         world.pass_time(started + seconds, until_aborted=True)

@@ -62,6 +62,7 @@ def _of_messages(world):
 
 def _of_decodes(world):
     for decode in world.decodes:
+        yield "filled", any(row.filler for row in decode.rows)
         gone = [_was_cancelled(call, decode.ended) for call in decode.calls]
         if decode.outcome == "aborted":
             cause = "all cancelled" if all(gone) else "with survivors" if any(gone) else "for an arrival"

@@ -145,6 +145,7 @@ def new_twins(tmp_path_factory):
         found = sizing.examine(model, settings)
         plan = sizing.plan_generation(model, found, settings, slots=2)
         sizes = {"sequence_ids": IDS, "max_batch": BATCH, "max_outputs": IDS, "efficient_batch": BATCH}
+        sizes["fill_limit"] = plan.traits.fill_limit
         plan = replace(plan, traits=replace(plan.traits, cells=CELLS, **sizes))
         assert (found.memory, plan.traits) == (kind, traits_of(kind, cells=CELLS, **sizes))
         return model.window, *(cleanup.enter_context(open_context(model, plan)) for _ in range(2))

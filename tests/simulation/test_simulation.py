@@ -41,6 +41,7 @@ SITUATIONS = {
     *("group in waves", "pinned group", "private group", "group requeued", "group ends partly early"),
     *("slots held back for a group", "aged", "resumed", "slow reader resumes", "fills the pool alone"),
     *("prompt scored", "no tokens wanted", "forced tokens", "streams beside a prompt"),
+    "filled",
     "held with others of its connection",
 }
 

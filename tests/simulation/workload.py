@@ -5,7 +5,7 @@ from random import Random
 from callboard.engine.policy import GuardedPolicy, Policy
 
 from .library import BYTES_PER_CELL, KINDS, POISON
-from .machine import Config
+from .machine import Config, steep_tiles, step_seconds
 from .requests import Request, cold_run
 from .world import World
 
@@ -55,6 +55,7 @@ def _config(random):
         speculation=chance() < 0.6,
         step_budget=pick((0.02, 0.1, 1.0)),
         policy=GuardedPolicy(NewestFirst()) if chance() < 0.1 else Policy(),
+        curve=random.choice((step_seconds, step_seconds, steep_tiles)),
         slowness=slowness,
         delay=pick((0, 0.001, 0.02)) * slowness,
         failing_decodes=frozenset(random.sample(range(1, 25), pick((0, 0, 0, 0, 1, 4)))),

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from callboard.actors.result_queue.delivery import Delivery
 from callboard.actors.task_dispatcher.placement import SlotTable
 from callboard.actors.task_queue.backlog import Backlog
+from callboard.engine.backend import Row
 from callboard.engine.messages import CancelTasks, Enqueue, Placed, Results, Route, Tick
 from callboard.engine.step.generating import GeneratingStepper
 from callboard.engine.step.ngrams import NgramDrafter
@@ -99,7 +100,9 @@ class World:
         else:
             drafter = NgramDrafter() if config.speculation else None
             self.stepper = GeneratingStepper(self.library, settings, self.clock, drafter)
-        self.stepper.costs.observe(1, 0, 0.0095 * config.slowness)
+        self.stepper.costs.observe(
+            1, 0, config.slowness * config.curve([Row(0, 0, [0], 1)], config.efficient_batch)
+        )
         gate = self.stepper.gate
         gate.take, gate.publish = partial(self._take, gate.take), partial(self._publish, gate.publish)
         gate.retire = partial(self._retire, gate.retire)

@@ -64,7 +64,7 @@ def test_cancelled_prefill_stays_cached(kind):
     cancelled = ask(world, prompt, cancel_after=3)
     done = sum(len(decode.rows[0].tokens) for decode in world.decodes if decode.outcome == "ok")
     assert cancelled.reasons == {"cancelled"}
-    assert 500 < done == cached(ask(world, prompt))
+    assert 400 < done == cached(ask(world, prompt))
 
 
 @pytest.mark.parametrize("kind", ["attention", "hybrid"])

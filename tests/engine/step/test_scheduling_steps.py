@@ -4,8 +4,6 @@ from itertools import pairwise
 
 import pytest
 
-from callboard.engine.costs import StepCosts
-from tests.simulation.machine import Config
 from tests.simulation.scripting import aborts, keep_submitting, text
 from tests.simulation.world import World
 
@@ -29,15 +27,6 @@ def test_step_budget_trades_latency_for_throughput():
         waits.append(long.wait)
     assert gaps[0] < 0.7 < gaps[1] < 1.1
     assert waits[1] < waits[0]
-
-
-@pytest.mark.parametrize(
-    ("kind", "seconds", "size"), [("attention", 0.6, 64), ("attention", 1.6, 32), ("hybrid", 0.6, 32)]
-)
-def test_a_chunk_goes_below_the_efficient_size_only_when_a_step_is_too_long(kind, seconds, size):
-    costs = StepCosts(Config(kind=kind).traits())
-    costs.observe(64, 1000, seconds)
-    assert costs.batch_size(1000, 0.1) == size
 
 
 @pytest.mark.parametrize("kind", ["attention", "hybrid"])

@@ -1,0 +1,108 @@
+"""Lets the engines of one process take turns on the cores, the most urgent first.
+
+Compute threads spin at a barrier after every operation, so two decodes that overlap on too few cores are both
+many times slower than one after the other. Equals alternate step by step. An engine that has been passed over for
+a whole ageing period counts as an equal for one turn.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+
+from ..backend import Turn
+from ..machine import available_cores
+from ..policy import AGED_TURN_SECONDS, AGEING_PERIOD_SECONDS
+from .watch import Watch
+
+_LOOK_AGAIN_SECONDS = 0.1
+
+
+class Cores:
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.changed = threading.Condition()
+        self.holders: list[CoreTurn] = []
+        self.line: list[CoreTurn] = []
+        self.watch = Watch(self._make_way)
+
+    def _make_way(self) -> None:
+        for holder in self.holders.copy():
+            if holder.threads > self.watch.limit:
+                holder.make_way()
+
+
+class CoreTurn(Turn):
+    """An engine keeps its turn from step to step, or less urgent work would get in between."""
+
+    def __init__(self, ceiling: int, set_threads: Callable[[int], None], cores: Cores | None = None) -> None:
+        self._cores = cores or _shared
+        self._ceiling = self.threads = ceiling
+        self._set_threads = set_threads
+        self._holding = False
+        self._priority = 0
+        self._lifted_until = 0.0
+        self.make_way: Callable[[], None] = lambda: None
+
+    @property
+    def is_wanted(self) -> bool:
+        return any(not self._outranks(other) for other in self._cores.line)
+
+    def take(self, priority: int, make_way: Callable[[], None]) -> None:
+        self._priority, self.make_way, cores = priority, make_way, self._cores
+        threads = min(self._ceiling, cores.watch.limit)
+        if self._holding and threads == self.threads and not (cores.line and self.is_wanted):
+            return
+        with cores.changed:
+            self.release()
+            if threads != self.threads:
+                self._set_threads(threads)
+            self.threads, self.takes_every_core = threads, threads >= cores.count
+            cores.line.append(self)
+            self._wait_in_line()
+            cores.line.remove(self)
+            cores.holders.append(self)
+            self._holding = True
+            cores.watch.report(threads)
+            cores.changed.notify_all()
+
+    def release(self) -> None:
+        if self._holding:
+            with self._cores.changed:
+                self._holding = False
+                self._cores.holders.remove(self)
+                self._cores.watch.report(0)
+                self._cores.changed.notify_all()
+
+    def _wait_in_line(self) -> None:
+        cores, due = self._cores, time.monotonic() + AGEING_PERIOD_SECONDS
+        while not self._may_go():
+            if time.monotonic() >= due:
+                # Until it has the cores, however long the step in its way is.
+                self._lifted_until = float("inf")
+            for holder in cores.holders:
+                if not holder._outranks(self):
+                    holder.make_way()
+            # Lifts end and limits change with no one to say so.
+            cores.changed.wait(_LOOK_AGAIN_SECONDS)
+        self._lifted_until = min(self._lifted_until, time.monotonic() + AGED_TURN_SECONDS)
+
+    def _may_go(self) -> bool:
+        cores = self._cores
+        first = next(each for each in cores.line if not any(other._outranks(each) for other in cores.line))
+        taken = sum(holder.threads for holder in cores.holders)
+        return first is self and (not taken or taken + self.threads <= min(cores.count, cores.watch.limit))
+
+    def _outranks(self, other: "CoreTurn") -> bool:
+        return self._priority < other._priority and other._lifted_until <= time.monotonic()
+
+
+def _start_afresh() -> None:
+    """A forked child inherits neither the threads that hold the cores, nor the one that watches them."""
+    global _shared
+    _shared = Cores(available_cores())
+
+
+_shared = Cores(available_cores())
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_afresh)

@@ -1,0 +1,37 @@
+"""Keeps one request's costly masks or sampling from slowing the others' streams."""
+
+from collections import defaultdict
+
+from .sequence import RunningTask, Sequence
+
+
+class Rationing:
+    """When the sequences' writers together would overrun the budget, the costly ones take turns in what is left."""
+
+    def __init__(self, step_budget: float) -> None:
+        self._budget = step_budget
+        self._credit = 0.0
+
+    def choose(self, attached: list[Sequence]) -> list[Sequence]:
+        if sum([sequence.write_seconds for sequence in attached]) <= self._budget:
+            return attached
+        costs: defaultdict[RunningTask, float] = defaultdict(float)
+        for sequence in attached:
+            costs[sequence.parent] += sequence.write_seconds
+        # The cheapest of the most urgent waits for nobody, whatever it costs.
+        first, *others = sorted(costs, key=lambda running: (running.job.priority, costs[running]))
+        whole, left = {first}, self._budget
+        for running in others:
+            if costs[running] <= left:
+                whole.add(running)
+                left -= costs[running]
+        self._credit = min(self._budget, self._credit + max(left, self._budget / 4))
+        chosen = [sequence for sequence in attached if sequence.parent in whole or not sequence.write_seconds]
+        rationed = [
+            sequence for sequence in attached if sequence.parent not in whole and sequence.write_seconds
+        ]
+        for sequence in sorted(rationed, key=lambda sequence: sequence.wrote_at):
+            if self._credit > 0:
+                self._credit -= sequence.write_seconds
+                chosen.append(sequence)
+        return chosen

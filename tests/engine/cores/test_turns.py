@@ -1,0 +1,88 @@
+"""Engines on the same cores, and the meter that watches them."""
+
+import threading
+import time
+
+from callboard.engine.cores import turns
+from callboard.engine.cores.meter import Meter
+from callboard.engine.cores.turns import Cores, CoreTurn
+
+
+def nothing(*arguments):
+    pass
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+def queue_up(cores, priority, order):
+    def work():
+        turn = CoreTurn(1, nothing, cores)
+        turn.take(priority, nothing)
+        order.append(priority)
+        turn.release()
+
+    waiting = len(cores.line)
+    (thread := threading.Thread(target=work)).start()
+    until(lambda: len(cores.line) > waiting)
+    return thread
+
+
+def test_the_most_urgent_engine_goes_next_and_less_urgent_ones_do_not_get_between_steps(monkeypatch):
+    monkeypatch.setattr(turns, "AGEING_PERIOD_SECONDS", 1e9)
+    cores, order, asked = Cores(1), [], threading.Event()
+    holder = CoreTurn(1, nothing, cores)
+    holder.take(0, asked.set)
+    threads = [queue_up(cores, 5, order)]
+    holder.take(0, asked.set)
+    assert (order, holder.is_wanted, asked.is_set()) == ([], False, False)
+    threads += [queue_up(cores, priority, order) for priority in (0, -1)]
+    until(asked.is_set)
+    holder.take(0, nothing)
+    assert order == [-1, 0]
+    holder.release()
+    for thread in threads:
+        thread.join()
+    assert order == [-1, 0, 5]
+
+
+def test_an_engine_that_is_passed_over_gets_a_turn(monkeypatch):
+    monkeypatch.setattr(turns, "AGEING_PERIOD_SECONDS", 0.01)
+    cores, order = Cores(1), []
+    holder = CoreTurn(1, nothing, cores)
+    holder.take(0, nothing)
+    thread = queue_up(cores, 5, order)
+    until(lambda: holder.is_wanted)
+    holder.take(0, nothing)
+    assert order == [5]
+    holder.release()
+    thread.join()
+
+
+def test_threads_follow_the_limit_up_to_the_ceiling(monkeypatch):
+    cores, counts = Cores(8), []
+    monkeypatch.setattr(cores.watch, "report", nothing)
+    turn = CoreTurn(4, counts.append, cores)
+    for limit in (8, 2, 2, 8):
+        cores.watch._limit.value = limit
+        turn.take(0, nothing)
+    assert counts == [2, 4]
+
+
+def test_the_meter_tells_our_threads_from_the_hosts():
+    def spin():
+        began = time.thread_time()
+        while time.thread_time() - began < 0.1:
+            pass
+
+    meter = Meter()
+    spin()
+    ours = meter.load(0.1, {threading.get_native_id(): 1})
+    spin()
+    hosts = meter.load(0.0, {})
+    assert ours.ours * ours.seconds > 0.05
+    assert hosts.ours == 0 < hosts.others
