@@ -37,6 +37,8 @@ class Group:
     peer_flags: tuple[str, ...] = ()
     max_pairs: int | None = None
     """For what is slow to measure and hardly varies, or is already a median of many requests."""
+    earlier: Callable[[Session], Awaitable[Metrics]] | None = None
+    """Runs on a server that is then stopped. Callboard's two servers share a `--cache-dir`."""
     any_server: bool = False
     """Whether it means something on a server that was not set up for it."""
 
@@ -78,6 +80,9 @@ GROUPS = (
         ),
         any_server=True,
     ),
+    Group("deep", (Workload("deep", synthetic.deep),), speculation=False, any_server=True),
+    Group("busy", (Workload("busy", synthetic.busy),), speculation=False),
+    Group("restart", (Workload("restart", synthetic.restart),), earlier=synthetic.before_restart),
     Group("streams", (Workload("streams", synthetic.streams, _NGRAM),), speculation=False, slots=64),
     Group("pressure", (Workload("pressure", synthetic.pressure),), speculation=False, slots=4, ctx_size=1024),
     Group(
@@ -94,7 +99,7 @@ GROUPS = (
 )
 
 NAMES = [workload.name for group in GROUPS for workload in group.workloads]
-LOCAL_ONLY = {"memory", "busy-host", "loop-lag"}
+LOCAL_ONLY = {"busy", "restart", "memory", "busy-host", "loop-lag"}
 
 
 def clients_group(count: int) -> Group:

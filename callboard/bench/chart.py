@@ -48,10 +48,7 @@ def render_chart(results: Results) -> str:
 
 
 def _is_drawn(summary: Summary) -> bool:
-    row = summary.row
-    headline = any(target.against for target in row.targets) or row.workload in ("pressure", "clients")
-    sound = all(comparison.verdict != "void" for comparison in summary.comparisons)
-    return headline and sound and row.unit != "MB" and "subject" in summary.sides
+    return summary.row.charted and summary.flaw != "void" and "subject" in summary.sides
 
 
 def _header(results: Results, shown: list[Summary]) -> Iterator[str]:
@@ -87,17 +84,16 @@ def _row(summary: Summary, x: int, y: int) -> Iterator[str]:
 
 
 def _advantage(summary: Summary) -> str:
-    """The median ratio to the peer at its defaults, in words."""
-    comparison = summary.comparisons[0]
-    if comparison.verdict == "failed":
+    """The ratio to the peer at its defaults, in words."""
+    ratio = summary.ratio
+    if summary.flaw == "failed":
         return "failed in some runs"
-    if not comparison.value or not comparison.value.median or summary.row.unit == "of 4":
+    if not ratio or not ratio.median or summary.row.unit == "of 4":
         return ""
-    speed = 1 / comparison.value.median if summary.row.unit == "s" else comparison.value.median
+    speed = 1 / ratio.median if summary.row.unit == "s" else ratio.median
     factor = max(speed, 1 / speed)
-    # In a close race, the median of the pairs' ratios can point the other way from the bars.
-    lead = summary.sides["subject"].median - summary.sides["peer"].median
-    if factor < 1.005 or lead * (comparison.value.median - 1) < 0:
+    # Pairs that disagree on the winner show no more than noise.
+    if factor < 1.005 or ratio.low < 1 < ratio.high:
         return "level"
     digits = 0 if factor >= 10 else 1 if factor >= 2 else 2
     return f"{factor:.{digits}f}× {'faster' if speed > 1 else 'slower'}"

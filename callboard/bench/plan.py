@@ -7,11 +7,10 @@ from pathlib import Path
 from .catalog import GROUPS, LOCAL_ONLY, NAMES, Group, Workload, clients_group
 from .client import BenchError
 from .results import Side
-from .rows import ROWS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REFERENCE_PAIRS = 2
-"""How often the peer's other settings run where no target depends on them."""
+"""How often the peer's other settings run."""
 _SIDES: tuple[Side, ...] = ("subject", "peer", "tuned", "ngram")
 
 
@@ -53,10 +52,7 @@ def plan(options: Options) -> list[Turn]:
 
 
 def _takes_part(side: Side, workload: Workload, pair: int) -> bool:
-    if side not in ("subject", *workload.peers):
-        return False
-    judged = any(t.against == side for row in ROWS if row.workload == workload.name for t in row.targets)
-    return side in ("subject", "peer") or judged or pair < REFERENCE_PAIRS
+    return side in ("subject", *workload.peers) and (side in ("subject", "peer") or pair < REFERENCE_PAIRS)
 
 
 def _check(options: Options) -> None:

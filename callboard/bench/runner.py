@@ -8,9 +8,11 @@ import subprocess
 import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from time import perf_counter
 
 from . import servers
@@ -86,7 +88,15 @@ class Runner:
             command = servers.peer_command(self._options.peer, turn.side, turn.group, model, threads)
         else:
             command = servers.own_command(turn.group, model, threads)
-        run.command = [_portable(argument) for argument in command]
+        with TemporaryDirectory() as cache:
+            if earlier := turn.group.earlier:
+                command += ["--cache-dir", cache] if turn.side == "subject" else []
+                workloads = tuple(replace(workload, run=earlier) for workload in turn.workloads)
+                self._serve(command, replace(turn, workloads=workloads), run, announce)
+            run.command = [_portable(argument) for argument in command]
+            self._serve(command, turn, run, announce)
+
+    def _serve(self, command: list[str], turn: Turn, run: Run, announce: Announce) -> None:
         with servers.serving(command) as server:
             asyncio.run(self._drive(turn, run, announce, server.client, None, server.resident_mb))
             with suppress(BenchError):

@@ -1,67 +1,49 @@
-"""Turns runs into medians, ratios and verdicts."""
+"""Turns runs into medians and ratios."""
 
 from dataclasses import dataclass
+from statistics import median
 from typing import Literal, get_args
 
 from .results import Results, Side
-from .rows import MIN_PROOF, ROWS, Row, Target
+from .rows import MIN_PROOF, ROWS, Row
 from .stats import Spread, spread
 
-Verdict = Literal["met", "missed", "failed", "void", ""]
-"""`failed`: the subject broke in some run. `void`: a side did not do the task. Empty: nothing to judge."""
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """`value` is what the target bounds. A row without a target still gets its ratio to the peer."""
-
-    target: Target | None
-    value: Spread | None
-    verdict: Verdict
+Flaw = Literal["failed", "void", ""]
+"""`failed`: the subject broke in some run. `void`: a side did not do the task."""
 
 
 @dataclass(frozen=True)
 class Summary:
     row: Row
     sides: dict[Side, Spread]
-    comparisons: list[Comparison]
+    ratio: Spread | None
+    """The subject's median over the peer's, with the range of the pairs' own ratios."""
+    flaw: Flaw
 
 
 def summarise(results: Results) -> list[Summary]:
     summaries = (_summarise(results, row) for row in ROWS)
-    return [each for each in summaries if each.sides or any(c.verdict for c in each.comparisons)]
+    return [each for each in summaries if each.sides or each.flaw]
 
 
 def _summarise(results: Results, row: Row) -> Summary:
     samples = {side: results.samples(row.metric, side) for side in get_args(Side)}
+    own, peer = samples["subject"], samples["peer"]
+    pairs = own.keys() & peer.keys()
+    ratio = None
+    if pairs:
+        # The two runs of a pair saw much the same machine, so a run without its partner is left out.
+        own = samples["subject"] = {pair: own[pair] for pair in pairs}
+        peer = samples["peer"] = {pair: peer[pair] for pair in pairs}
+    if pairs and all(peer.values()):
+        ratios = [own[pair] / peer[pair] for pair in pairs]
+        ratio = Spread(median(own.values()) / median(peer.values()), min(ratios), max(ratios), len(pairs))
     sides = {side: spread(values.values()) for side, values in samples.items() if values}
-    comparisons = [_judge(results, row, target) for target in row.targets]
-    return Summary(row, sides, comparisons or [Comparison(None, _compare(results, row, "peer"), "")])
+    return Summary(row, sides, ratio, _flaw(results, row))
 
 
-def _compare(results: Results, row: Row, against: Side | None, excess: bool = False) -> Spread | None:
-    """Pair by pair: the two runs of a pair saw much the same machine, and two medians need not have."""
-    own = results.samples(row.metric, "subject")
-    if against is None:
-        values = list(own.values())
-    else:
-        other = results.samples(row.metric, against)
-        pairs = [(own[pair], other[pair]) for pair in own if pair in other]
-        values = [a - b for a, b in pairs] if excess else [a / b for a, b in pairs if b]
-    return spread(values) if values else None
-
-
-def _judge(results: Results, row: Row, target: Target) -> Comparison:
-    value = _compare(results, row, target.against, target.excess)
+def _flaw(results: Results, row: Row) -> Flaw:
     if any(row.workload in run.errors for run in results.runs if run.side == "subject"):
-        return Comparison(target, value, "failed")
-    if value is None:
-        return Comparison(target, None, "")
-    compared: list[Side] = ["subject", target.against or "subject"]
-    if row.proof and not all(_proven(results, row.proof, side) for side in compared):
-        return Comparison(target, value, "void")
-    return Comparison(target, value, "met" if target.holds(value.median) else "missed")
-
-
-def _proven(results: Results, proof: str, side: Side) -> bool:
-    return min(results.samples(proof, side).values(), default=0) >= MIN_PROOF
+        return "failed"
+    compared = [run for run in results.runs if run.side in ("subject", "peer") and row.metric in run.metrics]
+    return "void" if row.proof and any(run.metrics.get(row.proof, 0) < MIN_PROOF for run in compared) else ""

@@ -1,6 +1,7 @@
 """Workloads of exact token counts: greedy, and with the end of text ignored."""
 
 import asyncio
+import sys
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
 from statistics import median
@@ -103,6 +104,39 @@ async def urgent(session: Session) -> Metrics:
             raise BenchError(f"the server did not run {SLOTS} jobs at once")
         short = await _short_request(session, priority=-10)
     return {"urgent": short.ttft}
+
+
+async def deep(session: Session) -> Metrics:
+    prompt = session.prompts.take(1992)
+    history = prompt + await session.tokenize((await session.complete(prompt, 8)).text)
+    trace = await session.complete(history + session.prompts.take(48), 25)
+    return {"deep.first": trace.ttft, "deep.rate": 24 / (trace.ended - trace.started - trace.ttft)}
+
+
+async def busy(session: Session) -> Metrics:
+    # It ends by itself, in case we are killed.
+    spin = "import time; print(flush=True); end = time.time() + 600\nwhile time.time() < end: pass"
+    spinner = await asyncio.create_subprocess_exec(sys.executable, "-c", spin, stdout=asyncio.subprocess.PIPE)
+    try:
+        assert spinner.stdout
+        await spinner.stdout.readline()
+        alone = throughput([await session.complete(16, 128)])
+        eight = throughput(await together(session.complete(16, 32) for _ in range(8)))
+    finally:
+        spinner.kill()
+        await spinner.wait()
+    return {"busy.solo": alone, "busy.batch": eight}
+
+
+async def before_restart(session: Session) -> Metrics:
+    await session.complete(session.prompts.take(1500) + session.prompts.take(12), 1)
+    return {}
+
+
+async def restart(session: Session) -> Metrics:
+    """The same seed gives the earlier server's system prompt. The question is a new one."""
+    system, _, question = (session.prompts.take(length) for length in (1500, 12, 12))
+    return {"restart": (await session.complete(system + question, 1)).ttft}
 
 
 async def pressure(session: Session) -> Metrics:

@@ -5,60 +5,29 @@ from collections.abc import Iterator
 from typing import get_args
 
 from .results import Results, Side
-from .rows import MIN_PROOF, Row, number, quantity
-from .summary import Comparison, Summary, summarise
+from .rows import MIN_PROOF, number, quantity
+from .summary import Summary, summarise
 
 
 def render_table(results: Results) -> str:
     summaries = summarise(results)
     sides = [side for side in get_args(Side) if any(side in each.sides for each in summaries)]
-    header = ["Workload", "Measure", *map(results.label, sides), "Ratio (range)", "Runs", "Target", "Result"]
-    lines = [line for each in summaries for line in _lines(results, each, sides)]
+    header = ["Workload", "Measure", *map(results.label, sides), "Ratio (range)", "Runs", "Note"]
+    lines = [_line(each, sides) for each in summaries]
     return "\n".join([results.setting(), "", *_align(header, lines), "", *_notes(results, summaries)]).strip()
 
 
-def _lines(results: Results, summary: Summary, sides: list[Side]) -> Iterator[list[str]]:
-    row, measured = summary.row, summary.sides
-    start = [row.workload, row.title]
-    start += [quantity(measured[side].median, row.unit) if side in measured else "" for side in sides]
-    for index, comparison in enumerate(summary.comparisons):
-        if index and comparison.value is None:
-            continue
-        counted = comparison.value or measured.get("subject")
-        judgement = [
-            str(counted.count) if counted else "",
-            _target(results, row, comparison),
-            comparison.verdict,
-        ]
-        yield [*([""] * len(start) if index else start), _value(row, comparison), *judgement]
-
-
-def _value(row: Row, comparison: Comparison) -> str:
-    value, target = comparison.value, comparison.target
-    if value is None:
-        return ""
-    if target and target.against is None:
-        return f"({quantity(value.low, row.unit)} to {quantity(value.high, row.unit)})" * (
-            value.low < value.high
+def _line(summary: Summary, sides: list[Side]) -> list[str]:
+    row, measured, ratio = summary.row, summary.sides, summary.ratio
+    figures = [quantity(measured[side].median, row.unit) if side in measured else "" for side in sides]
+    counted, compared = ratio or measured.get("subject"), ""
+    if ratio:
+        compared = number(ratio.median) + f" ({number(ratio.low)} to {number(ratio.high)})" * (
+            ratio.count > 1
         )
-    if target and target.excess:
-        return f"{value.median:+.0f} {row.unit}" + f" ({value.low:+.0f} to {value.high:+.0f})" * (
-            value.count > 1
-        )
-    return number(value.median) + f" ({number(value.low)} to {number(value.high)})" * (value.count > 1)
-
-
-def _target(results: Results, row: Row, comparison: Comparison) -> str:
-    target = comparison.target
-    if target is None or not comparison.verdict:
-        return ""
-    if target.against is None:
-        return f"{target.sign} {quantity(target.bound, row.unit)}"
-    if target.excess:
-        return f"{target.sign} {target.bound:+g} {row.unit}"
-    return f"{target.sign} {target.bound:g}" + f" of {results.label(target.against)}" * (
-        target.against != "peer"
-    )
+    elif counted and counted.low < counted.high:
+        compared = f"({quantity(counted.low, row.unit)} to {quantity(counted.high, row.unit)})"
+    return [row.workload, row.title, *figures, compared, str(counted.count) if counted else "", summary.flaw]
 
 
 def _align(header: list[str], lines: list[list[str]]) -> Iterator[str]:
@@ -72,14 +41,12 @@ def _align(header: list[str], lines: list[list[str]]) -> Iterator[str]:
 
 
 def _notes(results: Results, summaries: list[Summary]) -> Iterator[str]:
-    verdicts = Counter(c.verdict for each in summaries for c in each.comparisons if c.verdict)
-    if verdicts:
-        yield f"{verdicts['met']} of {verdicts.total()} targets met. Figures are medians."
+    yield "Figures are medians. A ratio divides the first by the second, and its range is that of the pairs."
     for side in get_args(Side)[2:]:
         if counts := sorted({each.sides[side].count for each in summaries if side in each.sides}):
             runs = " or ".join(map(str, counts))
             yield f"{results.label(side)} is llama-server with that setting. Runs for each row: {runs}."
-    if verdicts["void"]:
+    if any(each.flaw == "void" for each in summaries):
         yield f"void: a side reproduced less than {MIN_PROOF:.0%} of the passage, so its speed is moot."
     if not all(run.exact_tokens for run in results.runs):
         yield "The server has no /tokenize, so prompt lengths were counted in words."

@@ -46,7 +46,7 @@ def bench(
 ) -> None:
     """Measure Callboard or another server, alone or in turns with llama-server.
 
-    Exits with 1 if a workload could not be measured. A missed target is only reported.
+    Exits with 1 if a workload could not be measured.
     """
     names = tuple(name.strip() for listed in only for name in listed.split(","))
     options = Options(only=names, peer=peer and peer.absolute(), **settings)

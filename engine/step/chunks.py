@@ -45,9 +45,7 @@ class ChunkSizer:
         self._trial: tuple[int, int, Situation] | None = None
 
     def best(self, at: Situation) -> int:
-        usual = self._efficient
-        while 2 * usual <= self._max_batch and self._overrun(2 * usual, at) == 1:
-            usual *= 2
+        usual = self._usual(at)
         known = [size for size in self._sizes(at) if size == usual or self._is_measured(size, at)]
         return min(known, key=lambda size: self._badness(size, at))
 
@@ -56,7 +54,7 @@ class ChunkSizer:
         best, self._trial = self.best(at), None
         if self._credit < 0 or not self._is_measured(best, at):
             return best
-        for size in (2 * best, best // 2):
+        for size in (self._usual(at), 2 * best, best // 2):
             untried = not self._is_measured(size, at) or self._costs.was_surprised(size + at.beside)
             if untried and max(size, best) <= wanted and self._is_worth_trying(size, best, at):
                 self._trial = (size, best, at)
@@ -76,6 +74,10 @@ class ChunkSizer:
         sizes = self._sizes(at)
         if size not in sizes:
             return False
+        if size == self._usual(at):
+            # Its estimate errs on the hopeful side, so a measurement from nearer the start will do.
+            known = self._costs.has_measured(size + at.beside, 0)
+            return size != best and (not known or self._costs.was_surprised(size + at.beside))
         if size < best:
             # A step that is far too long is reason enough. Otherwise the credit has to cover the likely loss.
             return size < self._efficient or self._credit >= self._seconds(size, at) / 4
@@ -83,6 +85,12 @@ class ChunkSizer:
             return True
         # A longer step keeps others waiting, so it takes a sign that tokens get cheaper in bulk.
         return 2 * self._seconds(best // 2, at) > _BULK_DISCOUNT * self._seconds(best, at)
+
+    def _usual(self, at: Situation) -> int:
+        usual = self._efficient
+        while 2 * usual <= self._max_batch and self._overrun(2 * usual, at) == 1:
+            usual *= 2
+        return usual
 
     def _sizes(self, at: Situation) -> list[int]:
         sizes = [self._efficient]

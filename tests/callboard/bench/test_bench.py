@@ -128,8 +128,8 @@ def results_of(**sides):
     )
 
 
-def comparisons(results, metric):
-    return next(each.comparisons for each in summarise(results) if each.row.metric == metric)
+def summary_of(results, metric):
+    return next(each for each in summarise(results) if each.row.metric == metric)
 
 
 def test_percentiles_are_by_nearest_rank():
@@ -138,40 +138,18 @@ def test_percentiles_are_by_nearest_rank():
     assert percentile([7], 99) == 7
 
 
-def test_the_ratio_is_the_median_over_pairs_and_not_a_ratio_of_medians():
+def test_a_ratio_agrees_with_the_figures_beside_it():
     results = results_of(
         subject=[{"solo": 50}, {"solo": 90}, {"solo": 120}, {"solo": 999}],
         peer=[{"solo": 50}, {"solo": 100}, {"solo": 100}],
     )
-    [comparison] = comparisons(results, "solo")
-    value = comparison.value
-    assert (value.median, value.low, value.high, value.count) == (1.0, 0.9, 1.2, 3)
-    assert comparison.verdict == "met"
-
-
-@pytest.mark.parametrize(
-    ("metric", "own", "peer", "verdict"),
-    [
-        ("batch", 96, 100, "missed"),
-        ("cancel", 0.1, 7, "met"),
-        ("cancel", 0.2, 7, "missed"),
-        ("memory", 550, 400, "met"),
-        ("memory", 551, 400, "missed"),
-        ("pressure", 4, 0, "met"),
-        ("pressure", 3, 0, "missed"),
-        ("returning", 0.3, None, "missed"),
-        ("solo", 100, None, ""),
-    ],
-)
-def test_verdicts(metric, own, peer, verdict):
-    results = results_of(subject=[{metric: own}], peer=[] if peer is None else [{metric: peer}])
-    assert comparisons(results, metric)[0].verdict == verdict
+    assert "| 90.0 tok/s | 100 tok/s    | 0.900 (0.900 to 1.20) | 3 " in render_table(results)
 
 
 def test_one_failed_run_is_not_hidden_by_the_median():
     results = results_of(subject=[{"solo": 100}, {}], peer=[{"solo": 50}] * 2)
     results.runs[1].errors["solo"] = "it broke"
-    assert comparisons(results, "solo")[0].verdict == "failed"
+    assert summary_of(results, "solo").flaw == "failed"
     assert "solo failed on Callboard in 1 run: it broke" in render_table(results)
 
 
@@ -183,7 +161,7 @@ def test_looping_text_wins_nothing():
     results = results_of(
         subject=[{"edit": 900, "edit.fidelity": looped, "solo": 1}], peer=[{"edit": 90, "edit.fidelity": 1}]
     )
-    assert comparisons(results, "edit")[0].verdict == "void"
+    assert summary_of(results, "edit").flaw == "void"
     assert "Edit" not in render_chart(results)
 
 
@@ -194,14 +172,13 @@ def test_sides_take_turns_and_extra_sides_run_only_their_rows():
     assert order == [*latency, ("subject", ["returning"]), *latency]
 
 
-def test_a_side_that_no_target_needs_runs_less_often():
+def test_the_peers_other_settings_run_less_often():
     turns = plan(Options(peer=Path("peer"), pairs=4, only=("chat", "edit")))
     names = [[workload.name for workload in turn.workloads] for turn in turns if turn.side == "ngram"]
-    assert names == [["chat", "edit"], ["chat", "edit"], ["edit"], ["edit"]]
+    assert names == [["chat", "edit"], ["chat", "edit"]]
 
 
-def test_every_workload_has_a_target_and_every_row_a_workload():
-    assert {row.workload for row in ROWS if row.targets} == set(NAMES)
+def test_every_workload_has_a_row_and_every_row_a_workload():
     assert {row.workload for row in ROWS} == {*NAMES, "clients"}
 
 
@@ -356,7 +333,6 @@ def test_the_chart_draws_bars_to_scale_and_shows_losses(tmp_path):
     assert drawn == [("subject", 0.1), ("peer", 1), ("tuned", 0.2), ("subject", 0.8), ("peer", 1)]
     labels = {text.text for text in chart.iter(f"{SVG}text")}
     assert {"500 ms", "10× faster", "1.25× slower", "llama-server -b 64 -ub 64"} <= labels
-    assert "0 of 2 targets met" in render_table(results)
 
 
 def test_the_chart_claims_no_win_that_its_bars_contradict():
