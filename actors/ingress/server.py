@@ -12,6 +12,7 @@ from starlette.types import ASGIApp
 from callboard.engine.log import get_logger
 from callboard.protocols.raw_stream import DISCONNECTED, RawStream
 
+from .access import Access
 from .http.door import HttpDoor
 from .seats import REFUSAL_SECONDS, Seats
 from .service import Service
@@ -26,11 +27,11 @@ _POLL_SECONDS = 0.01
 
 
 class Server:
-    def __init__(self, service: Service, app: ASGIApp, api_key: str | None = None) -> None:
+    def __init__(self, service: Service, app: ASGIApp, access: Access | None = None) -> None:
         self._service = service
-        self._api_key = api_key
-        self._seats = Seats(service.settings.limits.max_connections)
-        self._http = HttpDoor(app, service.settings.limits, self._seats)
+        self._access = access or Access()
+        self._seats = Seats(service.limits.max_connections)
+        self._http = HttpDoor(app, service.limits, self._seats)
 
     @property
     def connections(self) -> int:
@@ -85,7 +86,7 @@ class Server:
                 return
             try:
                 if admitted:
-                    await converse(self._service, SocketLink(stream), self._api_key)
+                    await converse(self._service, SocketLink(stream), self._access)
                 else:
                     await SocketLink(stream).refuse(self._seats.refusal, REFUSAL_SECONDS)
                 await _linger(stream)

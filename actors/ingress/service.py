@@ -1,20 +1,48 @@
-"""What a door needs of the engine behind it."""
+"""The models behind the doors, and which of them a request goes to."""
 
-from typing import Protocol
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, Protocol
 
+import anyio
+from msgspec.structs import replace
+
+from callboard.engine.log import get_logger
 from callboard.engine.settings import Settings
-from callboard.protocols.events import ModelInfo, Status
+from callboard.protocols.errors import CallboardError, UnavailableError
+from callboard.protocols.events import Event, ModelInfo, ModelTask, Status
+from callboard.protocols.requests import Embed, Generation, Infill, Message, Request, Rerank, Tokenize
 
-from .channel import Channel
+log = get_logger(__name__)
+
+# A door applies these before it knows the model.
+_DOOR_LIMITS = ("max_body_bytes", "max_json_depth", "max_connections", "max_send_seconds")
+_TASKS: dict[type, ModelTask] = {Infill: "infill", Embed: "embed", Rerank: "rerank", Generation: "generate"}
 
 
-class Service(Protocol):
+class EngineChannel(Protocol):
+    """What a door needs of a `Channel`."""
+
+    async def send(self, message: Message) -> None: ...
+
+    async def receive(self) -> Event: ...
+
+    def cancel(self, request_id: str) -> bool: ...
+
+    def close(self) -> None: ...
+
+
+class ServedEngine(Protocol):
+    """What a door needs of an engine."""
+
     settings: Settings
 
     @property
     def info(self) -> ModelInfo: ...
 
-    def connect(self) -> Channel: ...
+    def connect(self) -> EngineChannel: ...
 
     def status(self) -> Status: ...
 
@@ -25,3 +53,140 @@ class Service(Protocol):
 
     def count_refusal(self, code: str) -> None:
         """For a request that a door turned away before the ingress saw it."""
+
+    async def start(self) -> None: ...
+
+    async def drain(self) -> None: ...
+
+    async def aclose(self) -> None: ...
+
+
+class Model(NamedTuple):
+    """An engine under a name that no other has. `known` is None until it has loaded once."""
+
+    name: str
+    engine: ServedEngine
+    known: ModelInfo | None
+
+    @property
+    def info(self) -> ModelInfo:
+        if self.known is None:
+            raise UnavailableError(self.engine.problem() or "the engine has not started")
+        return self.known
+
+    @property
+    def adapters(self) -> list[str]:
+        return self.known.adapters if self.known else list(self.engine.settings.adapters)
+
+    def can(self, task: ModelTask | None) -> bool:
+        return self.known is not None and (task is None or task in self.known.tasks)
+
+
+class Target(NamedTuple):
+    """Where a request goes. `adapter` is set if the request named one in place of a model."""
+
+    model: Model
+    adapter: str | None = None
+
+    def addressed(self, request: Request) -> Request:
+        if self.adapter and isinstance(request, Generation) and not request.adapter:
+            return replace(request, model=self.model.name, adapter=self.adapter)
+        return replace(request, model=self.model.name)
+
+
+class Service:
+    def __init__(self, engines: Sequence[ServedEngine]) -> None:
+        if not engines:
+            raise ValueError("there is no engine to serve")
+        self._engines = list(dict.fromkeys(engines))
+        self._source_names = {engine: _name_of(engine.settings) for engine in engines}
+        self._starting = False
+        limits = [engine.settings.limits for engine in engines]
+        widest = {name: max(getattr(each, name) for each in limits) for name in _DOOR_LIMITS}
+        self.limits = replace(limits[-1], **widest)
+
+    def models(self) -> list[Model]:
+        """In the order given. A model that has failed keeps its place, so its requests go to no other."""
+        if self._starting:
+            raise UnavailableError("the engine has not started")
+        models: dict[str, Model] = {}
+        for engine in self._engines:
+            info = _last_info(engine)
+            name = plain = info.name if info else self._source_names[engine]
+            copies = 1
+            while name in models:
+                copies += 1
+                name = f"{plain}-{copies}"
+            models[name] = Model(name, engine, info and replace(info, name=name))
+        return list(models.values())
+
+    def find(self, name: str, task: ModelTask | None, adapter: str | None = None) -> Target:
+        """The model or adapter of that name, else the last model that can do the task."""
+        models = self.models()[::-1]
+        targets = [
+            *(Target(model) for model in models if name == model.name),
+            *(Target(model, name) for model in models if name in model.adapters),
+            *(Target(model) for model in models if name and _bare(name) == _bare(model.name)),
+            *(Target(model) for model in models if adapter in model.adapters),
+            *(Target(model) for model in models if model.can(task)),
+            # One that has not loaded might have been able to, and its problem is the better answer.
+            *(Target(model) for model in models if model.known is None),
+        ]
+        return targets[0] if targets else Target(models[0])
+
+    def route(self, request: Request) -> Target:
+        asked = request.input if isinstance(request, Tokenize) else request
+        task = next((task for kind, task in _TASKS.items() if isinstance(asked, kind)), None)
+        name = request.model or getattr(asked, "model", "")
+        return self.find(name, task, getattr(asked, "adapter", None))
+
+    def count_refusal(self, code: str) -> None:
+        """For a request that was turned away before its model was known."""
+        self._engines[-1].count_refusal(code)
+
+    async def start(self) -> None:
+        """Loads one model after another, so that each sees what memory is left. Raises only if all fail."""
+        self._starting, failures = True, []
+        for engine in self._engines:
+            try:
+                await engine.start()
+            except CallboardError as error:
+                failures.append(error)
+                if len(failures) == len(self._engines):
+                    raise
+                log.error("model failed to load", model=self._source_names[engine], error=str(error))
+        self._starting = False
+
+    async def drain(self) -> None:
+        """Refuses new requests, and returns when the open ones have ended."""
+        async with anyio.create_task_group() as tasks:
+            for engine in self._engines:
+                tasks.start_soon(_drain, engine)
+
+    async def aclose(self) -> None:
+        async with anyio.create_task_group() as tasks:
+            for engine in self._engines:
+                tasks.start_soon(engine.aclose)
+
+
+def _last_info(engine: ServedEngine) -> ModelInfo | None:
+    try:
+        return engine.info
+    except UnavailableError:
+        return None
+
+
+async def _drain(engine: ServedEngine) -> None:
+    with suppress(UnavailableError):  # It never loaded.
+        await engine.drain()
+
+
+def _name_of(settings: Settings) -> str:
+    """A local path is the operator's business."""
+    source = os.fspath(settings.model)
+    return Path(source).name if os.path.isabs(source) or os.path.exists(source) else source
+
+
+def _bare(name: str) -> str:
+    """People leave out the organisation and the ending, or give the whole path."""
+    return name.casefold().replace("\\", "/").rstrip("/").rpartition("/")[2].removesuffix(".gguf")

@@ -1,21 +1,22 @@
-"""One remote frontend's conversation with the engine, whatever carries its frames."""
+"""One remote frontend's conversation with the models, whatever carries its frames."""
 
-import hashlib
-import hmac
-from typing import Protocol
+from contextlib import suppress
+from typing import NamedTuple, Protocol
 
 import anyio
+from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
-from callboard.protocols.errors import UnavailableError, failure_from
-from callboard.protocols.events import Done, Event, Failed
+from callboard.protocols.errors import CallboardError, OverloadedError, UnavailableError, failure_from
+from callboard.protocols.events import Done, Event, Failed, Status, Step, Welcome
 from callboard.protocols.framing import Encoding, Frame, Oversized, decode_message
 from callboard.protocols.limits import Limits
 from callboard.protocols.raw_stream import DISCONNECTED
-from callboard.protocols.requests import Cancel, Hello, Message, Request
+from callboard.protocols.requests import PROTOCOL_VERSION, Cancel, Hello, Message, Request, Subscribe
 
-from .channel import Channel
-from .service import Service
+from .access import Access, Caller
+from .offload import LARGE_BYTES, compute
+from .service import EngineChannel, Model, Service
 
 MAX_HELLO_BYTES = 16 * 1024
 # What one connection's open requests may weigh together, in bodies of the largest size.
@@ -32,112 +33,176 @@ class Link(Protocol):
     async def send(self, event: Event) -> None: ...
 
 
-def key_matches(given: bytes, api_key: str) -> bool:
-    """Compares digests, so that the time taken does not even tell the key's length."""
-    return hmac.compare_digest(hashlib.sha256(given).digest(), hashlib.sha256(api_key.encode()).digest())
+async def converse(service: Service, link: Link, access: Access, caller: Caller | None = None) -> None:
+    """Returns when either side has closed. The frontend's open requests are then cancelled.
 
-
-async def converse(service: Service, link: Link, api_key: str | None) -> None:
-    """Returns when either side has closed. The frontend's open requests are then cancelled."""
-    limits = service.settings.limits
-    try:
-        hello = await _expect_hello(link, limits, api_key)
-        if isinstance(hello, Failed):
-            await link.send(hello)
-            return
+    `caller` is given if the transport has checked a key already.
+    """
+    with suppress(*DISCONNECTED):
         try:
-            async with service.connect() as channel:
-                await channel.send(hello)
-                await link.send(greeting := await channel.receive())
-                if not isinstance(greeting, Failed):
-                    await _Session(channel, link, limits).run()
-        except UnavailableError as error:
+            hello = await _expect_hello(link, service.limits)
+            if (caller := caller or await access.identify([hello.api_key or ""])) is None:
+                raise CallboardError("`hello` needs this server's `api_key`", "unauthorized")
+            _check_version(hello)
+            await _Session(service, link, caller).run()
+        except CallboardError as error:
             await link.send(failure_from(error, None))
-    except DISCONNECTED:
-        pass
 
 
-async def _expect_hello(link: Link, limits: Limits, api_key: str | None) -> Hello | Failed:
+async def _expect_hello(link: Link, limits: Limits) -> Hello:
     """One chance only: that is what keeps out an HTTP request, whose body a web page could choose."""
     try:
         with anyio.fail_after(limits.max_send_seconds):
             frame = await link.receive(MAX_HELLO_BYTES)
     except TimeoutError:
-        return Failed(
-            id=None, code="timeout", message=f"no `hello` came within {limits.max_send_seconds:g} s"
-        )
+        raise CallboardError(f"no `hello` came within {limits.max_send_seconds:g} s", "timeout") from None
     hello = decode_message(frame, link.encoding, replace(limits, max_body_bytes=MAX_HELLO_BYTES))
     if not isinstance(hello, Hello):
         cause = f": {hello.message}" if isinstance(hello, Failed) else ""
-        return Failed(id=None, code="invalid_request", message=f"the first message must be `hello`{cause}")
-    if api_key is not None and not key_matches((hello.api_key or "").encode(), api_key):
-        return Failed(id=None, code="unauthorized", message="`hello` needs this server's `api_key`")
+        raise CallboardError(f"the first message must be `hello`{cause}", "invalid_request")
     return hello
 
 
+def _check_version(hello: Hello) -> None:
+    if hello.version != PROTOCOL_VERSION:
+        message = f"this server speaks protocol version {PROTOCOL_VERSION}, not {hello.version}"
+        raise CallboardError(message, "unsupported")
+
+
+class _Open(NamedTuple):
+    channel: EngineChannel
+    size: int
+
+
 class _Session:
-    def __init__(self, channel: Channel, link: Link, limits: Limits) -> None:
-        self._channel = channel
+    """Has a channel to each model, with a task that writes its events. It lasts while any channel does."""
+
+    def __init__(self, service: Service, link: Link, caller: Caller) -> None:
+        self._service = service
         self._link = link
-        self._limits = limits
+        self._caller = caller
         self._writing = anyio.Lock(fast_acquire=True)
+        self._channels: dict[str, EngineChannel] = {}
         # Open as the frontend sees it: until the last event has been written, not just produced.
-        self._open: dict[str, int] = {}
+        self._open: dict[str, _Open] = {}
         self._open_bytes = 0
+        self._tasks: TaskGroup = anyio.create_task_group()
+        self._ended: CallboardError | None = None
 
     async def run(self) -> None:
-        """Raises `UnavailableError` once the engine has closed and every event is written."""
-        ended: Exception | None = None
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._read, tasks.cancel_scope)
-            try:
-                await self._write()
-            except (UnavailableError, *DISCONNECTED) as error:
-                ended = error
-            tasks.cancel_scope.cancel()
-        if ended:
-            raise ended
-
-    async def _write(self) -> None:
-        while True:
-            event = await self._channel.receive()
-            async with self._writing:
-                if isinstance(event, Done | Failed) and event.id is not None:
-                    self._open_bytes -= self._open.pop(event.id, 0)
-                await self._link.send(event)
-
-    async def _read(self, session: anyio.CancelScope) -> None:
+        """Raises `UnavailableError` once every engine has closed and every event is written."""
         try:
-            while True:
-                await self._take(await self._link.receive(self._limits.max_body_bytes))
-        except UnavailableError:
-            pass  # The writer still has the last events to deliver.
-        except DISCONNECTED:
-            session.cancel()
+            async with self._tasks:
+                try:
+                    async with self._writing:
+                        await self._link.send(self._welcome())
+                    while True:
+                        await self._take(await self._link.receive(self._service.limits.max_body_bytes))
+                except UnavailableError as error:
+                    self._ended = error
+                except DISCONNECTED:
+                    pass
+                self._tasks.cancel_scope.cancel()
+        finally:
+            for channel in self._channels.values():
+                channel.close()
+        if self._ended:
+            raise self._ended
+
+    def _welcome(self) -> Welcome:
+        serving, problem = [], None
+        for model in self._service.models():
+            try:
+                self._channel_to(model)
+                serving.append(model.info)
+            except UnavailableError as error:
+                problem = error
+        if problem and not serving:
+            raise problem
+        self._main = next((info for info in reversed(serving) if "generate" in info.tasks), serving[-1])
+        return Welcome(
+            version=PROTOCOL_VERSION, model=self._main, models=serving, limits=self._service.limits
+        )
+
+    def _channel_to(self, model: Model) -> EngineChannel:
+        if model.name not in self._channels:
+            self._channels[model.name] = model.engine.connect()
+            self._tasks.start_soon(self._write, model.name)
+        return self._channels[model.name]
+
+    async def _write(self, name: str) -> None:
+        channel = self._channels[name]
+        with suppress(*DISCONNECTED):
+            try:
+                while True:
+                    event = await channel.receive()
+                    async with self._writing:
+                        await self._send(
+                            replace(event, model=name) if isinstance(event, Status | Step) else event
+                        )
+            except UnavailableError as error:
+                async with self._writing:
+                    for request_id in [key for key, each in self._open.items() if each.channel is channel]:
+                        await self._send(failure_from(error, request_id))
+                    self._channels.pop(name).close()
+                if self._channels:
+                    return
+                self._ended = error
+        self._tasks.cancel_scope.cancel()
+
+    async def _send(self, event: Event) -> None:
+        if isinstance(event, Done | Failed) and event.id in self._open:
+            self._open_bytes -= self._open.pop(event.id).size
+        await self._link.send(event)
 
     async def _take(self, frame: Frame) -> None:
-        message = decode_message(frame, self._link.encoding, self._limits)
-        if not isinstance(message, Cancel):
-            # Waiting for the writer is what stops a frontend that sends and never reads.
+        size = 0 if isinstance(frame, Oversized) else len(frame)
+        message = await compute(
+            size > LARGE_BYTES, lambda: decode_message(frame, self._link.encoding, self._service.limits)
+        )
+        if isinstance(message, Cancel):
+            # Any channel can say that it does not know the id.
+            opened = self._open.get(message.id)
+            channel = opened.channel if opened else next(iter(self._channels.values()))
+        else:
+            # Waiting for the writers is what stops a frontend that sends and never reads.
             async with self._writing:
-                message = self._admit(message, 0 if isinstance(frame, Oversized) else len(frame))
-                if isinstance(message, Failed):
-                    await self._link.send(message)
+                routed = self._route(message, size)
+                if not isinstance(routed, tuple):
+                    await self._link.send(routed)
                     return
-        await self._channel.send(message)
+                channel, message = routed
+        with suppress(UnavailableError):  # The channel's writer ends what is open.
+            await channel.send(message)
 
-    def _admit(self, message: Message | Failed, size: int) -> Message | Failed:
+    def _route(
+        self, message: Hello | Subscribe | Request | Failed, size: int
+    ) -> tuple[EngineChannel, Message] | Event:
+        """Where to send the message and in what form, or else the answer to it."""
         if isinstance(message, Failed):
             # With that id, the refusal would read as the end of the open request.
             return replace(message, id=None) if message.id in self._open else message
-        if not isinstance(message, Request):
-            return message
-        if message.id in self._open:
+        if isinstance(message, Request) and message.id in self._open:
             reason = f"the id {message.id!r} belongs to a request that is still open"
             return Failed(id=None, code="invalid_request", message=reason)
-        if self._open_bytes + size > (most := _OPEN_BODIES * self._limits.max_body_bytes):
-            reason = f"the open requests of one connection may hold at most {most} bytes together"
-            return Failed(id=message.id, code="overloaded", message=reason)
-        self._open[message.id] = size
+        try:
+            if isinstance(message, Hello):
+                _check_version(message)
+                return self._welcome()
+            if isinstance(message, Subscribe):
+                model = self._service.find(message.model or self._main.name, "generate").model
+                return self._channel_to(model), message
+            return self._admit(message, size)
+        except CallboardError as error:
+            return failure_from(error, getattr(message, "id", None))
+
+    def _admit(self, request: Request, size: int) -> tuple[EngineChannel, Request]:
+        if self._open_bytes + size > (most := _OPEN_BODIES * self._service.limits.max_body_bytes):
+            raise OverloadedError(
+                f"the open requests of one connection may hold at most {most} bytes together"
+            )
+        target = self._service.route(request)
+        channel = self._channel_to(target.model)
+        self._open[request.id] = _Open(channel, size)
         self._open_bytes += size
-        return message
+        return channel, self._caller.signed(target.addressed(request))

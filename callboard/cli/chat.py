@@ -19,7 +19,7 @@ from callboard.local import Engine
 from callboard.protocols import Chat, Delta, Done, Failed, Finished, Progress
 from callboard.protocols.errors import CallboardError, ContextOverflowError, error_from
 
-from .engine_options import engine_options
+from .engine_options import ENGINE_FLAGS, EngineCommand, engine_options
 from .logs import LoadingProgress, configure_logging
 
 _HELP = "Ctrl-C stops an answer, /new forgets the conversation, Ctrl-D or /exit leaves, and a final \\ adds a line."
@@ -28,7 +28,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _CLEAR_LINE = "\r\x1b[K"
 
 
-@click.command()
+@click.command(cls=EngineCommand)
 @engine_options
 @click.option("--connect", metavar="ADDRESS", help="Talk to a running server, such as http://127.0.0.1:8080.")
 @click.option("--api-key", envvar="CALLBOARD_API_KEY", show_envvar=True, help="The server's key.")
@@ -36,7 +36,7 @@ _CLEAR_LINE = "\r\x1b[K"
 @click.option("--temperature", type=click.FloatRange(min=0), help="By default the model's.")
 @click.option("--max-tokens", type=click.IntRange(min=1), help="The longest answer.")
 def chat(
-    engine_arguments: dict[str, Any],
+    engine_arguments: list[dict[str, Any]],
     connect: str | None,
     api_key: str | None,
     system: str | None,
@@ -50,7 +50,7 @@ def chat(
     try:
         with ExitStack() as opened:
             with LoadingProgress() as progress:
-                engine = _engine(engine_arguments, connect, api_key, progress)
+                engine = _engine(engine_arguments[-1], connect, api_key, progress)
                 portal = opened.enter_context(start_blocking_portal())
                 opened.enter_context(portal.wrap_async_context_manager(engine))
             if "generate" not in engine.model.tasks:
@@ -64,7 +64,7 @@ def _engine(
     arguments: dict[str, Any], address: str | None, api_key: str | None, progress: LoadingProgress
 ) -> Engine | Client:
     source_of = click.get_current_context().get_parameter_source
-    if address and any(source_of(name) is ParameterSource.COMMANDLINE for name in arguments):
+    if address and any(source_of(name) is ParameterSource.COMMANDLINE for name in ENGINE_FLAGS):
         raise click.UsageError("with --connect, the server has chosen the model and its settings")
     try:
         return Client(address, api_key=api_key) if address else Engine(**arguments, on_progress=progress)

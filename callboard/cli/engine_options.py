@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -29,12 +29,18 @@ class Seconds(click.FloatRange):
 _POSITIVE = click.IntRange(min=1)
 _SECONDS = Seconds(min=0, min_open=True)
 
-_ENGINE_OPTIONS = {
+# Each of these belongs to the model that it follows. The other flags apply to all models.
+_OF_ONE_MODEL = ("chat_template", "draft_model", "projector", "adapters")
+_OTHER_SPELLINGS = {"max_tokens": ("--n-predict", "--predict", "-n")}
+_ORDER = "callboard.flag_order"
+
+ENGINE_FLAGS = {
     "model": click.option(
         "model",
         "--model",
         "-m",
-        default=DEFAULT_MODEL,
+        default=[DEFAULT_MODEL],
+        multiple=True,
         metavar="MODEL",
         help="A GGUF file, a safetensors folder, or a Hugging Face repo as org/repo[:quant].",
     ),
@@ -86,7 +92,7 @@ _ENGINE_OPTIONS = {
         help="A folder in which computed prompts outlive the process. Its files reveal the prompts.",
     ),
     "cache_disk": click.option(
-        "cache_disk", "--cache-disk", type=click.IntRange(min=0), help="MiB that --cache-dir may hold."
+        "cache_disk", "--cache-disk", type=_POSITIVE, help="MiB that --cache-dir may hold."
     ),
     "flash_attention": click.option(
         "flash_attention",
@@ -123,7 +129,8 @@ _ENGINE_OPTIONS = {
         "chat_template",
         "--chat-template-file",
         type=click.Path(exists=True, dir_okay=False, path_type=Path),
-        callback=lambda _context, _option, path: path and _read_template(path),
+        multiple=True,
+        callback=lambda _context, _option, paths: list(map(_read_template, paths)),
         help="A Jinja template to use in place of the model's own.",
     ),
     "speculation": click.option(
@@ -138,6 +145,7 @@ _ENGINE_OPTIONS = {
         "--draft-model",
         "--model-draft",
         "-md",
+        multiple=True,
         metavar="MODEL",
         help="A smaller model to guess with, in place of n-grams.",
     ),
@@ -145,6 +153,7 @@ _ENGINE_OPTIONS = {
         "projector",
         "--mmproj",
         "-mm",
+        multiple=True,
         metavar="FILE",
         help="The GGUF file that lets the model see pictures. By default the one that comes with the model.",
     ),
@@ -153,15 +162,42 @@ _ENGINE_OPTIONS = {
         "--adapter",
         multiple=True,
         metavar="NAME=SOURCE",
-        callback=lambda _context, _option, pairs: _named_adapters(pairs),
         help="A LoRA adapter, as a file or a repo, that requests choose by its name. May be repeated.",
     ),
 }
 
 
+class EngineCommand(click.Command):
+    """Remembers the order of its flags, which click's values do not show."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        *_, order = self.make_parser(ctx).parse_args(list(args))
+        ctx.meta[_ORDER] = [option.name for option in order]
+        return super().parse_args(ctx, args)
+
+
 def engine_options(command: Command) -> Command:
-    """Adds the flags. The command gets them as `engine_arguments`, a dict for `Engine(**engine_arguments)`."""
-    return _gathered(command, "engine_arguments", dict, _ENGINE_OPTIONS)
+    """Adds the flags to an `EngineCommand`. It gets `engine_arguments`: for each model, a dict for `Engine`."""
+    return _gathered(command, "engine_arguments", _for_each_model, ENGINE_FLAGS)
+
+
+def _for_each_model(model: Sequence[str], **values: Any) -> list[dict[str, Any]]:
+    given = {name: iter(values.pop(name)) for name in _OF_ONE_MODEL}
+    by_source: dict[str, dict[str, Any]] = {source: {"adapters": []} for source in model}
+    sources, own = iter(model), by_source[model[0]]
+    for name in click.get_current_context().meta[_ORDER]:
+        if name == "model":
+            own = by_source[next(sources)]
+        elif name == "adapters":
+            own[name].append(next(given[name]))
+        elif name in given:
+            own[name] = next(given[name])
+    if values["cache_ram"]:
+        values["cache_ram"] //= len(by_source)
+    return [
+        {**values, **own, "model": source, "adapters": _named_adapters(own["adapters"])}
+        for source, own in by_source.items()
+    ]
 
 
 def limit_options(command: Command) -> Command:
@@ -170,8 +206,10 @@ def limit_options(command: Command) -> Command:
     for field in msgspec.structs.fields(Limits):
         kind, meta = get_args(field.type)
         options[field.name] = click.option(
+            field.name,
             f"--{field.name.replace('_', '-')}",
-            type={int: _POSITIVE, float: _SECONDS}.get(kind, click.INT),
+            *_OTHER_SPELLINGS.get(field.name, ()),
+            type=_SECONDS if kind is float else _POSITIVE if field.name.startswith("max_") else click.INT,
             default=field.default,
             help=meta.description,
         )

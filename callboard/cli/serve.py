@@ -1,23 +1,30 @@
 """`callboard serve`."""
 
 import os
+import pkgutil
 import socket
+import sys
 from contextlib import ExitStack, suppress
 from typing import Any
 
 import anyio
 import click
 
+from callboard.actors.ingress.access import Access, Authenticate
+from callboard.actors.ingress.http.app import build_app
 from callboard.actors.ingress.http.guards import is_loopback
+from callboard.actors.ingress.on_demand import OnDemand
 from callboard.actors.ingress.seats import MAX_CLOSING
 from callboard.actors.ingress.server import Server
+from callboard.actors.ingress.service import Service
 from callboard.actors.ingress.sockets.listeners import listen_on_tcp, listen_on_unix
-from callboard.asgi import DEFAULT_PING_INTERVAL, create_app
+from callboard.asgi import DEFAULT_PING_INTERVAL
 from callboard.local import Engine
+from callboard.page import page_routes
 from callboard.protocols.errors import CallboardError
 from callboard.protocols.limits import Limits
 
-from .engine_options import Seconds, engine_options, limit_options
+from .engine_options import EngineCommand, Seconds, engine_options, limit_options
 from .lifetime import Lifetime
 from .logs import LoadingProgress, configure_logging, log
 
@@ -25,7 +32,7 @@ _PORT = click.IntRange(0, 65535)
 _OTHER_FILES = 256
 
 
-@click.command()
+@click.command(cls=EngineCommand)
 @engine_options
 @click.option("--host", default="127.0.0.1", help="The address to listen on.")
 @click.option("--port", type=_PORT, default=8080, help="For HTTP and the WebSocket. 0 picks a free one.")
@@ -33,6 +40,12 @@ _OTHER_FILES = 256
 @click.option("--protocol-port", type=_PORT, help="Also speak the protocol on this TCP port.")
 @click.option(
     "--api-key", envvar="CALLBOARD_API_KEY", show_envvar=True, help="Require this key at every door."
+)
+@click.option(
+    "--authenticate",
+    metavar="MODULE:FUNCTION",
+    callback=lambda _context, _option, name: name and _imported_function(name),
+    help="A function that maps a key to its tenant, or to None to refuse it.",
 )
 @click.option(
     "--allow-origin", multiple=True, metavar="ORIGIN", help="Let pages from this site call the server."
@@ -50,29 +63,46 @@ _OTHER_FILES = 256
     default=25.0,
     help="The time that open requests get after SIGTERM or Ctrl-C.",
 )
+@click.option(
+    "--idle-unload",
+    "--sleep-idle-seconds",
+    type=Seconds(min=0, min_open=True),
+    help="Free a model that has had no request for this long. The next request loads it again.",
+)
 @click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info")
 @limit_options
 def serve(
-    engine_arguments: dict[str, Any],
+    engine_arguments: list[dict[str, Any]],
     limits: Limits,
     host: str,
     port: int,
     socket_path: str | None,
     protocol_port: int | None,
     api_key: str | None,
+    authenticate: Authenticate | None,
+    idle_unload: float | None,
     allow_origin: tuple[str, ...],
     allow_host: tuple[str, ...],
     sse_ping_interval: float,
     drain_seconds: float,
     log_level: str,
 ) -> None:
-    """Serve a model: the HTTP API, the chat page and the message protocol."""
+    """Serve models: the HTTP API, the chat page and the message protocol.
+
+    Repeat --model to serve several. --adapter, --mmproj, --draft-model and --chat-template-file belong to the
+    model that they follow, and the other flags apply to all.
+    """
     progress = LoadingProgress()
     try:
-        engine = Engine(**engine_arguments, limits=limits, on_progress=progress)
-        app = create_app(
-            engine,
-            api_key=api_key,
+        engines = [Engine(**each, limits=limits, on_progress=progress) for each in engine_arguments]
+        service = Service(
+            [OnDemand(each._system, idle_unload) if idle_unload else each._system for each in engines]
+        )
+        access = Access(api_key, authenticate)
+        app = build_app(
+            service,
+            page_routes(),
+            access=access,
             allowed_origins=allow_origin,
             allowed_hosts=allow_host,
             ping_interval=sse_ping_interval if sse_ping_interval > 0 else None,
@@ -83,26 +113,39 @@ def serve(
     _allow_open_files(limits.max_connections + MAX_CLOSING + _OTHER_FILES)
     with ExitStack() as opened:
         http, *protocol = _listen(opened, host, port, protocol_port, socket_path)
-        if api_key is None and not is_loopback(http.getsockname()[0]):
+        if access.is_open and not is_loopback(http.getsockname()[0]):
             log.warning(
                 "listening beyond loopback without --api-key: anyone who can connect can use the model"
             )
         addresses = [_address(http, "http"), *(_address(each, "tcp") for each in protocol)]
-        server = Server(engine._system, app, api_key)
+        server = Server(service, app, access)
 
         async def run() -> None:
             async with server.listening(http, protocol):
-                await Lifetime(engine, server, drain_seconds, socket_path).run(announce)
+                await Lifetime(service, server, drain_seconds, socket_path).run(announce)
 
         def announce() -> None:
             progress.close()
-            click.echo(f"Serving {engine.model.name} at {' and '.join(addresses)}")
+            names = ", ".join(model.name for model in service.models() if model.known)
+            click.echo(f"Serving {names} at {' and '.join(addresses)}")
 
         try:
             with progress:
                 anyio.run(run)
         except CallboardError as error:
             raise click.ClickException(str(error)) from None
+
+
+def _imported_function(name: str) -> object:
+    # A console script, unlike `python -m`, does not look in the current folder.
+    sys.path.append(os.getcwd())
+    try:
+        function = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise click.BadParameter(f"{name} cannot be imported: {error}") from None
+    if not callable(function):
+        raise click.BadParameter(f"{name} is not a function")
+    return function
 
 
 def _listen(

@@ -6,24 +6,27 @@ from ..events import ModelInfo, Status
 from ..requests import Generation, JsonObject
 
 
-def model_card(model: ModelInfo, created: int) -> JsonObject:
+def model_card(model: ModelInfo, created: int, adapter: str | None = None) -> JsonObject:
     """OpenAI and Anthropic use the same path, so this has the fields of both, and those that size a context."""
     return {
-        "id": model.name,
+        "id": adapter or model.name,
         "object": "model",
         "created": created,
         "owned_by": "callboard",
         "type": "model",
-        "display_name": model.name,
+        "display_name": adapter or model.name,
+        "parent": adapter and model.name,
+        "tasks": model.tasks,
         "created_at": datetime.fromtimestamp(created, UTC),
         "max_model_len": model.max_length,
         "meta": {"n_ctx": model.max_length, "n_vocab": model.vocab_size, "n_embd": model.embedding_size},
     }
 
 
-def model_list(model: ModelInfo, created: int) -> JsonObject:
-    pages = {"has_more": False, "first_id": model.name, "last_id": model.name}
-    return {"object": "list", "data": [model_card(model, created)], **pages}
+def model_list(models: list[ModelInfo], created: int) -> JsonObject:
+    cards = [model_card(model, created, adapter) for model in models for adapter in (None, *model.adapters)]
+    pages = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+    return {"object": "list", "data": cards, **pages}
 
 
 def generation_settings(model: ModelInfo, request: Generation) -> JsonObject:
@@ -51,7 +54,7 @@ def props(model: ModelInfo) -> JsonObject:
         "chat_template": model.chat_template or "",
         "bos_token": model.bos_token,
         "eos_token": model.eos_token,
-        "modalities": {"vision": False, "audio": False},
+        "modalities": {"vision": model.vision, "audio": False},
         "tasks": model.tasks,
     }
 

@@ -17,7 +17,7 @@ _PingInterval = Annotated[int, msgspec.Meta(le=10**9)]
 
 
 class Context(NamedTuple):
-    """All that a dialect knows of the world. `id` is both the response's and the native request's."""
+    """All that a dialect knows of the world. `id` is the response's."""
 
     id: str
     model: ModelInfo

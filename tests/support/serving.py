@@ -18,7 +18,9 @@ import anyio
 import sniffio
 
 from callboard import create_app
+from callboard.actors.ingress.access import Access
 from callboard.actors.ingress.server import Server
+from callboard.actors.ingress.service import Service
 from callboard.actors.ingress.sockets.listeners import listen_on_tcp, listen_on_unix
 from tests.conftest import CHAT_MODEL
 
@@ -47,13 +49,15 @@ class Served(Doors):
 
 
 @asynccontextmanager
-async def serving(engine, *, app=None, **options):
+async def serving(engine, *, app=None, service=None, **options):
     """Serves `create_app(engine, **options)`, or `app`, on the running loop. The engine is the caller's.
 
     On asyncio that is the server of `callboard serve`. On trio, HTTP is left to anycorn, as a user would leave it.
     """
     app = app or create_app(engine, **options)
-    server = Server(engine._system, app, options.get("api_key"))
+    engines = engine if isinstance(engine, list) else [engine]
+    access = Access(options.get("api_key"), options.get("authenticate"))
+    server = Server(service or Service([each._system for each in engines]), app, access)
     with ExitStack() as opened:
         # Not pytest's tmp_path, which can be too long for a socket.
         path = f"{opened.enter_context(TemporaryDirectory())}/socket"

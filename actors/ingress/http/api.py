@@ -1,14 +1,11 @@
 """The routes of the HTTP API."""
 
-import time
-from collections.abc import Callable
 from typing import Any
 
 from starlette.datastructures import QueryParams, URLPath
 from starlette.routing import BaseRoute, Match, NoMatchFound
 from starlette.types import Receive, Scope, Send
 
-from callboard.protocols.dialects import server_info
 from callboard.protocols.dialects.anthropic_messages import AnthropicMessage, AnthropicTokenCount
 from callboard.protocols.dialects.embeddings import Embeddings, LlamaEmbeddings
 from callboard.protocols.dialects.errors import error_response_for
@@ -23,13 +20,15 @@ from callboard.protocols.dialects.openai_chat import ChatCompletion
 from callboard.protocols.dialects.openai_completions import Completion
 from callboard.protocols.dialects.openai_responses import OpenAIResponse
 from callboard.protocols.dialects.rerank import Reranking
-from callboard.protocols.dialects.translation import Translation, encode
-from callboard.protocols.errors import CallboardError, OverloadedError, UnavailableError, failure_from
+from callboard.protocols.dialects.translation import Translation
+from callboard.protocols.errors import CallboardError, failure_from
 from callboard.protocols.events import Failed
 
 from ..service import Service
 from .bodies import JSON, Header, read_body, send_early, send_whole
+from .guards import caller_of
 from .relay import Relay, error_headers
+from .reports import Query, Report, Reports
 
 _POSTS: dict[str, type[Translation]] = {
     "chat/completions": ChatCompletion,
@@ -68,33 +67,26 @@ class _Api(BaseRoute):
     def __init__(self, service: Service, ping_interval: float | None) -> None:
         self._service = service
         self._ping_interval = ping_interval
-        self._created = int(time.time())
-        self._gets: dict[str, Callable[[Scope], bytes]] = {
-            "health": self._health,
-            "slots": self._slots,
-            "metrics": lambda _: service.render_metrics(),
-            "props": lambda _: encode(server_info.props(service.info)),
-            "models": lambda _: encode(server_info.model_list(service.info, self._created)),
-        }
+        self._gets = Reports(service).by_route
 
     def matches(self, scope: Scope) -> tuple[Match, Scope]:
         if scope["type"] != "http":
             return Match.NONE, {}
         name = _route_name(scope)
-        return Match.FULL if name in _POSTS or self._getter(name) else Match.PARTIAL, {}
+        return Match.FULL if name in _POSTS or self._report_at(name) else Match.PARTIAL, {}
 
     def url_path_for(self, name: str, /, **path_params: Any) -> URLPath:
         raise NoMatchFound(name, path_params)
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         name, method = _route_name(scope), scope["method"]
-        kind, getter = _POSTS.get(name), self._getter(name)
+        kind, report = _POSTS.get(name), self._report_at(name)
         if kind and method == "POST":
             await Relay(self._service, kind, scope, receive, send).run(self._ping_interval)
-        elif getter and method in ("GET", "HEAD"):
-            await self._get(getter, _PROMETHEUS if name == "metrics" else JSON, scope, receive, send)
+        elif report and method in ("GET", "HEAD"):
+            await self._get(report, _PROMETHEUS if name == "metrics" else JSON, scope, receive, send)
         else:
-            allowed = "POST" if kind else "GET, HEAD" if getter else ""
+            allowed = "POST" if kind else "GET, HEAD" if report else ""
             message = (
                 f"this route takes {allowed}" if allowed else f"there is nothing at {scope['path'][:200]}"
             )
@@ -104,40 +96,25 @@ class _Api(BaseRoute):
                 receive, send, *error_response_for(scope["path"], failure, 405 if allowed else 404), headers
             )
 
+    def _report_at(self, name: str) -> Report | None:
+        return self._gets.get("models/{id}" if name.startswith("models/") else name)
+
     async def _get(
         self,
-        getter: Callable[[Scope], bytes],
+        report: Report,
         content_type: bytes,
         scope: Scope,
         receive: Receive,
         send: Send,
     ) -> None:
         try:
-            await read_body(scope, receive, self._service.settings.limits)
+            await read_body(scope, receive, self._service.limits)
         except CallboardError as error:
             await send_early(receive, send, *error_response_for(scope["path"], failure_from(error, None)), [])
             return
+        query = Query(_route_name(scope), QueryParams(scope["query_string"]), caller_of(scope) is not None)
         try:
-            await send_whole(send, 200, getter(scope), content_type=content_type)
+            await send_whole(send, 200, report(query), content_type=content_type)
         except CallboardError as error:
             failure = failure_from(error, None)
             await send_whole(send, *error_response_for(scope["path"], failure), error_headers(failure))
-
-    def _getter(self, name: str) -> Callable[[Scope], bytes] | None:
-        # A request may name any model and gets the one that is loaded, so the same holds here.
-        return self._model if name.startswith("models/") else self._gets.get(name)
-
-    def _model(self, scope: Scope) -> bytes:
-        return encode(server_info.model_card(self._service.info, self._created))
-
-    def _health(self, scope: Scope) -> bytes:
-        if problem := self._service.problem():
-            raise UnavailableError(problem)
-        return b'{"status":"ok"}'
-
-    def _slots(self, scope: Scope) -> bytes:
-        status = self._service.status()
-        insists = QueryParams(scope["query_string"]).get("fail_on_no_slot", "0") not in ("", "0", "false")
-        if insists and all(slot.state != "idle" for slot in status.slots):
-            raise OverloadedError("no slot is free")
-        return encode(server_info.slots(self._service.info, status))

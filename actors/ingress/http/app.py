@@ -7,6 +7,7 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import BaseRoute, WebSocketRoute
 
+from ..access import Access
 from ..service import Service
 from .api import api_routes
 from .guards import Guard
@@ -17,15 +18,11 @@ def build_app(
     service: Service,
     pages: list[BaseRoute],
     *,
-    api_key: str | None,
+    access: Access,
     allowed_origins: Collection[str],
     allowed_hosts: Collection[str],
     ping_interval: float | None,
 ) -> Starlette:
-    if api_key is not None and not api_key.strip():
-        raise ValueError("the API key is empty")
-    if api_key is not None and api_key != api_key.strip():
-        raise ValueError("the API key starts or ends with a space or a newline, which no header can carry")
     if isinstance(allowed_origins, str) or isinstance(allowed_hosts, str):
         raise TypeError("allowed_origins and allowed_hosts are lists of strings")
     if ping_interval is not None and not ping_interval > 0:
@@ -33,12 +30,12 @@ def build_app(
     origins = [_checked_origin(origin) for origin in allowed_origins]
     routes = [
         *api_routes(service, ping_interval=ping_interval),
-        WebSocketRoute("/ws", WebSocketDoor(service, api_key)),
+        WebSocketRoute("/ws", WebSocketDoor(service, access)),
         *pages,
     ]
     # CORS comes first: a preflight carries no key, and a page should be able to read its 401.
-    cors = Middleware(CORSMiddleware, origins, ["*"], ["*"], expose_headers=["retry-after"])
-    guard = Middleware(Guard, api_key, origins, allowed_hosts)
+    cors = Middleware(CORSMiddleware, origins, ["*"], ["*"], expose_headers=["retry-after", "x-request-id"])
+    guard = Middleware(Guard, access, origins, allowed_hosts)
     return Starlette(routes=routes, middleware=[cors, guard] if origins else [guard])
 
 

@@ -8,22 +8,24 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from callboard.protocols.dialects.errors import error_response_for
+from callboard.protocols.errors import CallboardError, failure_from
 from callboard.protocols.events import Failed
 
-from ..session import key_matches
+from ..access import Access, Caller
 from .bodies import Header, send_early
 
 # Nobody can register these, so no outside name server can point one at this machine.
 _PRIVATE_SUFFIXES = (".localhost", ".local", ".internal", ".svc", ".home.arpa")
 _PATHS_WITHOUT_KEY = frozenset({"", "/health", "/v1/health"})
+_CALLER = "callboard.caller"
 
 
 class Guard:
     def __init__(
-        self, app: ASGIApp, api_key: str | None, origins: Collection[str], hosts: Collection[str]
+        self, app: ASGIApp, access: Access, origins: Collection[str], hosts: Collection[str]
     ) -> None:
         self._app = app
-        self._api_key = api_key
+        self._access = access
         self._origins = frozenset(origins)
         self._hosts = frozenset(map(_host_name, hosts))
 
@@ -32,11 +34,21 @@ class Guard:
             await self._app(scope, receive, send)
         elif reason := self._stranger(scope):
             await refuse(scope, receive, send, Failed(id=None, code="unauthorized", message=reason), 403)
-        elif _needs_key(scope) and not has_key(scope, self._api_key):
+        else:
+            await self._check_key(scope, receive, send)
+
+    async def _check_key(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            caller = await self._access.identify(_keys_in(scope))
+        except CallboardError as error:
+            await refuse(scope, receive, send, failure_from(error, None), 500)
+            return
+        if caller is None and _needs_key(scope):
             reason = "this server needs its API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`"
             failure = Failed(id=None, code="unauthorized", message=reason)
             await refuse(scope, receive, send, failure, 401, [(b"www-authenticate", b"Bearer")])
         else:
+            scope[_CALLER] = caller
             await self._app(scope, receive, send)
 
     def _stranger(self, scope: Scope) -> str | None:
@@ -48,7 +60,7 @@ class Guard:
             )
         # A page that has rebound its name to our address has no key. Browsers send `Origin` with all that
         # could start work, so on a network address, where routers use any name, that is all we check.
-        exposed = self._api_key is None and (origin is not None or _came_by_loopback(scope))
+        exposed = self._access.is_open and (origin is not None or _came_by_loopback(scope))
         if exposed and not self._knows_host(_host_name(host)):
             return (
                 f"this server has no API key, and does not answer to the name {host!r:.200} "
@@ -68,16 +80,18 @@ class Guard:
         return private or name in self._hosts or "*" in self._hosts
 
 
-def has_key(scope: Scope, api_key: str | None) -> bool:
-    if api_key is None:
-        return True
-    for name, value in scope["headers"]:
-        if name == b"x-api-key" and key_matches(value, api_key):
-            return True
-        if name == b"authorization" and value[:7].lower() == b"bearer ":  # noqa: SIM102
-            if key_matches(value[7:].strip(), api_key):
-                return True
-    return False
+def caller_of(scope: Scope) -> Caller | None:
+    """Whom the guard found. It is None only on a route that needs no key."""
+    caller: Caller | None = scope[_CALLER]
+    return caller
+
+
+def _keys_in(scope: Scope) -> list[str]:
+    """Anthropic's SDK may send both headers. Any more are not tried."""
+    headers = dict(scope["headers"])
+    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+    keys = [token.strip() if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")]
+    return [key.decode(errors="replace") for key in dict.fromkeys(keys)]
 
 
 async def refuse(

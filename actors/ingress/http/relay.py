@@ -2,17 +2,22 @@
 
 import secrets
 import time
-from collections.abc import Callable
-from typing import TypeVar
+from contextlib import closing
 
 import anyio
-import anyio.to_thread
+from msgspec.structs import replace
+from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from callboard.engine.log import get_logger
 from callboard.protocols.decoding import decode_object
+from callboard.protocols.dialects.embeddings import Embeddings, LlamaEmbeddings
 from callboard.protocols.dialects.errors import error_response_for
 from callboard.protocols.dialects.fields import Body
+from callboard.protocols.dialects.llama_completion import LlamaInfill
+from callboard.protocols.dialects.llama_tokens import Detokenization, Tokenization
+from callboard.protocols.dialects.openai_completions import Completion
+from callboard.protocols.dialects.rerank import Reranking
 from callboard.protocols.dialects.translation import (
     Context,
     ReplyTranslation,
@@ -22,20 +27,36 @@ from callboard.protocols.dialects.translation import (
     encode,
 )
 from callboard.protocols.errors import CallboardError, RequestTimeoutError, UnavailableError, failure_from
-from callboard.protocols.events import Accepted, Delta, Done, Failed, Finished, RequestEvent, Tokenized
+from callboard.protocols.events import (
+    Accepted,
+    Delta,
+    Done,
+    Failed,
+    Finished,
+    ModelTask,
+    RequestEvent,
+    Tokenized,
+)
 from callboard.protocols.replies import ReplyBuilder
+from callboard.protocols.requests import Request
 
-from ..channel import Channel
-from ..service import Service
+from ..offload import LARGE_BYTES, compute
+from ..service import EngineChannel, Service, Target
 from .bodies import Header, read_body, send_early, send_whole
+from .guards import caller_of
 from .sse import EventStream
 
 log = get_logger(__name__)
 
-T = TypeVar("T")
-
-# Up to about a millisecond of work stays on the loop, where it costs less than a hop to a thread.
-_LARGE_BODY_BYTES = 32 * 1024
+_TASKS: dict[type[Translation], ModelTask | None] = {
+    Embeddings: "embed",
+    LlamaEmbeddings: "embed",
+    Reranking: "rerank",
+    LlamaInfill: "infill",
+    Tokenization: None,
+    Detokenization: None,
+}
+_MAX_ID_LENGTH = 128
 _MANY_VALUES = 4096
 _VALUES_PER_LOGPROB = 8
 
@@ -58,7 +79,8 @@ class Relay:
         self._scope = scope
         self._receive = receive
         self._send = send
-        self._id = kind.id_prefix + secrets.token_hex(12)
+        self._id = _callers_id(scope) or kind.id_prefix + secrets.token_hex(12)
+        self._target: Target | None = None
         # OpenAI's SDK reads the first, and Anthropic's the second.
         self._headers = [(b"x-request-id", self._id.encode()), (b"request-id", self._id.encode())]
         self._stream = EventStream(send, self._headers)
@@ -70,7 +92,7 @@ class Relay:
 
     async def run(self, ping_interval: float | None) -> None:
         try:
-            data = await read_body(self._scope, self._receive, self._service.settings.limits)
+            data = await read_body(self._scope, self._receive, self._service.limits)
         except CallboardError as error:
             status = 408 if isinstance(error, RequestTimeoutError) else None
             await send_early(self._receive, self._send, *self._error(self._refusal(error), status))
@@ -78,9 +100,9 @@ class Relay:
         if data is None:
             return
         try:
-            translation = await _compute(len(data) > _LARGE_BODY_BYTES, lambda: self._translate(data))
-            async with self._service.connect() as channel:
-                await channel.send(translation.request)
+            translation, target = await compute(len(data) > LARGE_BYTES, lambda: self._translate(data))
+            with closing(target.model.engine.connect()) as channel:
+                await channel.send(self._request(translation, target))
                 last = await self._attend(channel, translation, ping_interval)
         except CallboardError as error:
             await send_whole(self._send, *self._error(self._refusal(error)))
@@ -88,12 +110,22 @@ class Relay:
         if not self._client_left:
             await self._conclude(translation, last)
 
-    def _translate(self, data: bytes) -> Translation:
-        body = Body(decode_object(data, self._service.settings.limits.max_json_depth))
-        return self._kind(body, Context(self._id, self._service.info, int(time.time()), time.monotonic))
+    def _translate(self, data: bytes) -> tuple[Translation, Target]:
+        body = Body(decode_object(data, self._service.limits.max_json_depth))
+        task = _task_of(self._kind, body)
+        target = self._target = self._service.find(_text_at(body, "model"), task, _text_at(body, "adapter"))
+        # As in vLLM, the response has the adapter's name, and the dialect's prefix before a caller's id.
+        model = replace(target.model.info, name=target.adapter or target.model.name)
+        response_id = self._kind.id_prefix + self._id.removeprefix(self._kind.id_prefix)
+        return self._kind(body, Context(response_id, model, int(time.time()), time.monotonic)), target
+
+    def _request(self, translation: Translation, target: Target) -> Request:
+        caller = caller_of(self._scope)
+        assert caller is not None
+        return caller.signed(target.addressed(replace(translation.request, id=self._id)))
 
     async def _attend(
-        self, channel: Channel, translation: Translation, ping_interval: float | None
+        self, channel: EngineChannel, translation: Translation, ping_interval: float | None
     ) -> Done | Failed:
         streamed = (
             translation if isinstance(translation, StreamTranslation) and translation.streaming else None
@@ -112,7 +144,7 @@ class Relay:
             tasks.cancel_scope.cancel()
         return last
 
-    async def _watch_client(self, channel: Channel) -> None:
+    async def _watch_client(self, channel: EngineChannel) -> None:
         """No server cancels a handler whose client has left. Closing the channel cancels the request."""
         while (await self._receive())["type"] != "http.disconnect":
             pass
@@ -120,7 +152,7 @@ class Relay:
         channel.close()
 
     async def _follow(
-        self, channel: Channel, translation: Translation, streamed: StreamTranslation | None
+        self, channel: EngineChannel, translation: Translation, streamed: StreamTranslation | None
     ) -> Done | Failed:
         while not (self._client_left or self._stream.broken):
             event = await channel.receive()
@@ -145,7 +177,7 @@ class Relay:
         if isinstance(event, Finished) and event.finish_reason in ("timeout", "error"):
             # The last event decides what these become.
             self._expired.append(event)
-        elif data := await _compute(_values_in(event) > _MANY_VALUES, lambda: translation.stream(event)):
+        elif data := await compute(_values_in(event) > _MANY_VALUES, lambda: translation.stream(event)):
             await self._stream.write(data)
 
     def _keep(self, event: RequestEvent) -> None:
@@ -157,19 +189,20 @@ class Relay:
         if isinstance(last, Failed):
             last = translation.reworded(last)
         if isinstance(last, Failed) and not self._stream.opened:
-            await send_whole(self._send, *self._error(last))
+            # The key was good, so it is a hook that forbids this request.
+            await send_whole(self._send, *self._error(last, 403 if last.code == "unauthorized" else None))
         elif isinstance(translation, StreamTranslation) and translation.streaming:
             timed_out = isinstance(last, Failed) and last.code == "timeout"
             events: list[RequestEvent] = (
                 [*self._expired, Done(id=self._id, usage=last.usage)] if timed_out else [last]
             )
-            ending = await _compute(
+            ending = await compute(
                 self._values > _MANY_VALUES, lambda: b"".join(map(translation.stream, events))
             )
             await self._stream.write(ending, last=True)
         else:
             self._reply.add(last)
-            body = await _compute(self._values > _MANY_VALUES, lambda: self._whole(translation))
+            body = await compute(self._values > _MANY_VALUES, lambda: self._whole(translation))
             await send_whole(self._send, 200, body, self._headers)
 
     def _whole(self, translation: Translation) -> bytes:
@@ -180,7 +213,7 @@ class Relay:
 
     def _refusal(self, error: CallboardError) -> Failed:
         log.info("request refused", request_id=self._id, outcome=error.code)
-        self._service.count_refusal(error.code)
+        (self._target.model.engine if self._target else self._service).count_refusal(error.code)
         return failure_from(error, self._id)
 
     def _error(self, failure: Failed, status: int | None = None) -> tuple[int, bytes, list[Header]]:
@@ -189,8 +222,22 @@ class Relay:
         )
 
 
-async def _compute(heavy: bool, work: Callable[[], T]) -> T:
-    return await anyio.to_thread.run_sync(work) if heavy else work()
+def _callers_id(scope: Scope) -> str | None:
+    """One that could not stand in a log or a header is replaced, not refused: a proxy may have added it."""
+    given = Headers(scope=scope).get("x-request-id", "")
+    return given if 0 < len(given) <= _MAX_ID_LENGTH and given.isascii() and given.isprintable() else None
+
+
+def _text_at(body: Body, key: str) -> str:
+    """Clients put anything in `model`, and a server of one model has never minded."""
+    return value if isinstance(value := body.raw(key), str) else ""
+
+
+def _task_of(kind: type[Translation], body: Body) -> ModelTask | None:
+    """The model must be known before the body is translated, so this cannot come from the native request."""
+    if issubclass(kind, Completion) and body.raw("suffix"):
+        return "infill"
+    return _TASKS.get(kind, "generate")
 
 
 def _values_in(event: RequestEvent) -> int:

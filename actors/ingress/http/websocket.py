@@ -10,25 +10,26 @@ from callboard.protocols.events import Event
 from callboard.protocols.framing import HEAD_BYTES, Encoding, Frame, Oversized, encode
 from callboard.protocols.raw_stream import DISCONNECTED
 
+from ..access import Access
 from ..service import Service
 from ..session import converse
-from .guards import has_key
+from .guards import caller_of
 
 
 class WebSocketDoor:
     """Browsers cannot set headers, so the key comes in `hello`. A header that a proxy adds will also do."""
 
-    def __init__(self, service: Service, api_key: str | None) -> None:
+    def __init__(self, service: Service, access: Access) -> None:
         self._service = service
-        self._api_key = api_key
+        self._access = access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         link = _WebSocketLink(receive, send)
         with suppress(TimeoutError, *DISCONNECTED):
             # Frames that were sent ahead of the upgrade can make the ASGI server wait for us here.
-            with anyio.fail_after(self._service.settings.limits.max_send_seconds):
+            with anyio.fail_after(self._service.limits.max_send_seconds):
                 await link.accept()
-            await converse(self._service, link, None if has_key(scope, self._api_key) else self._api_key)
+            await converse(self._service, link, self._access, caller_of(scope))
             await link.close()
 
 

@@ -10,6 +10,7 @@ import sys
 from tempfile import TemporaryDirectory
 
 import anyio
+import click
 import httpx
 import msgspec
 import pytest
@@ -17,12 +18,23 @@ from click.testing import CliRunner
 
 from callboard import Client, InvalidRequestError, Limits, UnavailableError
 from callboard.cli import main
+from callboard.cli.engine_options import EngineCommand, engine_options
 from callboard.cli.logs import LoadingProgress
 from callboard.cli.serve import serve
+from tests.conftest import EMBEDDING_MODEL
 from tests.support.peers import PATIENCE, eventually, peer
 from tests.support.serving import serve_command
 
 pytestmark = pytest.mark.anyio
+AS_ON_WINDOWS = """
+import asyncio, socket, sys
+import psutil  # Its Linux half needs what is taken away here.
+
+sys.modules["resource"] = None
+del socket.AF_UNIX, asyncio.SelectorEventLoop.add_signal_handler
+pair = socket.socketpair
+socket.socketpair = lambda family=1, *rest: pair(family, *rest)
+"""
 
 
 @pytest.fixture
@@ -35,9 +47,11 @@ def get(url):
     return httpx.get(url, trust_env=False, timeout=PATIENCE)
 
 
-def failure_of(*flags):
+def failure_of(*flags, env=None):
     command = [sys.executable, "-m", "callboard", "serve", "--threads", "1", *flags]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    done = subprocess.run(
+        command, capture_output=True, text=True, timeout=PATIENCE, env={**os.environ, **(env or {})}
+    )
     assert done.returncode and "Traceback" not in done.stderr
     return done.stderr
 
@@ -115,6 +129,10 @@ def test_a_bad_model_is_reported_and_so_is_an_open_address_without_a_key():
         (["--api-key", ""], "empty"),
         (["--api-key", "secret\n"], "newline"),
         (["--no-speculation", "-md", "x"], "speculation"),
+        (["--adapter", "org/repo"], "NAME=SOURCE"),
+        (["--adapter", "a=x", "--adapter", "a=y"], "two adapters"),
+        (["--max-tokens", "0"], "--max-tokens"),
+        (["--authenticate", "json:nothing"], "cannot be imported"),
     ],
 )
 def test_a_bad_flag_is_a_usage_error(flags, cause):
@@ -131,6 +149,46 @@ def test_a_download_that_began_without_a_size_shows_its_progress(monkeypatch, to
         progress("Downloading", 1_000_000, total)
         progress._bar.refresh()
     assert shown in terminal.getvalue()
+
+
+def test_flags_that_name_a_file_belong_to_the_model_before_them():
+    command = click.command(cls=EngineCommand)(engine_options(lambda engine_arguments: engine_arguments))
+    flags = "--mmproj eye -m a --adapter x=1 -fa off -m b --adapter x=2 -md small -cram 100 -m b"
+    first, second = command.main(flags.split(), standalone_mode=False)
+    both = {"flash_attention": False, "cache_ram": 50}
+    assert first.items() >= {"model": "a", "projector": "eye", "adapters": {"x": "1"}, **both}.items()
+    assert second.items() >= {"model": "b", "draft_model": "small", "adapters": {"x": "2"}, **both}.items()
+    assert "draft_model" not in first and "projector" not in second
+
+
+@pytest.mark.slow
+async def test_several_models_without_what_windows_lacks(tiny, tmp_path):
+    """One is missing, the others are unloaded when idle, and a key has a tenant."""
+    (tmp_path / "tenants.py").write_text("find = {'k': 'ann'}.get")
+    (tmp_path / "sitecustomize.py").write_text(AS_ON_WINDOWS)
+    env = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    flags = [
+        "-m",
+        tmp_path / "missing.gguf",
+        "-m",
+        EMBEDDING_MODEL,
+        "--idle-unload",
+        0.1,
+        "--protocol-port",
+        0,
+    ]
+    with serve_command(*flags, "--authenticate", "tenants:find", model=tiny(), env=env) as server:
+        await eventually(lambda: server.log_file.read_text().count("model unloaded") == 2)
+        assert get(f"{server.url}/health").json() == {"status": "degraded"}
+        async with Client(server.tcp, api_key="k") as client:
+            assert (await client.complete("Hi", max_tokens=3, ignore_eos=True)).usage.completion_tokens == 3
+            assert len((await client.embed(["Hi"]))[0]) == 384
+            with pytest.raises(UnavailableError, match=r"missing\.gguf"):
+                await client.complete("Hi", model="missing.gguf")
+        server.process.terminate()
+        assert await exit_code(server) == 0
+        assert [each["event"] for each in server.log() if each["level"] == "error"] == ["model failed to load"]
+    assert "no Unix sockets" in failure_of("--port", "0", "--socket", "s", env=env)
 
 
 def test_every_limit_is_a_described_flag():

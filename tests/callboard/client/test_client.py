@@ -17,6 +17,7 @@ from callboard import (
     UnavailableError,
 )
 from callboard.actors.ingress.server import Server
+from callboard.actors.ingress.service import Service
 from callboard.actors.ingress.sockets.listeners import listen_on_tcp
 from callboard.protocols import Accepted, Acknowledged, Cancel, Complete, Done, Failed, Finished
 from callboard.testing import ScriptedEngine
@@ -126,7 +127,7 @@ async def test_a_lost_connection_fails_open_calls_and_the_next_call_reconnects()
     port = listener.getsockname()[1]
     client = Client(f"tcp://127.0.0.1:{port}")
     async with ScriptedEngine("x", token_delay=600) as engine:
-        server = Server(engine._system, app=None)
+        server = Server(Service([engine._system]), app=None)
         async with server.listening(None, [listener]):
             await client.start()
             stream = await client.stream(prompt="Hi").__aenter__()
