@@ -187,7 +187,9 @@ async def test_several_models_without_what_windows_lacks(tiny, tmp_path):
                 await client.complete("Hi", model="missing.gguf")
         server.process.terminate()
         assert await exit_code(server) == 0
-        assert [each["event"] for each in server.log() if each["level"] == "error"] == ["model failed to load"]
+        assert [each["event"] for each in server.log() if each["level"] == "error"] == [
+            "model failed to load"
+        ]
     assert "no Unix sockets" in failure_of("--port", "0", "--socket", "s", env=env)
 
 
