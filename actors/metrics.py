@@ -12,8 +12,9 @@ _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 
 
 class _Gauges(Collector):
-    def __init__(self, status: Callable[[], Status]) -> None:
+    def __init__(self, status: Callable[[], Status], held_bytes: Callable[[], int]) -> None:
         self._status = status
+        self._held_bytes = held_bytes
 
     def collect(self) -> Iterable[GaugeMetricFamily]:
         status = self._status()
@@ -31,14 +32,17 @@ class _Gauges(Collector):
             ("callboard_kv_cells", "Cells in the pool", cache.cells),
             ("callboard_kv_cells_cached", "Cells that can be evicted", cache.cached),
             ("callboard_host_cache_bytes", "Saved sequences in host memory", cache.host_bytes),
+            ("callboard_disk_cache_bytes", "Saved sequences on disk", cache.disk_bytes),
+            ("callboard_held_bytes", "Open requests and unread results", self._held_bytes()),
+            ("callboard_threads", "Compute threads in use", status.threads),
         ):
             yield GaugeMetricFamily(name, meaning, value=value)
 
 
 class Metrics:
-    def __init__(self, status: Callable[[], Status]) -> None:
+    def __init__(self, status: Callable[[], Status], held_bytes: Callable[[], int]) -> None:
         registry = self._registry = CollectorRegistry()
-        registry.register(_Gauges(status))
+        registry.register(_Gauges(status, held_bytes))
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"callboard_{name}", meaning, labels, registry=registry)

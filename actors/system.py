@@ -25,7 +25,7 @@ class ActorSystem:
     def __init__(self, settings: Settings, load: Loader) -> None:
         self.settings = settings
         self._load = load
-        self._metrics = Metrics(self.status)
+        self._metrics = Metrics(self.status, lambda: self.actors.ingress.admission.budget.held)
         self._run: Supervisor | None = None
         self._actors: Actors | None = None
 
@@ -50,7 +50,9 @@ class ActorSystem:
             return _NOT_STARTED
         if run.ended or run.actors is None:
             return run.ended or _NOT_STARTED
-        return run.actors.ingress.refusal or ("the decode thread is stuck" if run.thread.stuck else None)
+        return run.actors.ingress.admission.refusal or (
+            "the decode thread is stuck" if run.thread.stuck else None
+        )
 
     def count_refusal(self, code: str) -> None:
         self._metrics.count_request(code)
@@ -73,9 +75,9 @@ class ActorSystem:
 
     async def drain(self) -> None:
         """Refuses new requests, and returns when the open ones have ended."""
-        ingress = self.actors.ingress
-        ingress.refusal = ingress.refusal or "the engine is shutting down"
-        while ingress.requests:  # noqa: ASYNC110
+        admission = self.actors.ingress.admission
+        admission.refusal = admission.refusal or "the engine is shutting down"
+        while admission.requests:  # noqa: ASYNC110
             await anyio.sleep(_DRAIN_POLL_SECONDS)
 
     async def aclose(self) -> None:

@@ -1,19 +1,19 @@
 """Wires the five actors together."""
 
 import time
-from typing import Any, cast
+from typing import Any
 
 from callboard.engine.log import get_logger
 from callboard.engine.messages import ToTaskDispatcher, ToTaskQueue
 from callboard.engine.policy import Job
-from callboard.engine.preparation import Prepares
 from callboard.engine.settings import Settings
 from callboard.engine.step.runtime import Runtime
 from callboard.protocols.events import CacheStatus, SlotStatus, Status, Step
 from callboard.protocols.loop import HostLoop
 
 from .base import Actor, Inbox
-from .ingress.actor import Ingress, IngressMessage
+from .ingress.actor import Ingress
+from .ingress.admission import IngressMessage
 from .ingress.workers import Workers
 from .metrics import Metrics
 from .result_queue.actor import ResultQueue, ResultQueueMessage, Steps
@@ -50,10 +50,9 @@ class Actors:
         self.metrics = metrics
         self.ingress = Ingress(
             ingress,
-            cast("Prepares", runtime.preparer),
-            Workers(thread.loan),
-            loop,
-            settings.limits,
+            settings,
+            runtime.preparer,
+            Workers(thread.loan, loop, ingress.send),
             self.metrics,
             queue.send,
             results.send,
@@ -114,7 +113,7 @@ class Actors:
     def _on_steps(self, steps: list[Step]) -> None:
         for step in steps:
             self.metrics.observe_step(step)
-        if self.result_queue.step_watchers:
+        if self.result_queue.is_watched:
             self.result_queue.inbox.send(Steps(steps))
 
 

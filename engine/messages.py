@@ -179,12 +179,20 @@ class Drained(Internal, frozen=True):
     mailbox: Mailbox
 
 
+class Wrote(Internal, frozen=True):
+    """A task's results have grown by this many bytes."""
+
+    task: int
+    size: int
+
+
 class Settled(Internal, frozen=True):
     """All of a task's choices have finished."""
 
     task: int
     usage: Usage
     early_end: Ended | None
+    unreported_bytes: int = 0
 
 
 class Posted(Internal, frozen=True):

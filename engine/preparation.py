@@ -1,13 +1,38 @@
 """What the ingress and the code on its workers know of each other."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextvars import ContextVar
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from callboard.protocols.events import Tokenized
 from callboard.protocols.requests import Request
 
 from .tasks import Callbacks, Task
+
+
+class Arrival(NamedTuple):
+    """What is fixed when a request is admitted. Its tasks are numbered from `serial`."""
+
+    serial: int
+    time: float
+    callbacks: Callbacks = Callbacks()
+
+
+class Cost(NamedTuple):
+    """The bytes that one more prompt takes, and that its results are sure to take."""
+
+    inputs: int = 0
+    results: int = 0
+
+
+Preparation = Generator[Cost, None, list[Task] | Tokenized]
+"""Yields after each prompt. There it may be put aside for more urgent work, or dropped."""
+
+
+class Prepares(Protocol):
+    def prepare(self, request: Request, arrival: Arrival) -> Preparation:
+        """Does nothing until a worker runs the result."""
+
 
 is_abandoned: ContextVar[Callable[[], bool]] = ContextVar("is_abandoned", default=bool)
 """Set by a worker, for the request that it is preparing."""
@@ -21,8 +46,3 @@ def checkpoint() -> None:
     """Call it between the pieces of long work. It stops the work if nobody wants the result any more."""
     if is_abandoned.get()():
         raise Abandoned
-
-
-class Prepares(Protocol):
-    def prepare(self, request: Request, arrival: float, callbacks: Callbacks = ...) -> list[Task] | Tokenized:
-        """Runs on a worker thread."""

@@ -11,6 +11,9 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_queue: Annotated[
         int, Meta(description="Prompts that the engine holds at once, running or waiting.")
     ] = 4096
+    max_held_bytes: Annotated[
+        int, Meta(description="Memory for all open requests, their tokens and their unread results.")
+    ] = 512 * 1024 * 1024
     max_prompts: Annotated[
         int, Meta(description="Prompts times `n`, inputs or documents in one request.")
     ] = 2048
@@ -23,6 +26,9 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_body_bytes: Annotated[
         int, Meta(description="One request body, socket frame or in-process request.")
     ] = 16 * 1024 * 1024
+    max_tokenize_bytes: Annotated[int, Meta(description="Text in one request to tokenise or detokenise.")] = (
+        1024 * 1024
+    )
     max_json_depth: Annotated[int, Meta(description="Levels of nesting in one request.")] = 64
     max_images: Annotated[int, Meta(description="Images in one prompt.")] = 64
     max_image_pixels: Annotated[int, Meta(description="Pixels in one image, as its header gives them.")] = (

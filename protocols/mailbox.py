@@ -10,6 +10,8 @@ from .replies import join_deltas
 FAR_BEHIND_TOKENS = 1024
 MAX_UNREAD_STEPS = 256
 MAX_UNREAD_EVENTS = 65_536
+# A delta takes ten times the memory of its token.
+_LONGEST_RUN = 64
 
 
 class Mailbox:
@@ -68,6 +70,8 @@ class Mailbox:
         if not run:
             self._unread.append(run)
         run.append(delta)
+        if len(run) > _LONGEST_RUN:
+            run[:] = [join_deltas(run)]
 
     def _put_state(self, state: Progress | Status) -> None:
         latest = self._states.setdefault(_subject(state), [])

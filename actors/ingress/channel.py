@@ -1,5 +1,6 @@
 """A frontend's connection to the actors."""
 
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Self
@@ -15,7 +16,8 @@ from callboard.protocols.loop import HostLoop
 from callboard.protocols.mailbox import MAX_UNREAD_EVENTS, Mailbox
 from callboard.protocols.requests import PROTOCOL_VERSION, Cancel, Hello, Message, Request, Subscribe
 
-from .actor import Ingress, OpenRequest
+from .actor import Ingress
+from .admission import OpenRequest
 
 
 class Channel:
@@ -31,6 +33,7 @@ class Channel:
         on_close: Callable[["Channel"], None],
     ) -> None:
         self._ingress = ingress
+        self._admission = ingress.admission
         self._loop = loop
         self._info = info
         self._status = status
@@ -40,6 +43,7 @@ class Channel:
         self._mailbox = Mailbox(self._wake)
         self._changed: anyio.Event | None = None
         self._requests: dict[str, OpenRequest] = {}
+        self._unread_ends: deque[OpenRequest] = deque()
         self._subscription = Subscribe()
         self._closed = False
 
@@ -56,7 +60,7 @@ class Channel:
         while len(self._mailbox) >= MAX_UNREAD_EVENTS and not self._closed:
             await self._change()
         if self._closed:
-            raise UnavailableError(self._ingress.refusal or "the channel is closed")
+            raise UnavailableError(self._admission.refusal or "the channel is closed")
         match message:
             case Cancel():
                 self._mailbox.put(Acknowledged(id=message.id, found=self.cancel(message.id)))
@@ -72,7 +76,7 @@ class Channel:
         """Never waits, and may be repeated, from any thread. Says whether the request was still open."""
         opened = self._requests.get(request_id)
         if opened:
-            self._loop.call(partial(self._ingress.cancel, opened))
+            self._loop.call(partial(self._admission.cancel, opened))
         return opened is not None
 
     async def receive(self) -> Event:
@@ -81,10 +85,13 @@ class Channel:
             await anyio.lowlevel.checkpoint()
         while not self._mailbox:
             if self._closed:
-                raise UnavailableError(self._ingress.refusal or "the channel is closed")
+                raise UnavailableError(self._admission.refusal or "the channel is closed")
             await self._change()
         self._wake()
-        return self._mailbox.take()
+        event = self._mailbox.take()
+        if self._unread_ends and event is self._unread_ends[0].last_event:
+            self._admission.release(self._unread_ends.popleft())
+        return event
 
     def close(self) -> None:
         """Never waits, and may be repeated, from any thread."""
@@ -94,7 +101,9 @@ class Channel:
         if not self._closed:
             self._closed = True
             for opened in self._requests.values():
-                self._ingress.cancel(opened)
+                self._admission.cancel(opened)
+            while self._unread_ends:
+                self._admission.release(self._unread_ends.pop())
             self._subscribe(Subscribe())
             self._on_close(self)
             self._wake()
@@ -120,19 +129,26 @@ class Channel:
         elif request.id in self._requests:
             self._complain(f"the id {request.id!r} belongs to a request that is still open")
         elif isinstance(
-            answer := self._ingress.admit(request, callbacks, self._mailbox, self._requests.pop), Failed
+            answer := self._ingress.admit(request, callbacks, self._mailbox, self._see_end), Failed
         ):
             # A refusal has no room in any inbox, so the channel answers it, as it answers a `hello`.
             self._mailbox.put(answer)
         else:
             self._requests[request.id] = answer
 
+    def _see_end(self, request_id: str) -> None:
+        opened = self._requests.pop(request_id)
+        if self._closed:
+            self._admission.release(opened)
+        else:
+            self._unread_ends.append(opened)
+
     def _complain(self, message: str) -> None:
         self._mailbox.put(Failed(id=None, code="invalid_request", message=message))
 
     def _greet(self, hello: Hello) -> Welcome | Failed:
         if hello.version == PROTOCOL_VERSION:
-            return Welcome(version=PROTOCOL_VERSION, model=self._info, limits=self._ingress.limits)
+            return Welcome(version=PROTOCOL_VERSION, model=self._info, limits=self._admission.limits)
         message = f"this server speaks protocol version {PROTOCOL_VERSION}, not {hello.version}"
         return Failed(id=None, code="unsupported", message=message)
 

@@ -1,27 +1,29 @@
 """The threads on which the ingress prepares requests."""
 
+import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from concurrent.futures import ThreadPoolExecutor
 
 from callboard.engine.loan import Loan
+from callboard.engine.preparation import Cost
+from callboard.protocols.errors import UnavailableError
+from callboard.protocols.loop import HostLoop
 
-PREPARATION_THREADS = 4
-
-Result = TypeVar("Result")
+from .rota import MAX_TURNS
+from .turns import Prepared, Turn, take_turn
 
 
 class Workers:
-    def __init__(self, model: Loan) -> None:
+    """There is a thread for every turn that the rota allows, so nothing queues here."""
+
+    def __init__(self, model: Loan, loop: HostLoop, to_ingress: Callable[[Prepared], None]) -> None:
         self._model = model
-        self._pool = ThreadPoolExecutor(PREPARATION_THREADS, "callboard-prepare")
+        self._loop = loop
+        self._to_ingress = to_ingress
+        self._pool = ThreadPoolExecutor(MAX_TURNS, "callboard-prepare")
 
-    def submit(self, work: Callable[[], Result]) -> Future[Result]:
-        def with_the_model() -> Result:
-            with self._model:
-                return work()
-
-        return self._pool.submit(with_the_model)
+    def send(self, turn: Turn) -> None:
+        self._pool.submit(self._work, turn)
 
     def stop(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
@@ -29,3 +31,11 @@ class Workers:
     def join(self) -> None:
         """Returns at once after the model is freed."""
         self._pool.shutdown()
+
+    def _work(self, turn: Turn) -> None:
+        try:
+            with self._model:
+                prepared = take_turn(turn, time.monotonic)
+        except UnavailableError as error:
+            prepared = Prepared(turn.serial, Cost(), error)
+        self._loop.call_from_thread(lambda: self._to_ingress(prepared))

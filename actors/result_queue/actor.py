@@ -14,6 +14,8 @@ STATUS_INTERVAL = 0.05
 
 
 class Steps(Internal, frozen=True):
+    """The decode thread has posted, so the status may have changed too."""
+
     steps: list[Step]
 
 
@@ -29,20 +31,28 @@ class ResultQueue(Actor[ResultQueueMessage]):
         self._status = status
         self._status_watchers: dict[Mailbox, Status | None] = {}
         self._status_due = 0.0
-        self.step_watchers: frozenset[Mailbox] = frozenset()
+        self._last_status: Status | None = None
+        self._at_rest = False
+        self._step_watchers: set[Mailbox] = set()
+
+    @property
+    def is_watched(self) -> bool:
+        return bool(self._status_watchers or self._step_watchers)
 
     def handle(self, message: ResultQueueMessage) -> None:
+        self._at_rest, self._last_status = False, None
         match message:
             case Watch(mailbox, subscription):
-                self.step_watchers = (
-                    self.step_watchers | {mailbox} if subscription.steps else self.step_watchers - {mailbox}
-                )
+                if subscription.steps:
+                    self._step_watchers.add(mailbox)
+                else:
+                    self._step_watchers.discard(mailbox)
                 if subscription.status:
                     self._status_watchers[mailbox] = None
                 else:
                     self._status_watchers.pop(mailbox, None)
             case Steps(steps):
-                for mailbox in self.step_watchers:
+                for mailbox in self._step_watchers:
                     for step in steps:
                         mailbox.put(step)
             case _:
@@ -55,11 +65,13 @@ class ResultQueue(Actor[ResultQueueMessage]):
                 self.delivery.handle(message)
 
     def next_alarm(self) -> float | None:
-        return self._status_due if self._status_watchers else None
+        return self._status_due if self._status_watchers and not self._at_rest else None
 
     def on_alarm(self) -> None:
         self._status_due = time.monotonic() + STATUS_INTERVAL
         status = self._status()
+        # Whatever changes an idle engine sends a message here, but the other actors may act on it a little later.
+        self._at_rest, self._last_status = status.phase == "idle" and status == self._last_status, status
         for mailbox, last_sent in self._status_watchers.items():
             if status != last_sent:
                 self._status_watchers[mailbox] = status

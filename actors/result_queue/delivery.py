@@ -14,11 +14,16 @@ from callboard.engine.messages import (
     Route,
     Settled,
     ToResultQueue,
+    Wrote,
 )
 from callboard.engine.tasks import Task
 from callboard.engine.usage import total_usage
 from callboard.protocols.events import Delta, Finished, Progress, Usage
 from callboard.protocols.mailbox import Mailbox
+from callboard.protocols.weights import event_bytes
+
+# The ingress hears of results in steps of this size, and not of every token.
+REPORT_BYTES = 64 * 1024
 
 
 @dataclass(slots=True)
@@ -26,6 +31,7 @@ class RoutedTask:
     task: Task
     mailbox: Mailbox
     finished: dict[int, Usage] = field(default_factory=dict)
+    unreported_bytes: int = 0
 
 
 class Delivery:
@@ -33,7 +39,7 @@ class Delivery:
         self,
         to_self: Callable[[Drained], None],
         to_queue: Callable[[Hold | Release], None],
-        to_ingress: Callable[[Settled], None],
+        to_ingress: Callable[[Settled | Wrote], None],
     ) -> None:
         self._to_self = to_self
         self._to_queue = to_queue
@@ -49,6 +55,9 @@ class Delivery:
                         self._end(item)
                     else:
                         self._deliver(*item)
+                for item in items:
+                    if not isinstance(item, Ended):
+                        self._report_size(item[0])
             case Conclude(events, mailbox, on_written):
                 on_written()
                 for event in events:
@@ -71,6 +80,7 @@ class Delivery:
         if routed is None:
             return
         routed.mailbox.put(event)
+        routed.unreported_bytes += event_bytes(event)
         if isinstance(event, Finished):
             routed.finished[event.index] = event.usage
             # After an early end, the task's `Ended` follows and says why.
@@ -78,6 +88,12 @@ class Delivery:
                 self._settle(routed, None)
         elif routed.mailbox.far_behind:
             self._hold(task, routed.mailbox)
+
+    def _report_size(self, task: int) -> None:
+        routed = self.routes.get(task)
+        if routed and routed.unreported_bytes >= REPORT_BYTES:
+            self._to_ingress(Wrote(task, routed.unreported_bytes))
+            routed.unreported_bytes = 0
 
     def _hold(self, task: int, mailbox: Mailbox) -> None:
         held = self.held.setdefault(mailbox, set())
@@ -116,7 +132,8 @@ class Delivery:
             )
             for usage in routed.finished.values()
         )
-        self._to_ingress(Settled(task.id, total_usage([first, *siblings]), early_end))
+        usage = total_usage([first, *siblings])
+        self._to_ingress(Settled(task.id, usage, early_end, routed.unreported_bytes))
 
 
 _EARLY = frozenset({"cancelled", "timeout", "error"})

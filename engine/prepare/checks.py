@@ -18,18 +18,18 @@ class PromptChecks:
             raise InvalidRequestError(f"{where} has the token id {bad}, but ids run from 0 to {size - 1}")
 
     def refuse_hopeless(self, characters: int, messages: int = 0) -> None:
-        """Tokenising cannot be interrupted, so text that cannot fit is not tokenised."""
+        """Text that cannot fit is not worth tokenising."""
         at_least = messages + characters // self._longest_piece
         if at_least > self._info.max_length:
-            raise self._overflow(at_least, "at least ")
+            raise self.overflow(at_least, "at least ")
 
     def check_length(self, tokens: int, limit: int) -> None:
         if not tokens:
             raise InvalidRequestError("the prompt is empty")
         if tokens > limit:
-            raise self._overflow(tokens)
+            raise self.overflow(tokens)
 
-    def _overflow(self, tokens: int, bound: str = "") -> ContextOverflowError:
+    def overflow(self, tokens: int, bound: str = "") -> ContextOverflowError:
         # Clients recognise an overflow by OpenAI's first five words.
         advice = (
             "Leave room for the answer" if "generate" in self._info.tasks else "Shorten it, or set `truncate`"

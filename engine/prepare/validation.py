@@ -1,7 +1,7 @@
 """The checks that a request passes before any costly work is done for it."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -81,9 +81,29 @@ def validated(request: AnyRequest, limits: Limits) -> AnyRequest:
     most_urgent = limits.min_priority
     if isinstance(request, Scheduled) and most_urgent is not None and request.priority < most_urgent:
         raise InvalidRequestError(f"`priority` may not be lower than {most_urgent} on this server")
+    if isinstance(request, Tokenize):
+        check_text_size(sum(len(text.encode()) for text in _texts(request.input)), limits)
     if isinstance(request, Generation):
         _check_sizes(request, limits)
     return request
+
+
+def check_text_size(size: int, limits: Limits) -> None:
+    if size > limits.max_tokenize_bytes:
+        raise InvalidRequestError(
+            f"the text has {size} bytes, and `max_tokenize_bytes` is {limits.max_tokenize_bytes}", "too_large"
+        )
+
+
+def _texts(value: object) -> Iterator[str]:
+    """All the strings in it, except pictures."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Chat):
+        yield from _texts([value.messages, value.tools])
+    elif not (isinstance(value, dict) and value.get("type") == "image_url"):
+        for child in _children(value):
+            yield from _texts(child)
 
 
 def _repaired(request: AnyRequest) -> AnyRequest:

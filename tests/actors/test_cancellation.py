@@ -137,7 +137,7 @@ async def test_the_flag_is_never_raised_on_recurrent_state(tiny, architecture):
 @pytest.mark.parametrize("reason", ["cancelled", "timeout"])
 async def test_ending_while_being_tokenised_does_not_wait_for_it(exact, reason):
     decodes = record_decodes(exact)
-    stop = Stop(exact._system.actors.ingress._preparer, "prepare")
+    stop = Stop(exact._system.actors.ingress._preparer._prompts, "plain")
     async with exact.connect() as channel:
         await channel.send(Complete(id="a", prompt="text", n=2, timeout=0.2 if reason == "timeout" else None))
         await stop.reached()

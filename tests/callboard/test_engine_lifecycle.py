@@ -2,14 +2,12 @@
 
 import asyncio
 import threading
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import pytest
 
 from callboard import UnavailableError
-from callboard.actors.ingress.workers import PREPARATION_THREADS
 from callboard.protocols import Complete, Delta
 from callboard.testing import ScriptedEngine
 from tests.support.probes import PATIENCE, events_until_ended, gather, until
@@ -101,26 +99,6 @@ async def test_none_means_the_default_but_excuses_no_misspelling():
         assert await engine.apply_template(HELLO, tools=None) == await engine.apply_template(HELLO)
         with pytest.raises(TypeError, match="stops"):
             await engine.chat(HELLO, stops=None)
-
-
-async def test_a_cancelled_request_is_not_kept_while_the_workers_are_busy():
-    class Prompt(list):
-        pass
-
-    async with ScriptedEngine() as engine, engine.connect() as channel:
-        free = threading.Event()
-        for _ in range(PREPARATION_THREADS):
-            engine._system.actors.ingress.workers.submit(lambda: free.wait(PATIENCE))
-        try:
-            prompt = Prompt([97])
-            kept = weakref.ref(prompt)
-            await channel.send(Complete(id="a", prompt=prompt))
-            del prompt
-            channel.cancel("a")
-            await events_until_ended(channel, "a")
-            assert kept() is None
-        finally:
-            free.set()
 
 
 async def test_an_id_that_is_reused_early_keeps_the_two_answers_apart():

@@ -1,0 +1,292 @@
+"""The ingress's decisions: admit a request, have it prepared, fan its tasks out, and gather their ends."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Protocol, assert_never
+
+from msgspec.structs import replace
+
+from callboard.engine.heap import Deadlines
+from callboard.engine.log import get_logger
+from callboard.engine.messages import (
+    CancelTasks,
+    Conclude,
+    EarlyEnd,
+    Enqueue,
+    Internal,
+    Route,
+    Settled,
+    Tick,
+    Wrote,
+)
+from callboard.engine.preparation import Arrival, Cost, Preparation, Prepares
+from callboard.engine.prepare.validation import count_parts
+from callboard.engine.tasks import Callbacks, Task
+from callboard.engine.usage import total_usage
+from callboard.protocols.errors import (
+    CallboardError,
+    OverloadedError,
+    RequestTimeoutError,
+    UnavailableError,
+    failure_from,
+)
+from callboard.protocols.events import Accepted, Done, Failed, Finished, RequestEvent, Tokenized, Usage
+from callboard.protocols.limits import Limits
+from callboard.protocols.mailbox import Mailbox
+from callboard.protocols.requests import Request, Scheduled
+from callboard.protocols.weights import CHOICE_BYTES, request_bytes
+
+from .budget import Budget, Holding
+from .rota import Rota, Standing
+from .turns import Prepared, Turn
+
+log = get_logger(__name__)
+
+_TIMED_OUT = "the request's timeout ran out"
+
+
+@dataclass(slots=True, eq=False)
+class OpenRequest:
+    """One request, from its arrival until its last event has been read."""
+
+    serial: int
+    id: str
+    mailbox: Mailbox
+    on_end: Callable[[str], object]
+    prompts: int
+    choices: int
+    holding: Holding
+    request: Request | None
+    preparation: Preparation | None
+    cancelled_at: float | None = None
+    open_tasks: set[int] = field(default_factory=set)
+    usages: list[Usage] = field(default_factory=list)
+    failure: CallboardError | None = None
+    last_event: Done | Failed | None = None
+
+
+class Submit(Internal, frozen=True):
+    serial: int
+    standing: Standing
+
+
+class CancelRequest(Internal, frozen=True):
+    serial: int
+
+
+IngressMessage = Submit | Prepared | CancelRequest | Wrote | Settled | Tick
+
+
+class Observer(Protocol):
+    def task_ended(self, usage: Usage) -> None: ...
+
+    def request_ended(self, request: Request, event: Done | Failed, cancelled_at: float | None) -> None: ...
+
+
+class Admission:
+    """`admit`, `cancel` and `release` are its front door: they reserve room in every inbox, and never wait."""
+
+    def __init__(
+        self,
+        limits: Limits,
+        preparer: Prepares,
+        clock: Callable[[], float],
+        observer: Observer,
+        to_self: Callable[[Submit | CancelRequest], None],
+        to_workers: Callable[[Turn], None],
+        to_queue: Callable[[Enqueue | CancelTasks], None],
+        to_results: Callable[[Route | Conclude], None],
+    ) -> None:
+        self.limits = limits
+        self._preparer = preparer
+        self._clock = clock
+        self._observer = observer
+        self._to_self = to_self
+        self._to_workers = to_workers
+        self._to_queue = to_queue
+        self._to_results = to_results
+        self._next_serial = 1
+        self._owners: dict[int, OpenRequest] = {}
+        self._preparing_until = Deadlines()
+        self._admitted_prompts = 0
+        self.rota = Rota()
+        self.budget = Budget(limits.max_held_bytes)
+        self.requests: dict[int, OpenRequest] = {}
+        self.refusal: str | None = None
+        """Why new requests are turned away."""
+
+    @property
+    def next_deadline(self) -> float | None:
+        return self._preparing_until.next
+
+    def admit(
+        self, request: Request, callbacks: Callbacks, mailbox: Mailbox, on_end: Callable[[str], object]
+    ) -> OpenRequest | Failed:
+        holding = Holding()
+        try:
+            prompts, n = count_parts(request, self.limits)
+            choices = prompts * n if isinstance(request, Scheduled) else 0
+            if self.refusal:
+                raise UnavailableError(self.refusal)
+            if self._admitted_prompts + prompts > self.limits.max_queue:
+                raise OverloadedError(f"the queue is full: it holds at most {self.limits.max_queue} prompts")
+            self.budget.reserve(holding, Cost(request_bytes(request), CHOICE_BYTES * max(1, choices)))
+        except CallboardError as error:
+            refusal = failure_from(error, request.id)
+            self._observer.request_ended(request, refusal, None)
+            return refusal
+        arrival = Arrival(self._next_serial, self._clock(), callbacks)
+        self._next_serial += prompts
+        self._admitted_prompts += prompts
+        preparation = self._preparer.prepare(request, arrival)
+        opened = self.requests[arrival.serial] = OpenRequest(
+            arrival.serial, request.id, mailbox, on_end, prompts, choices, holding, request, preparation
+        )
+        timeout = getattr(request, "timeout", None)
+        if isinstance(timeout, int | float) and 0 < timeout <= 1e9:
+            self._preparing_until.set(opened.serial, arrival.time + timeout)
+        self._to_self(Submit(opened.serial, _standing(request)))
+        return opened
+
+    def cancel(self, opened: OpenRequest) -> None:
+        if opened.cancelled_at is None:
+            opened.cancelled_at = self._clock()
+            self._to_self(CancelRequest(opened.serial))
+
+    def release(self, opened: OpenRequest) -> None:
+        """The request's last event has been read, or never will be."""
+        self.budget.release(opened.holding)
+
+    def fail_all(self, reason: str) -> None:
+        self.refusal = reason
+        for opened in list(self.requests.values()):
+            self._end(opened, Failed(id=opened.id, code="unavailable", message=reason))
+
+    def handle(self, message: IngressMessage) -> None:
+        match message:
+            case Submit(serial, standing):
+                if serial in self.requests:
+                    self.rota.add(serial, standing)
+            case Prepared():
+                self._see_turn_end(message)
+            case CancelRequest(serial):
+                if opened := self.requests.get(serial):
+                    self._stop(opened, "cancelled")
+            case Wrote(task, size):
+                self._count_results(self._owners[task], size)
+            case Settled():
+                self._gather(message)
+            case Tick():
+                for serial in self._preparing_until.take_due(self._clock()):
+                    self._fail(self.requests[serial], RequestTimeoutError(_TIMED_OUT), "timeout")
+            case _:
+                assert_never(message)
+        while (chosen := self.rota.begin_turn()) is not None:
+            self._begin_turn(self.requests[chosen])
+
+    def _begin_turn(self, opened: OpenRequest) -> None:
+        assert opened.preparation
+        self._to_workers(Turn(opened.serial, opened.preparation, lambda: opened.last_event is not None))
+
+    def _see_turn_end(self, prepared: Prepared) -> None:
+        standing = self.rota.end_turn(prepared.serial)
+        if (opened := self.requests.get(prepared.serial)) is None:
+            return
+        outcome = prepared.outcome
+        if not isinstance(outcome, BaseException):
+            try:
+                self.budget.reserve(opened.holding, prepared.cost)
+            except CallboardError as error:
+                outcome = error
+        match outcome:
+            case None:
+                self.rota.add(opened.serial, standing)
+            case CallboardError():
+                self._end(opened, failure_from(outcome, opened.id))
+            case BaseException():
+                log.error("preparation failed", request_id=opened.id, exc_info=outcome)
+                message = f"{type(outcome).__name__}: {outcome}"
+                self._end(opened, Failed(id=opened.id, code="internal", message=message))
+            case Tokenized():
+                self._end(
+                    opened, Done(id=opened.id, usage=Usage(prompt_tokens=len(outcome.tokens))), [outcome]
+                )
+            case _:
+                self._fan_out(opened, outcome)
+
+    def _fan_out(self, opened: OpenRequest, tasks: list[Task]) -> None:
+        self._preparing_until.discard(opened.serial)
+        opened.preparation, opened.open_tasks = None, {task.id for task in tasks}
+        self._owners.update(dict.fromkeys(opened.open_tasks, opened))
+        accepted = Accepted(
+            id=opened.id,
+            choices=opened.choices,
+            prompt_tokens=sum(len(task.prompt) for task in tasks),
+            dropped_messages=tasks[0].dropped_messages,
+        )
+        self._to_results(Route(accepted, tasks, opened.mailbox))
+        self._to_queue(Enqueue(tasks))
+
+    def _count_results(self, opened: OpenRequest, size: int) -> None:
+        self.budget.write(opened.holding, size)
+        if self.budget.overdrawn:
+            largest = max(self.requests.values(), key=lambda each: each.holding.written)
+            self._fail(largest, self.budget.overdraft(), "error")
+
+    def _fail(self, opened: OpenRequest, failure: CallboardError, reason: EarlyEnd) -> None:
+        if opened.failure is None:
+            opened.failure = failure
+            self._stop(opened, reason)
+
+    def _stop(self, opened: OpenRequest, reason: EarlyEnd) -> None:
+        if opened.open_tasks:
+            self._to_queue(CancelTasks(sorted(opened.open_tasks), reason))
+            return
+        # A worker may be in the middle of a prompt, but nobody has to wait for it.
+        accepted = Accepted(id=opened.id, choices=opened.choices, prompt_tokens=0)
+        endings = [
+            Finished(id=opened.id, index=index, finish_reason=reason) for index in range(opened.choices)
+        ]
+        self._end(opened, _last_event(opened), [accepted, *endings] if endings else [])
+
+    def _gather(self, settled: Settled) -> None:
+        opened, end = self._owners.pop(settled.task), settled.early_end
+        opened.open_tasks.remove(settled.task)
+        opened.usages.append(settled.usage)
+        self._observer.task_ended(settled.usage)
+        if end and end.reason != "cancelled" and opened.failure is None:
+            timed_out = end.reason == "timeout"
+            opened.failure = RequestTimeoutError(_TIMED_OUT) if timed_out else CallboardError(end.message)
+            if opened.open_tasks:
+                self._stop(opened, end.reason)
+        if opened.open_tasks:
+            self._count_results(opened, settled.unreported_bytes)
+        else:
+            self.budget.write(opened.holding, settled.unreported_bytes)
+            self._end(opened, _last_event(opened))
+
+    def _end(self, opened: OpenRequest, event: Done | Failed, before: Sequence[RequestEvent] = ()) -> None:
+        request = opened.request
+        assert request
+        opened.request, opened.preparation, opened.last_event = None, None, event
+        del self.requests[opened.serial]
+        self._admitted_prompts -= opened.prompts
+        self._preparing_until.discard(opened.serial)
+        self.rota.discard(opened.serial)
+        self.budget.release_inputs(opened.holding)
+        self._to_results(Conclude([*before, event], opened.mailbox, partial(opened.on_end, opened.id)))
+        self._observer.request_ended(request, event, opened.cancelled_at)
+
+
+def _standing(request: Request) -> Standing:
+    """The request has not been checked yet. If these are of the wrong type, its first turn refuses it."""
+    priority, tenant = getattr(request, "priority", 0), getattr(request, "tenant", "")
+    return Standing(priority if isinstance(priority, int) else 0, tenant if isinstance(tenant, str) else "")
+
+
+def _last_event(opened: OpenRequest) -> Done | Failed:
+    usage = total_usage(opened.usages)
+    if opened.failure is None:
+        return Done(id=opened.id, usage=usage)
+    return replace(failure_from(opened.failure, opened.id), usage=usage)

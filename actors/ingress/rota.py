@@ -1,0 +1,90 @@
+"""Which request the workers prepare next.
+
+Work goes in short turns: the most urgent priority first, its tenants in rotation, and each tenant's requests in
+order of arrival. One prompt cannot be interrupted and may take seconds, so a request never counts less urgent
+turns when it looks for room. It gets a worker beside them.
+"""
+
+from collections import OrderedDict
+from typing import NamedTuple
+
+from callboard.engine.heap import Heap
+
+# Workers take cores and the GIL from the decode thread, so few run at once unless priorities differ.
+TURNS_PER_TENANT = 2
+TURNS_PER_PRIORITY = 4
+MAX_TURNS = 16
+# After so many turns, the oldest request gets one too, however low its priority.
+TURNS_BEFORE_THE_OLDEST = 16
+
+
+class Standing(NamedTuple):
+    priority: int
+    tenant: str
+
+
+class Rota:
+    def __init__(self) -> None:
+        self.waiting: dict[int, Standing] = {}
+        self.running: dict[int, Standing] = {}
+        self._lines: dict[int, OrderedDict[str, Heap[int]]] = {}
+        self._priorities: Heap[int] = Heap()
+        self._by_age: Heap[int] = Heap()
+        self._turns_since_the_oldest = 0
+        self._out_of_order: int | None = None
+
+    def add(self, serial: int, standing: Standing) -> None:
+        self.waiting[serial] = standing
+        tenants = self._lines.setdefault(standing.priority, OrderedDict())
+        tenants.setdefault(standing.tenant, Heap()).set(serial, ((), serial))
+        self._priorities.set(standing.priority, ((), standing.priority))
+        self._by_age.set(serial, ((), serial))
+
+    def discard(self, serial: int) -> None:
+        """A turn that is running keeps its worker until it ends."""
+        if (standing := self.waiting.pop(serial, None)) is None:
+            return
+        self._by_age.discard(serial)
+        tenants = self._lines[standing.priority]
+        tenants[standing.tenant].discard(serial)
+        if not tenants[standing.tenant]:
+            del tenants[standing.tenant]
+        if not tenants:
+            del self._lines[standing.priority]
+            self._priorities.discard(standing.priority)
+
+    def begin_turn(self) -> int | None:
+        """The request whose turn it is, if there is room for it."""
+        if not self.waiting or len(self.running) >= MAX_TURNS:
+            return None
+        serial = self._next_in_order()
+        if serial is None and (serial := self._overdue()) is None:
+            return None
+        self._turns_since_the_oldest += 1
+        standing = self.running[serial] = self.waiting[serial]
+        self._lines[standing.priority].move_to_end(standing.tenant)
+        self.discard(serial)
+        return serial
+
+    def end_turn(self, serial: int) -> Standing:
+        if serial == self._out_of_order:
+            self._out_of_order = None
+        return self.running.pop(serial)
+
+    def _next_in_order(self) -> int | None:
+        priority = self._priorities.first()
+        ahead = [each.tenant for each in self.running.values() if each.priority <= priority]
+        if len(ahead) < TURNS_PER_PRIORITY:
+            for tenant, line in self._lines[priority].items():
+                if ahead.count(tenant) < TURNS_PER_TENANT:
+                    return line.first()
+        return None
+
+    def _overdue(self) -> int | None:
+        if self._turns_since_the_oldest < TURNS_BEFORE_THE_OLDEST or self._out_of_order is not None:
+            return None
+        oldest = self._by_age.first()
+        if all(each.priority >= self.waiting[oldest].priority for each in self.running.values()):
+            return None
+        self._turns_since_the_oldest, self._out_of_order = 0, oldest
+        return oldest

@@ -1,0 +1,83 @@
+"""The tokens of every kind of prompt except a chat."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from callboard.protocols.events import ModelInfo
+from callboard.protocols.requests import Infill
+
+from ..vocabulary import Vocabulary
+from .checks import PromptChecks
+from .layouts import RerankLayout, infill_prompt
+
+# A text with no more characters than this is tokenised whole, so an overflow gives its exact length.
+_FIRST_HEAD = 128 * 1024
+
+
+class Prompts:
+    def __init__(
+        self, info: ModelInfo, vocabulary: Vocabulary, checks: PromptChecks, rerank_layout: RerankLayout
+    ) -> None:
+        self._length = info.max_length
+        self._vocabulary = vocabulary
+        self._checks = checks
+        self._rerank_layout = rerank_layout
+
+    def plain(self, parts: Sequence[int | str | list[int]]) -> list[int]:
+        self._checks.refuse_hopeless(sum(len(part) for part in parts if isinstance(part, str)))
+        return self._joined(parts, truncate=False)
+
+    def infill(self, request: Infill) -> list[int]:
+        self._checks.refuse_hopeless(len(request.prefix) + len(request.suffix))
+        length = self._length
+        room = length - max(1, min(length // 4, length if request.max_tokens is None else request.max_tokens))
+        return infill_prompt(self._vocabulary, request, room)
+
+    def embedding(self, item: str | list[int], truncate: bool) -> list[int]:
+        if isinstance(item, str) and not truncate:
+            # Most embedding vocabularies drop white space, however much there is.
+            self._checks.refuse_hopeless(len(item) - sum(map(item.count, " \t\r\n")))
+        tokens = self._joined([item], truncate)
+        if not truncate or len(tokens) <= self._length:
+            return tokens
+        closing = tokens[-1:] if tokens[-1] in self._vocabulary.control else []
+        return tokens[: self._length - len(closing)] + closing
+
+    def pairs(self, query_text: str, truncate: bool) -> Callable[[str], list[int]]:
+        """The result takes a document."""
+        whole_query = self._head(query_text, self._vocabulary.tokenize, truncate)
+        lay_out = partial(self._rerank_layout.prompt, self._vocabulary)
+
+        def pair_with(text: str) -> list[int]:
+            query, document = whole_query, self._head(text, self._vocabulary.tokenize, truncate)
+            if truncate:
+                # The longer of the two loses its end first, as in transformers.
+                room = max(0, self._length - len(lay_out([], [])))
+                query = query[: max(room // 2, room - len(document))]
+                document = document[: room - len(query)]
+            return lay_out(query, document)
+
+        return pair_with
+
+    def _joined(self, parts: Sequence[int | str | list[int]], truncate: bool) -> list[int]:
+        tokens: list[int] = []
+        for position, part in enumerate(parts):
+            if isinstance(part, str):
+                tokenize = partial(self._vocabulary.tokenize, add_special=not position, parse_special=True)
+                tokens += self._head(part, tokenize, truncate)
+            else:
+                tokens += [part] if isinstance(part, int) else part
+        self._checks.check_ids(tokens, "the prompt")
+        return tokens
+
+    def _head(self, text: str, tokenize: Callable[[str], list[int]], truncate: bool) -> list[int]:
+        """The text's tokens, or only those of its start if that is already twice too long."""
+        size = _FIRST_HEAD
+        while size < len(text):
+            if len(tokens := tokenize(text[:size])) > 2 * self._length:
+                if not truncate:
+                    # The cut may have broken a word into more tokens than it has.
+                    raise self._checks.overflow(len(tokens) // 2, "at least ")
+                return tokens
+            size *= 4
+        return tokenize(text)

@@ -1,0 +1,59 @@
+"""About how many bytes of memory a request and its events take."""
+
+from sys import getsizeof
+
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from .events import Delta, Event, Finished, Tokenized
+
+# What the actors and a door keep for each, whatever is in it.
+REQUEST_BYTES = 4096
+TASK_BYTES = 2048
+CHOICE_BYTES = 512
+# A prompt refers to numbers that all prompts share. Elsewhere each is an object of its own.
+PROMPT_TOKEN_BYTES = 8
+_NUMBER_BYTES = 32
+_TOKEN_BYTES = 64
+_NUMBERS = {int, float}
+
+
+def logprob_bytes(alternatives: int) -> int:
+    return 350 + 100 * alternatives
+
+
+def event_bytes(event: Event) -> int:
+    if isinstance(event, Delta):
+        logprobs = sum([logprob_bytes(len(entry.top)) for entry in event.logprobs])
+        return _TOKEN_BYTES * len(event.tokens) + len(event.text) + logprobs
+    if isinstance(event, Finished):
+        return _NUMBER_BYTES * len(event.embedding or ())
+    if isinstance(event, Tokenized):
+        return _TOKEN_BYTES * len(event.tokens) + getsizeof(event.text)
+    return 0
+
+
+def request_bytes(request: Struct) -> int:
+    """Runs on the event loop before any check, so it trusts no type, and visits nothing twice."""
+    total, seen = REQUEST_BYTES, set()
+    unvisited: list[object] = [request]
+    while unvisited:
+        value = unvisited.pop()
+        if isinstance(value, str | bytes):
+            # A door holds the body that this was read from as well.
+            total += getsizeof(value) + len(value)
+        elif isinstance(value, int | float):
+            total += _NUMBER_BYTES
+        elif isinstance(value, list | tuple | dict | Struct) and id(value) not in seen:
+            seen.add(id(value))
+            total += getsizeof(value)
+            if isinstance(value, Struct):
+                unvisited += filter(None, astuple(value))
+            elif isinstance(value, dict):
+                unvisited += value.values()
+                total += sum(map(getsizeof, value))
+            elif _NUMBERS.issuperset(map(type, value)):
+                total += _NUMBER_BYTES * len(value)
+            else:
+                unvisited += value
+    return total
