@@ -3,9 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, Protocol
 
+import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
+
+from .tasks import Slice
 
 Outcome = Literal["ok", "aborted", "failed"]
+Vectors = NDArray[np.float32]
+"""What stands in for the tokens' embeddings where a prompt has a picture: one row for each cell."""
 
 
 class Traits(Struct, frozen=True, kw_only=True):
@@ -69,6 +75,30 @@ class Backend(Protocol):
         """The embedding or the score that the latest decode gave `seq`."""
 
 
+class Encoder(Protocol):
+    """A backend's way with pictures. It works on one slice at a time, and only during `work`."""
+
+    def begin(self, part: Slice) -> None:
+        """Takes up this slice, in place of any other."""
+
+    def work(self, seconds: float) -> Vectors | None:
+        """Returns after about this long, or with the slice's rows. Raises if it cannot be encoded."""
+
+    def stop(self) -> None:
+        """Drops its slice, and all that it keeps of the picture."""
+
+    def decode(self, rows: Sequence[Row], vectors: list[Vectors]) -> tuple[Outcome, float]:
+        """As the backend's, with these vectors in place of each row's tokens."""
+
+
+class Adapters(Protocol):
+    switch_seconds: float
+    """What a change adds to the next decode."""
+
+    def use(self, name: str | None) -> None:
+        """Sets the adapter of all later decodes."""
+
+
 class Turn:
     """An engine's share of the machine's cores. This one needs none, as on a GPU, and never waits."""
 
@@ -82,6 +112,9 @@ class Turn:
 
     def take(self, priority: int, make_way: Callable[[], None]) -> None:
         """Called before each step. Until the next call, any thread may ask for a long decode to `make_way`."""
+
+    def is_helped_by(self, thread: int, threads: int) -> None:
+        """Says that this step is computed by the thread with this native id, in a team of `threads`."""
 
     def release(self) -> None:
         """Called when no step follows. It may be repeated."""

@@ -1,12 +1,19 @@
 """The unit of scheduling: one prompt, with its choices."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
+import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from callboard.protocols.events import Delta, FinishReason, Tokenized
 from callboard.protocols.requests import Request
+
+LogitsProcessor = Callable[[NDArray[np.intc], NDArray[np.float32]], NDArray[np.float32]]
+"""Takes the token ids of the prompt and the answer so far, and the logits. Returns the logits to sample from."""
+StopWhen = Callable[[str], object]
+"""Takes the answer so far. A true result ends it."""
 
 
 class CacheKey(NamedTuple):
@@ -20,8 +27,32 @@ class CacheKey(NamedTuple):
 class Callbacks(NamedTuple):
     """A caller's own functions. They cannot travel, so they go beside an in-process request."""
 
-    logits_processor: Callable[..., Any] | None = None
-    stop_when: Callable[..., Any] | None = None
+    logits_processor: LogitsProcessor | None = None
+    stop_when: StopWhen | None = None
+
+
+class Pixels(NamedTuple):
+    width: int
+    height: int
+    rgb: bytes
+
+
+class Picture(NamedTuple):
+    """It keeps its file and decodes that when asked, because the pixels may be a thousand times as large."""
+
+    digest: bytes
+    read: Callable[[], Pixels]
+
+
+class Slice(NamedTuple):
+    """A part of a picture that is encoded as one. Its rows are the prompt's negative keys from `start` to `end`."""
+
+    start: int
+    end: int
+    picture: Picture
+    number: int
+    whole: bool = False
+    """Its rows see each other, so no step may end among them."""
 
 
 class Writer(Protocol):
@@ -62,6 +93,7 @@ class Task(Struct, frozen=True, kw_only=True):
     cache_prompt: bool = True
     cache_salt: str = ""
     adapter: str | None = None
+    slices: tuple[Slice, ...] = ()
     dropped_messages: int = 0
     boundaries: tuple[int, ...] = ()
     """Where the prompt's messages end: a later prompt is likely to part from this one there."""

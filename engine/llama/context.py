@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from callboard.protocols.errors import ModelError
 
-from ..backend import Outcome, Row, Traits
+from ..backend import Outcome, Row, Traits, Vectors
 from ..output.sampling import Logits
 from ..settings import CacheType
 from . import library
@@ -70,13 +70,24 @@ class _Batch:
             self._outputs[start:end] = [0] * (len(tokens) - outputs) + [1] * outputs + [0] * filler
         self.native.n_tokens = end
 
+    def with_vectors(self, vectors: Vectors) -> Any:
+        """The batch as filled, but with these in place of its tokens."""
+        assert len(vectors) == self.native.n_tokens and vectors.flags.c_contiguous
+        native = llama.llama_batch.from_buffer_copy(self.native)
+        native.token, native.embd = None, vectors.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+        return native
+
 
 class LlamaContext:
     def __init__(self, model: Model, plan: ContextPlan, pointer: int, abort_flag: int) -> None:
         self.traits = plan.traits
         self.pointer = pointer
         self.last_error = ""
+        self.checks_chunks = False
+        """Whether a chunk that needs no logits gets them all the same, to show that its cells are finite."""
         self._model = model
+        self._has_logits = plan.pooling is None
+        self._poisoned = False
         self._abort_flag = abort_flag
         self._memory = llama.llama_get_memory(pointer)
         self._compute = llama.llama_decode if self._memory else llama.llama_encode
@@ -86,21 +97,39 @@ class LlamaContext:
         self._ranks = plan.pooling == llama.LLAMA_POOLING_TYPE_RANK
         self._pooled_type: Any = ctypes.c_float * llama.llama_model_n_embd_out(model.pointer)
 
-    def decode(self, rows: Sequence[Row]) -> tuple[Outcome, float]:
+    def decode(self, rows: Sequence[Row], vectors: Vectors | None = None) -> tuple[Outcome, float]:
         self._moved = None
+        if self.checks_chunks:
+            rows = _with_last_logits(rows, self.traits.max_outputs)
         capture_log()
         started = time.perf_counter()
-        code = self._two_passes(rows) if self._better_apart(rows) else self._pass(rows)
+        apart = vectors is None and self._better_apart(rows)
+        code = self._two_passes(rows) if apart else self._pass(rows, vectors)
         seconds = time.perf_counter() - started
         outcome = _OUTCOMES.get(code, "failed")
         reason = flush_log(expected=outcome == "aborted")
         if outcome == "failed":
             self.last_error = reason or f"llama.cpp returned {code}"
+        elif outcome == "ok" and self._has_logits and self._any_nan(rows):
+            outcome, self._poisoned = "failed", True
+            self.last_error = (
+                "the logits are not finite, so the model's weights or the adapter may be damaged"
+            )
         return outcome, seconds
 
-    def _pass(self, rows: Sequence[Row]) -> int:
+    def _any_nan(self, rows: Sequence[Row]) -> bool:
+        """A NaN in one cell fills all later logits of its sequence, and passes the mask to other sequences."""
+        end = 0
+        for row in rows:
+            end += len(row.tokens)
+            if row.outputs and math.isnan(self.logits(end - 1)[0]):
+                return True
+        return False
+
+    def _pass(self, rows: Sequence[Row], vectors: Vectors | None = None) -> int:
         self._batch.fill(rows)
-        code: int = self._compute(self.pointer, self._batch.native)
+        batch = self._batch.native if vectors is None else self._batch.with_vectors(vectors)
+        code: int = self._compute(self.pointer, batch)
         if self._model.on_gpu:
             # Otherwise the first getter would wait for the GPU, holding the GIL.
             llama.llama_synchronize(self.pointer)
@@ -186,6 +215,9 @@ class LlamaContext:
     def copy(self, source: int, target: int, length: int) -> None:
         library.seq_copy(self._memory, source, target, 0, length)
 
+    def copy_range(self, source: int, target: int, start: int, end: int) -> None:
+        library.seq_copy(self._memory, source, target, start, end)
+
     def truncate(self, seq: int, length: int) -> None:
         if not self.try_truncate(seq, length):
             raise RuntimeError(f"sequence {seq} cannot be cut to {length} tokens")
@@ -195,7 +227,9 @@ class LlamaContext:
 
     def clear(self) -> None:
         if self._memory:
-            llama.llama_memory_clear(self._memory, False)
+            # Attention reads free cells too, so a NaN in one has to be wiped.
+            llama.llama_memory_clear(self._memory, self._poisoned)
+            self._poisoned = False
 
     def state_size(self, seq: int) -> int:
         return int(llama.llama_state_seq_get_size(self.pointer, seq))
@@ -215,6 +249,11 @@ class LlamaContext:
             return True
         self.truncate(seq, 0)
         return False
+
+
+def _with_last_logits(rows: Sequence[Row], max_outputs: int) -> Sequence[Row]:
+    checked = [row if row.outputs else row._replace(outputs=1) for row in rows]
+    return checked if sum([row.outputs for row in checked]) <= max_outputs else rows
 
 
 def _bytes_of(state: Any) -> Any:

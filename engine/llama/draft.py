@@ -54,11 +54,10 @@ class ModelDrafter:
             if self._reading:
                 return []
             self._reading = True
-        pending = [
-            min(token, self._vocab_size - 1) for token in tokens[len(held) : len(held) + _CATCH_UP_TOKENS]
-        ]
+        known = tokens[len(held) : len(held) + _CATCH_UP_TOKENS]
+        # It knows neither a picture's rows nor the other model's padding, and a wrong guess does no harm.
+        pending = [min(max(token, 0), self._vocab_size - 1) for token in known]
         drafted: list[int] = []
-        known = tokens[len(held) : len(held) + len(pending)]
         while len(drafted) < count and self._feed(slot, pending):
             held += known
             if len(held) < len(tokens):

@@ -41,8 +41,10 @@ class Batcher:
         self._rationing = Rationing(step_budget)
         self.chunks = ChunkSizer(traits, costs)
 
-    def plan(self, attached: list[Sequence], seated: Iterable[Sequence], alone: bool) -> list[Part]:
-        """`alone` says that no other engine waits for the cores."""
+    def plan(
+        self, attached: list[Sequence], seated: Iterable[Sequence], alone: bool, others_wait: bool = False
+    ) -> list[Part]:
+        """`alone` says that no other engine waits for the cores. `others_wait` with another batch key."""
         # After a failed decode its rows run alone, which finds the one at fault.
         suspect = next((each for each in attached if each.computed < each.suspect_until), None)
         parts: list[Part] = []
@@ -58,7 +60,8 @@ class Batcher:
             else:
                 prompts.append(sequence)
         if prompts:
-            self._add_prompts(parts, _in_turn(prompts, seated), alone)
+            ordered = in_turn(prompts, seated)
+            self._add_prompts(parts, ordered, self._situation(parts, ordered, alone, others_wait))
             included = {part.sequence for part in parts}
             for sequence in prompts:
                 sequence.steps_left_out = 0 if sequence in included else sequence.steps_left_out + 1
@@ -67,15 +70,17 @@ class Batcher:
     def fill(self, parts: list[Part], free_cells: int) -> None:
         """Fills a step's only chunk or verification up to the efficient size, where that is cheaper."""
         long = [index for index, part in enumerate(parts) if len(part.row.tokens) > 1]
-        if len(long) == 1:
+        if len(long) == 1 and not parts[long[0]].sequence.current_slice:
             sequence, row, drafted = parts[long[0]]
             filler = self._costs.filler(len(row.tokens), row.start)
             if 0 < filler <= min(free_cells, self._traits.max_batch - len(row.tokens) - len(parts) + 1):
                 parts[long[0]] = Part(sequence, row._replace(filler=filler), drafted)
 
-    def _situation(self, parts: list[Part], prompts: list[Sequence], alone: bool) -> Situation:
+    def _situation(
+        self, parts: list[Part], prompts: list[Sequence], alone: bool, others_wait: bool
+    ) -> Situation:
         first, longest = prompts[0], max(self._step_budget, LONGEST_STEP_SECONDS)
-        if not parts:
+        if not (parts or others_wait):
             # With no stream to keep waiting, a step may be long, provided that an arrival can abort it.
             return Situation(
                 first.computed, longest, first.longest_chunk if alone and self._traits.abortable else 0
@@ -85,9 +90,8 @@ class Batcher:
         budget = max(budget / 4, budget - sum([part.sequence.write_seconds for part in parts]))
         return Situation(first.computed, budget, beside=sum([len(part.row.tokens) for part in parts]))
 
-    def _add_prompts(self, parts: list[Part], prompts: list[Sequence], alone: bool) -> None:
-        situation = self._situation(parts, prompts, alone)
-        size = self.chunks.choose(situation, prompts[0].gap)
+    def _add_prompts(self, parts: list[Part], prompts: list[Sequence], situation: Situation) -> None:
+        size = self.chunks.choose(situation, prompts[0].stretch)
         room = min(size, self._traits.max_batch - situation.beside)
         outputs = self._traits.max_outputs - len(parts)
         # All but the last token of a prompt can come from the cache.
@@ -100,14 +104,17 @@ class Batcher:
                 is_long or self.chunks.best(replace(situation, start=sequence.computed)) < size // 2
             ):
                 break
-            count = min(sequence.gap, room)
-            if not position and sequence.computed == sequence.cached and sequence.gap > room:
+            count = min(stretch := sequence.stretch, room)
+            if not position and sequence.computed == sequence.cached and stretch > room:
                 # An odd-sized chunk is slow in proportion to its depth, so it comes first and not last.
-                count -= -sequence.gap % max(1, min(room, self._traits.efficient_batch))
+                count -= -stretch % max(1, min(room, self._traits.efficient_batch))
             if sequence.checkpoints:
                 count = min(count, sequence.checkpoints[0] - sequence.computed)
             if sequence.unscored is not None:
                 count = min(count, max(0, sequence.unscored - sequence.computed) + outputs)
+            if (part := sequence.current_slice) and part.whole:
+                fits = stretch <= (room if position else self._traits.max_batch - situation.beside)
+                count = stretch if fits else 0
             if count <= 0 or outputs <= 0:
                 break
             parts.append(_part(sequence, count))
@@ -124,7 +131,7 @@ def _part(sequence: Sequence, count: int) -> Part:
     return Part(sequence, Row(sequence.slot, start, sequence.tokens[start:end], outputs))
 
 
-def _in_turn(prompts: list[Sequence], seated: Iterable[Sequence]) -> list[Sequence]:
+def in_turn(prompts: list[Sequence], seated: Iterable[Sequence]) -> list[Sequence]:
     """The most urgent first, then the one nearest to a first token, its own or a follower's."""
     distance = {sequence: sequence.gap for sequence in prompts}
     for follower in seated:

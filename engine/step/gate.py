@@ -6,6 +6,7 @@ at the unread commands again, so an early cancel never misses its step. Retiring
 cancel never reaches the next.
 """
 
+import math
 import threading
 from collections.abc import Callable
 from typing import NamedTuple
@@ -47,6 +48,7 @@ class Gate:
         # Bounded by admission: a task has one `Admit` and one `Pause` outstanding, and is cancelled once.
         self._inbox: list[Command] = []
         self._cancelled: set[int] = set()
+        self._wake_at = math.inf
         self.running: RunningStep | None = None
         self.phase: Phase = "idle"
         self.closed = False
@@ -78,15 +80,23 @@ class Gate:
                 self._abort()
             self._changed.notify()
 
-    def wait(self) -> None:
-        """Blocks the decode thread until it has something to read."""
+    def wake(self, after: float = 0.0) -> None:
+        """Asks for a step in `after` seconds at the latest. Any thread may call it, and any step answers it."""
         with self._lock:
-            self._changed.wait_for(lambda: self._inbox or self.closed)
+            self._wake_at = min(self._wake_at, self._clock() + after)
+            self._changed.notify()
+
+    def wait(self) -> None:
+        """Blocks the decode thread until it has something to read, or is woken."""
+        with self._lock:
+            while not (self._inbox or self.closed) and (left := self._wake_at - self._clock()) > 0:
+                self._changed.wait(None if left == math.inf else left)
 
     def take(self) -> list[Command]:
         with self._lock:
             commands, self._inbox = self._inbox, []
             self._cancelled.clear()
+            self._wake_at = math.inf
             return commands
 
     def publish(self, rows: list[RunningRow], expected_seconds: float) -> bool:

@@ -31,13 +31,17 @@ class GeneratingStepper(Stepper):
         self._batcher = Batcher(traits, self.costs, settings.step_budget)
 
     def _plan(self) -> list[Part]:
-        residency, seated = self.residency, self.roster.seated.values()
-        for sequence in residency.settle(seated):
+        residency = self.residency
+        for sequence in residency.settle(self.roster.seated.values()):
             self._begin(sequence)
         # Callers are told of one kind of pause, whether slots or cells ran out.
         self.roster.pauses += residency.detachments
         residency.detachments = 0
-        parts = self._batcher.plan(residency.attached, seated, not self.turn.is_wanted)
+        return self._batch(residency.attached)
+
+    def _batch(self, ready: list[Sequence], others_wait: bool = False) -> list[Part]:
+        residency = self.residency
+        parts = self._batcher.plan(ready, self.roster.seated.values(), not self.turn.is_wanted, others_wait)
         if self._speculator and parts and all(part.sequence.state == "generating" for part in parts):
             self._speculator.extend(parts, residency.room)
         self._batcher.fill(parts, residency.room - sum([part.drafted for part in parts]))
@@ -126,7 +130,7 @@ class GeneratingStepper(Stepper):
         self.memory.tree.extend(row.seq, sequence.parent.task.cache_key, row.tokens[:kept])
         if sequence.suspect_until and row.start + len(row.tokens) >= sequence.suspect_until:
             sequence.suspect_until = sequence.failures_alone = 0
-        if sequence.checkpoints and sequence.checkpoints[0] == sequence.computed:
+        while sequence.checkpoints and sequence.checkpoints[0] <= sequence.computed:
             del sequence.checkpoints[0]
             self.memory.checkpoint(row.seq)
         if sequence.state != "generating":

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from .speculation import MAX_DRAFT, Guess
 
 _SUFFIX_LENGTHS = (2, 4, 8, 16, 32, 64)
+# Stands for any row of a picture, which no model can write.
+_ROW = chr(0x10FFFF)
 
 
 class NgramDrafter:
@@ -13,13 +15,14 @@ class NgramDrafter:
     seconds_per_token = 0.0
 
     def __init__(self, end_tokens: Iterable[int] = ()) -> None:
-        self._ends = list(map(chr, end_tokens))
+        self._ends = [*map(chr, end_tokens), _ROW]
         self._texts: dict[int, str] = {}
         self._continues_at: dict[int, int] = {}
 
     def guess(self, slot: int, tokens: list[int]) -> Guess | None:
         text = self._texts.get(slot, "")
-        text = self._texts[slot] = text + "".join(map(chr, tokens[len(text) :]))
+        added = [_ROW if token < 0 else chr(token) for token in tokens[len(text) :]]
+        text = self._texts[slot] = text + "".join(added)
         evidence, end = 0, len(text) - 1
         for length in _SUFFIX_LENGTHS:
             found = text.rfind(text[-length:], 0, end)

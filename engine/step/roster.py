@@ -5,6 +5,7 @@ from typing import assert_never
 
 from msgspec.structs import replace
 
+from callboard.protocols.errors import CallboardError
 from callboard.protocols.events import CacheStatus, Finished, FinishReason, SlotStatus, Step, Usage
 
 from ..log import get_logger
@@ -103,7 +104,8 @@ class Roster:
 
     def fail(self, task: Task, error: Exception) -> None:
         log.error("request failed", request_id=task.request_id, exc_info=error)
-        self.end(task.id, "error", f"{type(error).__name__}: {error}")
+        ours = isinstance(error, CallboardError)
+        self.end(task.id, "error", str(error) if ours else f"{type(error).__name__}: {error}")
 
     def service(self, running: RunningTask) -> Service:
         served = self.report.served

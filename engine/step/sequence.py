@@ -11,10 +11,12 @@ from typing import Literal
 
 from ..heap import Rank
 from ..policy import Job
-from ..tasks import Task, Writer
+from ..tasks import Slice, Task, Writer
 
-State = Literal["unseated", "waiting", "prefill", "generating", "ended"]
-Change = Literal["seat", "attach", "sample", "detach", "pause", "end"]
+State = Literal["unseated", "waiting", "restoring", "encoding", "prefill", "generating", "ended"]
+Change = Literal[
+    "seat", "attach", "restore", "restored", "encode", "encoded", "sample", "detach", "pause", "end"
+]
 
 TRANSITIONS: dict[tuple[State, Change], State] = {
     ("unseated", "seat"): "waiting",
@@ -22,6 +24,12 @@ TRANSITIONS: dict[tuple[State, Change], State] = {
     ("waiting", "attach"): "prefill",
     ("waiting", "pause"): "unseated",
     ("waiting", "end"): "ended",
+    ("prefill", "restore"): "restoring",
+    ("restoring", "restored"): "prefill",
+    ("restoring", "detach"): "waiting",
+    ("prefill", "encode"): "encoding",
+    ("encoding", "encoded"): "prefill",
+    ("encoding", "detach"): "waiting",
     ("prefill", "sample"): "generating",
     ("prefill", "detach"): "waiting",
     ("generating", "detach"): "waiting",
@@ -40,6 +48,7 @@ class RunningTask:
     seated: "list[Sequence]" = field(default_factory=list)
     paused: "deque[Sequence]" = field(default_factory=deque)
     aborted_before: bool = False
+    lost_a_slice: bool = False
     last_wave: bool = False
     """Whether it has been told to go back to the queue before it begins more choices."""
 
@@ -95,11 +104,26 @@ class Sequence:
 
     @property
     def attached(self) -> bool:
-        return self.state in ("prefill", "generating")
+        return self.state in ("generating", "prefill", "encoding", "restoring")
 
     @property
     def gap(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def current_slice(self) -> Slice | None:
+        """The slice that its next cell is in."""
+        return next(
+            (part for part in self.parent.task.slices if part.start <= self.computed < part.end), None
+        )
+
+    @property
+    def stretch(self) -> int:
+        """The part of the gap that is all text or all one slice, which is the most that one step can take."""
+        for part in self.parent.task.slices:
+            if self.computed < part.end:
+                return (part.start if self.computed < part.start else part.end) - self.computed
+        return self.gap
 
     @property
     def generated(self) -> int:

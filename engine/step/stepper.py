@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from callboard.protocols.events import CacheStatus, Step, StepPart
 
-from ..backend import Backend, Turn
+from ..backend import Backend, Outcome, Turn
 from ..costs import StepCosts
 from ..log import get_logger
 from ..messages import Posted
@@ -83,7 +83,7 @@ class Stepper(ABC):
             return None
         started = self.clock()
         try:
-            outcome, seconds = self.backend.decode(rows)
+            outcome, seconds = self._decode(parts)
         finally:
             self.gate.retire()
         self._count_service(parts, seconds, outcome == "ok")
@@ -99,6 +99,12 @@ class Stepper(ABC):
             accepted = self._take_outputs(parts, seconds)
         elif outcome == "failed":
             self._recover(parts)
+        return self._record(started, seconds, outcome, list(map(_describe, parts, streaming, accepted)))
+
+    def _decode(self, parts: list[Part]) -> tuple[Outcome, float]:
+        return self.backend.decode([part.row for part in parts])
+
+    def _record(self, started: float, seconds: float, outcome: Outcome, parts: list[StepPart]) -> Step:
         self._steps += 1
         cached, self._cached_tokens = self._cached_tokens, 0
         pauses, self.roster.pauses = self.roster.pauses, 0
@@ -107,7 +113,7 @@ class Stepper(ABC):
             started=started,
             seconds=seconds,
             outcome=outcome,
-            parts=list(map(_describe, parts, streaming, accepted)),
+            parts=parts,
             cached_tokens=cached,
             pauses=pauses,
         )

@@ -1,0 +1,57 @@
+"""LoRA adapters. A context has one at a time, for all of its sequences."""
+
+import ctypes
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from statistics import median
+
+from callboard.protocols.errors import ModelError
+
+from ..backend import Row
+from .context import LlamaContext
+from .library import llama
+from .log import capture_log, flush_log
+from .model import Model
+
+_TRIALS = 5
+
+
+class LlamaAdapters:
+    """The model frees its adapters, after the context that uses them has gone."""
+
+    def __init__(self, paths: Mapping[str, Path], model: Model, context: LlamaContext) -> None:
+        self._context = context
+        self._pointers = {name: _load(name, path, model) for name, path in paths.items()}
+        # Each adapter is tried once, so that one that breaks the model is refused now.
+        names = list(paths)
+        costs = [self._time_switch(names[trial % len(names)]) for trial in range(max(_TRIALS, len(names)))]
+        self.switch_seconds = max(0.0, median(costs))
+        self.use(None)
+
+    def use(self, name: str | None) -> None:
+        pointers = (llama.llama_adapter_lora_p_ctypes * 1)(self._pointers[name] if name else None)
+        llama.llama_set_adapters_lora(self._context.pointer, pointers, bool(name), (ctypes.c_float * 1)(1.0))
+        self._context.checks_chunks = name is not None
+
+    def _time_switch(self, name: str) -> float:
+        """The library makes its graphs again in the first decode after a change."""
+        self.use(None)
+        self.use(name)
+        return self._time_decode(name) - self._time_decode(name)
+
+    def _time_decode(self, name: str) -> float:
+        outcome, seconds = self._context.decode([Row(0, 0, [0], 1)])
+        if outcome != "ok":
+            raise ModelError(f"the model does not run with the adapter {name!r}: {self._context.last_error}")
+        self._context.clear()
+        return seconds
+
+
+def _load(name: str, path: Path, model: Model) -> object:
+    capture_log()
+    pointer = llama.llama_adapter_lora_init(model.pointer, os.fsencode(path))
+    reason = flush_log(expected=not pointer)
+    if not pointer:
+        raise ModelError(f"cannot load the adapter {name!r} from {path}: {reason}")
+    return pointer

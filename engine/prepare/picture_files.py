@@ -1,0 +1,117 @@
+"""From a data URL to pixels, with Pillow. The library's own decoder has no limits, and starts other programs."""
+
+import base64
+import binascii
+import io
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from urllib.parse import unquote, unquote_to_bytes
+
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from callboard.protocols.errors import InvalidRequestError
+
+from ..tasks import Pixels
+
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF")
+_DATA_URL = re.compile(r"\s*data:([^,]{0,200}),", re.IGNORECASE)
+_URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")
+# What makes a picture upright, for each EXIF orientation. From 5 on, width and height change places.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def read_data_url(url: str) -> bytes:
+    """The media type is ignored, because clients often give a wrong one."""
+    if not (head := _DATA_URL.match(url)):
+        raise InvalidRequestError(
+            "an image must be sent as a data URL, such as `data:image/png;base64,...`: "
+            "the server never fetches a URL or opens a path"
+        )
+    data = url[head.end() :]
+    if not head[1].strip().lower().endswith("base64"):
+        return unquote_to_bytes(data)
+    try:
+        return base64.b64decode(_padded(unquote(data).translate(_URL_SAFE)), validate=True)
+    except (binascii.Error, ValueError):
+        raise InvalidRequestError("an image's data URL is not valid base64") from None
+
+
+def _padded(text: str) -> str:
+    return text + "=" * (-len(text) % 4)
+
+
+class PictureFile:
+    """Making one reads only the header. Of an animation, the first frame counts."""
+
+    def __init__(self, data: bytes, max_pixels: int) -> None:
+        self._data = data
+        with self._opened() as image:
+            width, height = image.size
+            if width * height > max_pixels:
+                raise InvalidRequestError(
+                    f"an image has {width} by {height} pixels, and the limit is {max_pixels} in all",
+                    "too_large",
+                )
+            self._orientation = _orientation(image)
+        self.size = self._upright((width, height))
+
+    def pixels(self, size: tuple[int, int]) -> Pixels:
+        """Upright, at this size, and on white where it was transparent."""
+        stored = self._upright(size)
+        with self._opened() as image:
+            # A JPEG can be decoded at a fraction of its size, which is several times quicker.
+            image.draft(None, stored)
+            result = _as_rgb(image).resize(stored, Image.Resampling.LANCZOS, reducing_gap=2)
+        if self._orientation in _TURNS:
+            result = result.transpose(_TURNS[self._orientation])
+        return Pixels(*size, result.tobytes())
+
+    def _upright(self, size: tuple[int, int]) -> tuple[int, int]:
+        return (size[1], size[0]) if self._orientation >= 5 else size
+
+    @contextmanager
+    def _opened(self) -> Iterator[Image.Image]:
+        try:
+            with Image.open(io.BytesIO(self._data), formats=_FORMATS) as image:
+                yield image
+        except InvalidRequestError:
+            raise
+        except UnidentifiedImageError:
+            raise InvalidRequestError(
+                "an image is damaged, or is not a JPEG, PNG, WebP or GIF file"
+            ) from None
+        except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+            raise InvalidRequestError("an image has too many pixels", "too_large") from None
+        # Pillow's readers raise many kinds of error.
+        except Exception as error:
+            raise InvalidRequestError(f"an image is damaged: {error}") from None
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        # PNG's own method would decode the whole picture, to look behind it.
+        value = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+    except Exception:
+        # Editors often leave broken metadata in a good picture.
+        return 1
+    return value if isinstance(value, int) and value in _TURNS else 1
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode == "I;16":
+        # A plain conversion clips 16-bit grey, which leaves nearly all of it white.
+        image = image.point(lambda value: value / 257 + 0.5).convert("L")
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    canvas, layer = Image.new("RGB", image.size, "white"), image.convert("RGBA")
+    canvas.paste(layer, mask=layer)
+    return canvas
