@@ -7,8 +7,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from callboard.protocols.events import Delta, FinishReason, Tokenized
-from callboard.protocols.requests import Request
+from callboard.protocols.events import Delta, FinishReason
 
 LogitsProcessor = Callable[[NDArray[np.intc], NDArray[np.float32]], NDArray[np.float32]]
 """Takes the token ids of the prompt and the answer so far, and the logits. Returns the logits to sample from."""
@@ -106,8 +105,3 @@ class Task(Struct, frozen=True, kw_only=True):
     @property
     def cache_key(self) -> CacheKey:
         return CacheKey(self.cache_salt if self.cache_prompt else self.id, self.adapter)
-
-
-class Prepares(Protocol):
-    def prepare(self, request: Request, arrival: float) -> list[Task] | Tokenized:
-        """Runs on a worker thread."""

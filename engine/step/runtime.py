@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from callboard.protocols.events import ModelInfo
 
+from ..preparation import Prepares
 from ..settings import ProgressCallback, Settings
-from ..tasks import Prepares
 from .stepper import Stepper
 
 
