@@ -1,5 +1,6 @@
 """An engine that is freed when idle, and loaded again for the next request."""
 
+import gc
 import time
 
 import anyio
@@ -116,6 +117,8 @@ class OnDemand:
         for channel in self._demand.channels:
             channel.detach()
         await self._engine.aclose()
+        # Cycles hold the host cache, and an idle process might not collect them for hours.
+        gc.collect()
         for channel in self._demand.channels:
             channel.report_status()
         log.info("model unloaded", model=self.info.name, idle_seconds=self._idle_seconds)

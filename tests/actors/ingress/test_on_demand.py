@@ -124,7 +124,9 @@ async def test_shutting_down_during_a_load(drains):
         assert ((await frontend.receive())["id"], engine.loaded) == (None, False)
 
 
-async def test_no_request_is_lost_between_unloads():
+async def test_no_request_is_lost_between_unloads(monkeypatch):
+    monkeypatch.setattr("gc.collect", lambda: None)  # It would take all the time.
+
     async def ask(frontend, pause):
         for number in range(15):
             await anyio.sleep(pause * (number % 5))
