@@ -66,6 +66,9 @@ class CoreTurn(Turn):
             cores.watch.report(threads)
             cores.changed.notify_all()
 
+    def is_helped_by(self, thread: int, threads: int) -> None:
+        self._cores.watch.count(thread, threads)
+
     def release(self) -> None:
         if self._holding:
             with self._cores.changed:

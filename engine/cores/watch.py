@@ -45,6 +45,11 @@ class Watch:
                     self._running = True
                     threading.Thread(target=self._run, name="callboard-cores", daemon=True).start()
 
+    def count(self, thread: int, threads: int) -> None:
+        """Until the next reading, this thread and its team are ours too."""
+        with self._lock:
+            self._teams[thread] = threads
+
     def _settle(self) -> None:
         now = time.monotonic()
         for thread, (threads, since) in self._working.items():
