@@ -29,6 +29,7 @@ from ..vocabulary import Vocabulary
 from .checks import PromptChecks
 from .conversation import Conversations
 from .layouts import RerankLayout
+from .pictures import Album, Pictures, Slicer
 from .prompts import Prompts
 from .validation import check_text_size, is_one_prompt, validated
 from .writers import Writers
@@ -51,6 +52,7 @@ class Preparer:
         samplers: Samplers,
         limits: Limits,
         rerank_layout: RerankLayout | None = None,
+        slicer: Slicer | None = None,
     ) -> None:
         self._info = info
         self._vocabulary = vocabulary
@@ -59,6 +61,7 @@ class Preparer:
         self._prompts = Prompts(info, vocabulary, self._checks, rerank_layout or RerankLayout())
         self._conversations = Conversations(info, vocabulary, self._checks)
         self._writers = Writers(info, vocabulary, samplers, self._checks)
+        self._pictures = Pictures(slicer, limits, info.name)
         self._ids = list(range(info.vocab_size))
 
     def prepare(self, request: Request, arrival: Arrival) -> Preparation:
@@ -71,8 +74,9 @@ class Preparer:
                 )
             case Chat():
                 self._require("generate")
-                chat = self._conversations.prompt(request)
-                return (yield from self._generation(request, arrival, [chat.tokens], list, chat))
+                album = Album(self._pictures)
+                chat = self._conversations.prompt(request, album.see)
+                return (yield from self._generation(request, arrival, [chat.tokens], list, chat, album))
             case Infill():
                 self._require("infill")
                 return (yield from self._generation(request, arrival, [request], self._prompts.infill))
@@ -98,17 +102,25 @@ class Preparer:
         items: Sequence[Item],
         tokens_of: Callable[[Item], list[int]],
         chat: ChatPrompt | None = None,
+        album: Album | None = None,
     ) -> Preparation:
         info = self._info
         if request.id_slot is not None and request.id_slot >= info.slots:
             raise InvalidRequestError(
                 f"`id_slot` is {request.id_slot}, but the slots are 0 to {info.slots - 1}"
             )
+        if request.adapter is not None and request.adapter not in info.adapters:
+            known = ", ".join(map(repr, info.adapters)) or "none"
+            raise InvalidRequestError(
+                f"there is no adapter named {request.adapter!r:.80}. This engine has: {known}"
+            )
         prompts = yield from self._tokenise(items, tokens_of, info.max_length - (request.max_tokens != 0))
         writers_for = self._writers.for_request(request, chat, arrival.callbacks)
         caps = [cap for cap in (request.max_tokens, self._limits.max_tokens) if cap is not None]
         tasks = []
-        for number, prompt in enumerate(prompts):
+        for number, tokens in enumerate(prompts):
+            # Pictures are decoded only now that the prompt is known to fit.
+            prompt, slices = album.fill(tokens) if album else (tokens, ())
             writers = writers_for(prompt, number * request.n, min([info.max_length - len(prompt), *caps]))
             task = _new_task(request, arrival, number)(
                 prompt=prompt,
@@ -119,6 +131,8 @@ class Preparer:
                 slot=request.id_slot,
                 cache_prompt=request.cache_prompt,
                 cache_salt=request.cache_salt,
+                adapter=request.adapter,
+                slices=slices,
                 boundaries=self._message_ends(prompt),
                 dropped_messages=chat.dropped_messages if chat else 0,
                 progress=request.progress,
@@ -168,15 +182,19 @@ class Preparer:
             check_text_size(sum([len(vocabulary.pieces[id]) for id in request.tokens]), self._limits)
             text, tokens = vocabulary.detokenize(request.tokens), request.tokens
         elif isinstance(request.input, Chat):
-            chat = self._conversations.render(request.input)
-            text, tokens = chat.text, chat.tokens
+            chat = self._conversations.render(request.input, Album(self._pictures).see)
+            # Every row of a picture is shown as -1.
+            text, tokens = chat.text, [max(token, -1) for token in chat.tokens]
         else:
             text = request.input
             tokens = vocabulary.tokenize(
                 text, add_special=request.add_special, parse_special=request.parse_special
             )
         return Tokenized(
-            id=request.id, text=text, tokens=tokens, pieces=[vocabulary.pieces[id] for id in tokens]
+            id=request.id,
+            text=text,
+            tokens=tokens,
+            pieces=[vocabulary.pieces[id] if id >= 0 else b"" for id in tokens],
         )
 
     def _message_ends(self, prompt: list[int]) -> tuple[int, ...]:
