@@ -14,6 +14,7 @@ from .local import Engine
 from .protocols.errors import (
     CallboardError,
     ContextOverflowError,
+    InvalidOutputError,
     InvalidRequestError,
     ModelError,
     OverloadedError,
@@ -23,6 +24,9 @@ from .protocols.errors import (
 from .protocols.limits import Limits
 from .protocols.replies import Choice, Reply
 from .streams import Stream
+from .sync import SyncClient, SyncEngine
+
+__version__ = "0.1.0"
 
 __all__ = [
     "CallboardError",
@@ -32,6 +36,7 @@ __all__ = [
     "ContextOverflowError",
     "Engine",
     "Hooks",
+    "InvalidOutputError",
     "InvalidRequestError",
     "Job",
     "Limits",
@@ -42,6 +47,8 @@ __all__ = [
     "Reply",
     "RequestTimeoutError",
     "Stream",
+    "SyncClient",
+    "SyncEngine",
     "UnavailableError",
     "create_app",
 ]

@@ -1,34 +1,59 @@
-"""The calls that `Engine` and `Client` share. Each is one protocol request."""
+"""The calls that `Engine` and `Client` share, each built on protocol requests."""
 
+import math
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import closing
-from typing import Any, Unpack, overload
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, Unpack, overload
 
-from msgspec import Struct
+import msgspec
 
-from callboard.protocols.errors import error_from
-from callboard.protocols.events import Failed, Tokenized
-from callboard.protocols.replies import Reply
-from callboard.protocols.requests import Chat, Complete, Detokenize, Embed, Infill, Request, Rerank, Tokenize
+from callboard.protocols.errors import CallboardError, InvalidRequestError, error_from
+from callboard.protocols.events import Done, Failed, ModelInfo, Record, Tokenized
+from callboard.protocols.limits import Limits
+from callboard.protocols.replies import Choice, Parsed, Reply
+from callboard.protocols.requests import (
+    Chat,
+    Complete,
+    Detokenize,
+    Embed,
+    Generation,
+    Infill,
+    Request,
+    RequestId,
+    Rerank,
+    Tokenize,
+)
 
-from . import typed_output
+from . import bulk, pictures, pieces, typed_output
+from .bulk import Result, Results
 from .options import (
     ChatOptions,
+    ClassifyOptions,
     CompletionOptions,
     InfillOptions,
     SchedulingOptions,
     StreamOptions,
-    TemplateOptions,
+    TokenizeOptions,
 )
 from .streams import Exchange, Stream
+from .tools import Toolbox
 
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+Item = TypeVar("Item")
 Messages = Sequence[Mapping[str, Any]]
-Prompt = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]
+Prompt: TypeAlias = "str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]] | NDArray[Any]"
+Inputs: TypeAlias = "Iterable[str | Sequence[int] | NDArray[Any]]"
+Functions = dict[str, Callable[..., Any]]
+
+_FUNCTIONS = ("logits_processor", "stop_when")
 
 
-class Ranked(Struct, frozen=True):
+class Ranked(Record, frozen=True):
     """A document's place in the list that was given, and its score. Higher is more relevant."""
 
     index: int
@@ -39,29 +64,41 @@ class Ranked(Struct, frozen=True):
 class Calls(ABC):
     """Cancelling the calling task cancels the request. A misspelt option is a `TypeError`."""
 
+    @property
     @abstractmethod
-    async def _send(self, request: Request) -> Exchange: ...
+    def models(self) -> list[ModelInfo]: ...
 
-    async def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Reply:
+    @property
+    @abstractmethod
+    def _limits(self) -> Limits: ...
+
+    @abstractmethod
+    async def _send(self, request: Request, functions: Functions) -> Exchange: ...
+
+    async def chat(self, messages: Messages, **options: Unpack[ChatOptions[Parsed]]) -> Reply[Parsed]:
         """Answers a conversation."""
-        return await _whole(self._stream(Chat, options, messages=messages))
+        return await self._whole(Chat, options, 1, messages=messages)
 
-    async def complete(self, prompt: Prompt, **options: Unpack[CompletionOptions]) -> Reply:
+    async def complete(self, prompt: Prompt, **options: Unpack[CompletionOptions[Parsed]]) -> Reply[Parsed]:
         """Continues text or token ids. With several prompts, choice `i * n + j` answers prompt `i`."""
-        return await _whole(self._stream(Complete, options, prompt=prompt))
+        plain = pieces.without_arrays(prompt)
+        count = len(plain) if isinstance(plain, list | tuple) and int not in map(type, plain) else 1
+        return await self._whole(Complete, options, count, prompt=plain)
 
-    async def infill(self, prefix: str, suffix: str, **options: Unpack[InfillOptions]) -> Reply:
+    async def infill(
+        self, prefix: str, suffix: str, **options: Unpack[InfillOptions[Parsed]]
+    ) -> Reply[Parsed]:
         """Writes what goes between `prefix` and `suffix`."""
-        return await _whole(self._stream(Infill, options, prefix=prefix, suffix=suffix))
+        return await self._whole(Infill, options, 1, prefix=prefix, suffix=suffix)
 
     def stream(
         self,
         *,
         messages: Messages | None = None,
-        prompt: Prompt | None = None,
+        prompt: "Prompt | None" = None,
         suffix: str | None = None,
-        **options: Unpack[StreamOptions],
-    ) -> Stream:
+        **options: Unpack[StreamOptions[Parsed]],
+    ) -> Stream[Parsed]:
         """Streams a chat, a completion, or with `prompt` and `suffix` an infill."""
         if (messages is None) == (prompt is None) or (messages is not None and suffix is not None):
             raise TypeError("give either `messages`, or `prompt` with or without `suffix`")
@@ -69,7 +106,20 @@ class Calls(ABC):
             return self._stream(Chat, options, messages=messages)
         if suffix is not None:
             return self._stream(Infill, options, prefix=prompt, suffix=suffix)
-        return self._stream(Complete, options, prompt=prompt)
+        return self._stream(Complete, options, prompt=pieces.without_arrays(prompt))
+
+    async def classify(
+        self, messages: Messages, labels: Sequence[str], **options: Unpack[ClassifyOptions]
+    ) -> dict[str, float]:
+        """The probability of each label as the answer, the likeliest first. They add up to 1."""
+        names = [] if isinstance(labels, str) else pieces.without_arrays(list(labels))
+        if not names:
+            raise InvalidRequestError("`labels` must be a list of one or more strings")
+        reply = await self._whole(Chat, options, 1, messages=messages, labels=names, n=len(names))
+        scores = [sum(each.logprob or 0.0 for each in choice.logprobs) for choice in _finished(reply)]
+        weights = {name: math.exp(score - max(scores)) for name, score in zip(names, scores, strict=True)}
+        total = sum(weights.values())
+        return {name: weights[name] / total for name in sorted(names, key=lambda name: -weights[name])}
 
     @overload
     async def embed(  # type: ignore[overload-overlap]
@@ -84,7 +134,7 @@ class Calls(ABC):
     @overload
     async def embed(
         self,
-        inputs: Sequence[str | Sequence[int]],
+        inputs: Inputs,
         *,
         normalize: bool = True,
         truncate: bool = False,
@@ -93,26 +143,24 @@ class Calls(ABC):
 
     async def embed(
         self,
-        inputs: str | Sequence[str | Sequence[int]],
+        inputs: "str | Inputs",
         *,
         normalize: bool = True,
         truncate: bool = False,
         **options: Unpack[SchedulingOptions],
     ) -> list[float] | list[list[float]]:
         """One vector for a string, or a list of them for a list of inputs."""
-        many = [inputs] if isinstance(inputs, str) else list(inputs)
-        if not many:
-            return []
-        reply = await _whole(
-            self._stream(Embed, options, inputs=many, normalize=normalize, truncate=truncate)
+        many = [inputs] if isinstance(inputs, str | bytes) else inputs
+        choices = await self._in_pieces(
+            Embed, options, "inputs", many, normalize=normalize, truncate=truncate
         )
-        vectors = [choice.embedding or [] for choice in reply.choices]
+        vectors = [choice.embedding or [] for choice in choices]
         return vectors[0] if isinstance(inputs, str) else vectors
 
     async def rerank(
         self,
         query: str,
-        documents: Sequence[str],
+        documents: "Sequence[str] | NDArray[Any]",
         *,
         top_n: int | None = None,
         truncate: bool = False,
@@ -121,57 +169,168 @@ class Calls(ABC):
         """The documents, the most relevant first."""
         if top_n is not None and top_n < 0:
             raise ValueError(f"top_n must not be negative, but is {top_n}")
-        if not documents:
-            return []
-        reply = await _whole(
-            self._stream(Rerank, options, query=query, documents=documents, truncate=truncate)
-        )
-        ranked = [Ranked(each.index, each.score or 0.0, documents[each.index]) for each in reply.choices]
+        if isinstance(documents, str):
+            raise InvalidRequestError("`documents` must be a list of strings, and not one string")
+        texts = pieces.without_arrays(list(documents))
+        choices = await self._in_pieces(Rerank, options, "documents", texts, query=query, truncate=truncate)
+        ranked = [Ranked(index, each.score or 0.0, texts[index]) for index, each in enumerate(choices)]
         return sorted(ranked, key=lambda each: -each.score)[:top_n]
 
+    @overload
+    def map(
+        self,
+        work: Callable[[Item], Awaitable[Result]],
+        items: Iterable[Item] | AsyncIterable[Item],
+        *,
+        ordered: bool = True,
+        return_exceptions: Literal[False] = False,
+    ) -> Results[Result]: ...
+
+    @overload
+    def map(
+        self,
+        work: Callable[[Item], Awaitable[Result]],
+        items: Iterable[Item] | AsyncIterable[Item],
+        *,
+        ordered: bool = True,
+        return_exceptions: bool,
+    ) -> Results[Result | Exception]: ...
+
+    def map(
+        self,
+        work: Callable[[Item], Awaitable[Any]],
+        items: Iterable[Item] | AsyncIterable[Item],
+        *,
+        ordered: bool = True,
+        return_exceptions: bool = False,
+    ) -> Results[Any]:
+        """Awaits `work(item)` for each item, as many at once as keep the slots full. Reads `items` lazily."""
+        share = self._share()
+        return Results(work, items, bulk.Window(share.items, ordered, return_exceptions), share)
+
     async def tokenize(
-        self, text: str, *, add_special: bool = False, parse_special: bool = True
+        self, text: str, *, add_special: bool = False, parse_special: bool = True, model: str = ""
     ) -> list[int]:
-        request = Tokenize(id=_new_id(), input=text, add_special=add_special, parse_special=parse_special)
-        return (await self._translate(request)).tokens
+        request = Tokenize(
+            id=_new_id(), model=model, input=text, add_special=add_special, parse_special=parse_special
+        )
+        return (await self._translate(request))[0].tokens
 
-    async def detokenize(self, tokens: Sequence[int]) -> str:
-        return (await self._translate(Detokenize(id=_new_id(), tokens=list(tokens)))).text
+    async def detokenize(self, tokens: "Sequence[int] | NDArray[Any]", *, model: str = "") -> str:
+        request = Detokenize(id=_new_id(), model=model, tokens=pieces.without_arrays(list(tokens)))
+        return (await self._translate(request))[0].text
 
-    async def apply_template(self, messages: Messages, **options: Unpack[TemplateOptions]) -> str:
+    async def apply_template(self, messages: Messages, **options: Unpack[TokenizeOptions]) -> str:
         """The prompt that `chat` would give the model."""
-        fields: dict[str, Any] = {"messages": messages, **_given(Chat, options)}
-        return (await self._translate(Tokenize(id=_new_id(), input=Chat(id="chat", **fields)))).text
+        return (await self._translate(await self._tokenizing(messages, options)))[0].text
+
+    async def count_tokens(self, messages: Messages | str, **options: Unpack[TokenizeOptions]) -> int:
+        """The length of the prompt that `chat` would make of messages, or `complete` of text."""
+        return (await self._translate(await self._tokenizing(messages, options)))[1].usage.prompt_tokens
+
+    def _share(self) -> bulk.Share:
+        """That of the `map` whose work is calling, else a new one."""
+        share = bulk.current_share.get()
+        if share and share.owner is self:
+            return share
+        return bulk.Share(self, max(model.slots for model in self.models), self._limits)
+
+    async def _whole(
+        self, kind: type[Request], options: Mapping[str, Any], prompts: int, **content: Any
+    ) -> Reply:
+        async with bulk.room_for(prompts, self), self._stream(kind, options, **content) as stream:
+            return await stream.reply()
+
+    async def _in_pieces(
+        self,
+        kind: type[Request],
+        options: Mapping[str, Any],
+        field: str,
+        items: Iterable[Any],
+        **content: Any,
+    ) -> list[Choice]:
+        async def send(piece: list[Any], options: Mapping[str, Any]) -> list[Choice]:
+            return _finished(await self._whole(kind, options, len(piece), **{field: piece}, **content))
+
+        many = list(items)
+        return await pieces.send_all(send, many, options, self._share(), self._limits) if many else []
 
     def _stream(self, kind: type[Request], options: Mapping[str, Any], **content: Any) -> Stream:
         fields = {**_given(kind, options), **content}
+        request_id, toolbox = _checked_id(fields.pop("request_id", None)), _take_tools(fields)
+        shape, functions = None, {}
+        if issubclass(kind, Generation):
+            functions = {name: given for name in _FUNCTIONS if (given := fields.pop(name, None)) is not None}
+            shape = _take_format(fields)
         if isinstance(fields.get("stop"), str):
             fields["stop"] = [fields["stop"]]
-        if (response_format := fields.pop("response_format", None)) is not None:
-            if fields.get("json_schema") is not None:
-                raise TypeError("give `response_format` or `json_schema`, not both")
-            fields["json_schema"] = typed_output.schema_of(response_format)
-        return Stream(self._send, kind(id=_new_id(), **fields), response_format)
+        return Stream(
+            partial(self._open, kind(id=request_id, **fields), functions), request_id, shape, toolbox
+        )
 
-    async def _translate(self, request: Tokenize | Detokenize) -> Tokenized:
-        with closing(await self._send(request)) as exchange:
-            event = await exchange.receive()
-            if isinstance(event, Failed):
-                raise error_from(event)
-            assert isinstance(event, Tokenized)
-            await exchange.receive()
-            return event
+    async def _open(self, request: Request, functions: Functions) -> Exchange:
+        if isinstance(request, Chat):
+            request = await pictures.with_data_urls(request, self._limits.max_body_bytes)
+        return await self._send(request, functions)
+
+    async def _tokenizing(self, messages: Messages | str, options: Mapping[str, Any]) -> Tokenize:
+        fields = {**_given(Chat, options), "messages": messages}
+        _take_tools(fields)
+        chat = await pictures.with_data_urls(Chat(id="chat", **fields), self._limits.max_body_bytes)
+        if isinstance(messages, str):
+            return Tokenize(id=_new_id(), model=chat.model, input=messages, add_special=True)
+        return Tokenize(id=_new_id(), model=chat.model, input=chat)
+
+    async def _translate(self, request: Tokenize | Detokenize) -> tuple[Tokenized, Done]:
+        with closing(await self._send(request, {})) as exchange:
+            events = [await exchange.receive()]
+            if isinstance(events[0], Tokenized):
+                events.append(await exchange.receive())
+        if isinstance(events[-1], Failed):
+            raise error_from(events[-1])
+        assert isinstance(events[0], Tokenized) and isinstance(events[1], Done)
+        return events[0], events[1]
 
 
-async def _whole(stream: Stream) -> Reply:
-    async with stream:
-        return await stream.reply()
+def _finished(reply: Reply) -> list[Choice]:
+    """For calls whose result has no place to say that a part of it is missing."""
+    for choice in reply.choices:
+        if choice.finish_reason != "stop":
+            raise CallboardError(f"choice {choice.index} ended early, with {choice.finish_reason!r}")
+    return reply.choices
 
 
 def _given(kind: type[Request], options: Mapping[str, Any]) -> dict[str, Any]:
     """`None` means the default, as `null` does on the wire. A misspelt name stays, to be refused."""
     known = kind.__struct_fields__
     return {name: value for name, value in options.items() if value is not None or name not in known}
+
+
+def _take_tools(fields: dict[str, Any]) -> Toolbox:
+    """Puts each function's definition in its place."""
+    if not isinstance(fields.get("tools"), list | tuple):
+        return Toolbox(())
+    toolbox = Toolbox(fields["tools"])
+    fields["tools"] = toolbox.definitions
+    return toolbox
+
+
+def _take_format(fields: dict[str, Any]) -> typed_output.Shape | None:
+    """Puts `json_schema` in the place of `response_format`."""
+    if (response_format := fields.pop("response_format", None)) is None:
+        return None
+    if fields.get("json_schema") is not None:
+        raise TypeError("give `response_format` or `json_schema`, not both")
+    if shape := typed_output.shape_of_format(response_format):
+        fields["json_schema"] = shape.schema
+    return shape
+
+
+def _checked_id(request_id: object) -> str:
+    try:
+        return _new_id() if request_id is None else str(msgspec.convert(request_id, RequestId))
+    except msgspec.ValidationError as error:
+        raise InvalidRequestError(f"`request_id`: {error}") from None
 
 
 def _new_id() -> str:

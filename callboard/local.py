@@ -1,6 +1,8 @@
 """The engine, inside the caller's process."""
 
 import os
+import warnings
+import weakref
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Self
@@ -18,11 +20,16 @@ from callboard.engine.settings import (
     Settings,
 )
 from callboard.engine.step.runtime import Loader, Runtime
+from callboard.engine.tasks import Callbacks
 from callboard.protocols.events import ModelInfo, Status
 from callboard.protocols.limits import Limits
 from callboard.protocols.requests import Request
 
-from .calls import Calls
+from .calls import Calls, Functions
+from .progress_bar import ProgressBar
+
+# An engine that its owner has dropped lives on for as long as one of its channels is in use.
+_ENGINE_OF: "weakref.WeakKeyDictionary[Channel, Engine]" = weakref.WeakKeyDictionary()
 
 
 class Engine(Calls):
@@ -50,6 +57,7 @@ class Engine(Calls):
         adapters: LoRA adapters by name, for requests to choose with `adapter=`.
         hooks: Sees every request, and can refuse or change it.
         limits: The bounds on requests.
+        progress: Whether to show a bar on standard error while the model is downloaded and loaded.
         on_progress: Called while loading, from another thread, with a stage, the work done and its total.
     """
 
@@ -77,8 +85,12 @@ class Engine(Calls):
         adapters: Mapping[str, ModelSource] | None = None,
         hooks: Hooks | None = None,
         limits: Limits | None = None,
+        progress: bool = False,
         on_progress: ProgressCallback | None = None,
     ) -> None:
+        if progress and on_progress:
+            raise TypeError("give `progress` or `on_progress`, not both")
+        self._bar = ProgressBar()
         settings = Settings(
             model=model,
             slots=slots,
@@ -101,13 +113,17 @@ class Engine(Calls):
             adapters=dict(adapters or {}),
             hooks=hooks,
             limits=limits or Limits(),
-            on_progress=on_progress,
+            on_progress=self._bar if progress else on_progress,
         )
         self._system = ActorSystem(settings, self._loader())
+        weakref.finalize(self, _abandon, self._system).atexit = False
 
     async def start(self) -> None:
-        """Loads the model, for where `async with` does not fit, such as a notebook."""
-        await self._system.start()
+        """Loads the model, for where `async with` does not fit, such as a notebook. Also after a close."""
+        try:
+            await self._system.start()
+        finally:
+            self._bar.close()
 
     async def aclose(self) -> None:
         """Ends open requests with `UnavailableError` and frees the model. Any task may call it."""
@@ -124,25 +140,41 @@ class Engine(Calls):
     def model(self) -> ModelInfo:
         return self._system.info
 
+    @property
+    def models(self) -> list[ModelInfo]:
+        """Just `model`. A `Client` may have several."""
+        return [self.model]
+
     def status(self) -> Status:
         """A snapshot. It never waits for a decode."""
         return self._system.status()
 
     def connect(self) -> Channel:
         """A channel for protocol messages. Use it in `async with`."""
-        return self._system.connect()
+        channel = self._system.connect()
+        _ENGINE_OF[channel] = self
+        return channel
+
+    @property
+    def _limits(self) -> Limits:
+        return self._system.settings.limits
 
     def _loader(self) -> Loader:
         return _load_llama
 
-    async def _send(self, request: Request) -> Channel:
-        channel = self.connect()
+    async def _send(self, request: Request, functions: Functions) -> Channel:
+        channel = self._system.connect()
         try:
-            await channel.send(request)
+            await channel._send(request, Callbacks(**functions))
         except BaseException:
             channel.close()
             raise
         return channel
+
+
+def _abandon(system: ActorSystem) -> None:
+    if system.abandon():
+        warnings.warn(f"unclosed engine of {system.settings.model}", ResourceWarning, stacklevel=1)
 
 
 def _load_llama(settings: Settings, progress: ProgressCallback) -> AbstractContextManager[Runtime]:

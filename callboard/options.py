@@ -1,7 +1,28 @@
 """The keyword options of the calls. `docs/python.md` says what each one does."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from collections.abc import Callable, Mapping, Sequence
+from types import UnionType
+from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeAlias
+
+from typing_extensions import TypedDict
+
+from callboard.protocols.replies import Parsed
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import ArrayLike, NDArray
+
+
+class _Subscripted(Protocol):
+    def __getitem__(self, arguments: Any, /) -> Any: ...
+
+
+# Dicts, and types that are not classes. Beside `Any` or `object`, mypy would infer nothing for those that are.
+MYPY: Literal[False] = False
+if MYPY:
+    _OtherFormat: TypeAlias = Mapping[str, Any] | UnionType | _Subscripted | None
+else:
+    _OtherFormat: TypeAlias = object
 
 
 class SchedulingOptions(TypedDict, total=False):
@@ -9,16 +30,20 @@ class SchedulingOptions(TypedDict, total=False):
     priority: int
     timeout: float | None
     tenant: str
+    request_id: str | None
 
 
-class GenerationOptions(SchedulingOptions, total=False):
+class PromptOptions(SchedulingOptions, total=False):
+    cache_prompt: bool
+    cache_salt: str
+    adapter: str | None
+
+
+class GenerationOptions(PromptOptions, Generic[Parsed], total=False):
     max_tokens: int | None
     max_generation_time: float | None
     n: int
     id_slot: int | None
-    cache_prompt: bool
-    cache_salt: str
-    adapter: str | None
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int]
     min_tokens: int
@@ -49,15 +74,17 @@ class GenerationOptions(SchedulingOptions, total=False):
     grammar: str | None
     regex: str | None
     choice: Sequence[str] | None
-    response_format: Any
+    response_format: type[Parsed] | _OtherFormat
+    logits_processor: "Callable[[NDArray[np.intc], NDArray[np.float32]], ArrayLike] | None"
+    stop_when: Callable[[str], object] | None
 
 
-class CompletionOptions(GenerationOptions, total=False):
+class CompletionOptions(GenerationOptions[Parsed], total=False):
     echo: bool
 
 
 class TemplateOptions(TypedDict, total=False):
-    tools: Sequence[Mapping[str, Any]] | None
+    tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None
     tool_choice: Literal["auto", "none", "required"] | dict[str, Any]
     parallel_tool_calls: bool
     chat_template_kwargs: dict[str, Any]
@@ -65,13 +92,21 @@ class TemplateOptions(TypedDict, total=False):
     truncate: bool
 
 
-class ChatOptions(GenerationOptions, TemplateOptions, total=False):
+class TokenizeOptions(TemplateOptions, total=False):
+    model: str
+
+
+class ClassifyOptions(PromptOptions, TemplateOptions, total=False):
+    pass
+
+
+class ChatOptions(GenerationOptions[Parsed], TemplateOptions, total=False):
     reasoning_budget: int | None
 
 
-class InfillOptions(GenerationOptions, total=False):
+class InfillOptions(GenerationOptions[Parsed], total=False):
     extra: Sequence[dict[str, str]]
 
 
-class StreamOptions(CompletionOptions, ChatOptions, InfillOptions, total=False):
+class StreamOptions(CompletionOptions[Parsed], ChatOptions[Parsed], InfillOptions[Parsed], total=False):
     pass

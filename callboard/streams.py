@@ -1,16 +1,15 @@
 """One request, as its caller sees it."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any, Protocol, Self
-
-from msgspec.structs import replace
+from typing import Generic, Protocol, Self
 
 from callboard.protocols.errors import CallboardError, UnavailableError, error_from
 from callboard.protocols.events import Delta, Done, Event, Failed, RequestEvent
-from callboard.protocols.replies import Choice, Reply, ReplyBuilder
-from callboard.protocols.requests import Request
+from callboard.protocols.loop import HostLoop
+from callboard.protocols.replies import Parsed, Reply, ReplyBuilder
 
-from . import typed_output
+from .tools import Toolbox
+from .typed_output import Shape, with_parsed
 
 
 class Exchange(Protocol):
@@ -24,40 +23,45 @@ class Exchange(Protocol):
         """Cancels the request if it is still open. Never waits."""
 
 
-class Stream:
+class Stream(Generic[Parsed]):
     """Deltas, as they are written. Use it in `async with`: leaving the block cancels the request."""
 
     def __init__(
-        self, send: Callable[[Request], Awaitable[Exchange]], request: Request, response_format: Any = None
+        self, send: Callable[[], Awaitable[Exchange]], request_id: str, shape: Shape | None, toolbox: Toolbox
     ) -> None:
         self._send = send
-        self._request = request
-        self._response_format = response_format
+        self._id = request_id
+        self._shape = shape
+        self._toolbox = toolbox
         self._exchange: Exchange | None = None
         self._builder = ReplyBuilder()
         self._cancelled = False
         self._ended = False
+        self._closed = False
         self._error: CallboardError | None = None
 
     async def __aenter__(self) -> Self:
         """Raises here if the request is refused."""
         if self._exchange:
             raise RuntimeError("a stream can be entered only once")
-        self._exchange = await self._send(self._request)
+        self._loop = HostLoop()
+        self._exchange = await self._send()
         try:
             if self._cancelled:
                 self.cancel()
             await self._receive(self._exchange)
         except BaseException:
-            self._exchange.close()
+            self.close()
             raise
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        if not self._ended:
-            self._ended, self._error = True, UnavailableError("the stream was left before it ended")
-        if self._exchange:
-            self._exchange.close()
+        self.close()
+
+    def __del__(self) -> None:
+        if self._exchange and not self._closed:
+            # Never at once: the collector may have interrupted the engine's own code.
+            self._loop.call_from_thread(self._exchange.close)
 
     def __aiter__(self) -> Self:
         return self
@@ -73,31 +77,37 @@ class Stream:
         raise StopAsyncIteration
 
     def cancel(self) -> None:
-        """Never waits. Iteration ends after the text that was already written."""
+        """Never waits, and works from any thread. Iteration ends after the text that was already written."""
         self._cancelled = True
         if self._exchange:
-            self._exchange.cancel(self._request.id)
+            self._exchange.cancel(self._id)
 
-    async def reply(self) -> Reply:
+    def close(self) -> None:
+        """Does what leaving the block does. Never waits, and works from any thread."""
+        self._cancelled = True
+        if not self._ended:
+            self._error, self._ended = UnavailableError("the stream was left before it ended"), True
+        if self._exchange:
+            self._closed = True
+            self._exchange.close()
+
+    async def reply(self) -> Reply[Parsed]:
         """Waits for the end, and returns the whole reply, including the deltas that were already read."""
         async for _ in self:
             pass
         reply = self._builder.reply()
-        if self._response_format is None:
-            return reply
-        return replace(reply, choices=[self._with_parsed(choice) for choice in reply.choices])
+        if self._shape:
+            reply = with_parsed(reply, self._shape)
+        reply._keep(self._toolbox)
+        return reply
 
     async def _receive(self, exchange: Exchange) -> Event:
         event = await exchange.receive()
         if isinstance(event, RequestEvent):
             self._builder.add(event)
-        self._ended = isinstance(event, Done | Failed)
+        if isinstance(event, Done | Failed):
+            self._ended = True
         if isinstance(event, Failed):
             self._error = error_from(event, self._builder.reply())
             raise self._error
         return event
-
-    def _with_parsed(self, choice: Choice) -> Choice:
-        if choice.finish_reason != "stop":
-            return choice
-        return replace(choice, parsed=typed_output.parse(self._response_format, choice.text))

@@ -54,9 +54,9 @@ class ScriptedEngine(Engine):
         )
 
     def _loader(self) -> Loader:
-        return lambda settings, progress: nullcontext(
-            scripted_runtime(settings, self._script, self._task, self._token_delay)
-        )
+        # Through `self`, the decode thread would keep a dropped engine alive.
+        parts = self._script, self._task, self._token_delay
+        return lambda settings, progress: nullcontext(scripted_runtime(settings, *parts))
 
 
 def tool_call(name: str, arguments: Mapping[str, Any] | None = None) -> str:

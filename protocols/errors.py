@@ -65,6 +65,14 @@ class RequestTimeoutError(CallboardError, TimeoutError):
     partial = Reply(choices=[], usage=Usage())
 
 
+class InvalidOutputError(CallboardError):
+    """The answer fits the schema, but the type in `response_format` rejected it. `reply` holds it."""
+
+    def __init__(self, message: str, code: ErrorCode | None = None, *, reply: Reply | None = None) -> None:
+        super().__init__(message, code)
+        self.reply = reply or Reply(choices=[], usage=Usage())
+
+
 _BY_CODE: dict[ErrorCode, type[CallboardError]] = {
     "invalid_request": InvalidRequestError,
     "unsupported": InvalidRequestError,

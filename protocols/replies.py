@@ -3,11 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, Generic, Protocol, cast
 
-from msgspec import field
+from msgspec import field, json
+from msgspec.structs import replace
+from typing_extensions import TypeVar
 
 from .events import (
+    Accepted,
     Delta,
     Done,
     Failed,
@@ -20,8 +23,14 @@ from .events import (
     Usage,
 )
 
+Parsed = TypeVar("Parsed", default=Any)
 
-class Choice(Record, frozen=True, kw_only=True):
+
+class RunsTools(Protocol):
+    async def run(self, calls: Sequence[ToolCall]) -> list[dict[str, Any]]: ...
+
+
+class Choice(Record, Generic[Parsed], frozen=True, kw_only=True):
     """One whole answer. `parsed` is the typed object, if one was asked for and the answer is complete."""
 
     index: int
@@ -35,14 +44,31 @@ class Choice(Record, frozen=True, kw_only=True):
     stop_string: str | None = None
     embedding: list[float] | None = None
     score: float | None = None
-    parsed: Any = None
+    parsed: Parsed = cast("Any", None)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, to add to the conversation."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        extras = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {key: it for key, it in extras.items() if it}
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields, as plain JSON values. `parsed` is the JSON that the model wrote."""
+        parsed = None if self.parsed is None else json.decode(self.text)
+        return Record.to_dict(replace(self, parsed=parsed))
 
 
-class Reply(Record, frozen=True, kw_only=True):
+class Reply(Record, Generic[Parsed], frozen=True, kw_only=True, dict=True):
     """All of a request's choices, in order. The properties are those of the first."""
 
-    choices: list[Choice]
+    choices: list[Choice[Parsed]]
     usage: Usage
+    id: str = ""
+    dropped_messages: int = 0
 
     @property
     def text(self) -> str:
@@ -61,8 +87,29 @@ class Reply(Record, frozen=True, kw_only=True):
         return self.choices[0].tool_calls
 
     @property
-    def parsed(self) -> Any:
+    def parsed(self) -> Parsed:
         return self.choices[0].parsed
+
+    @property
+    def message(self) -> dict[str, Any]:
+        return self.choices[0].message
+
+    async def call_tools(self) -> list[dict[str, Any]]:
+        """Runs the functions that the model called, in order, and returns a message with each result."""
+        return await self._toolbox().run(self.tool_calls) if self.tool_calls else []
+
+    def to_dict(self) -> dict[str, Any]:
+        choices = [choice.to_dict() for choice in self.choices]
+        return Record.to_dict(replace(self, choices=[])) | {"choices": choices}
+
+    def _keep(self, toolbox: RunsTools) -> None:
+        """Outside the fields, so that a reply can still be compared, encoded and pickled."""
+        vars(self)["toolbox"] = toolbox
+
+    def _toolbox(self) -> RunsTools:
+        if "toolbox" not in vars(self):
+            raise TypeError("only the reply that the call itself returned has its functions")
+        return cast("RunsTools", vars(self)["toolbox"])
 
 
 def join_tool_calls(pieces: Iterable[ToolCall]) -> list[ToolCall]:
@@ -102,9 +149,13 @@ class ReplyBuilder:
         self._deltas: defaultdict[int, list[Delta]] = defaultdict(list)
         self._choices: dict[int, Choice] = {}
         self._usage = Usage()
+        self._id = ""
+        self._dropped_messages = 0
 
     def add(self, event: RequestEvent) -> None:
-        if isinstance(event, Delta):
+        if isinstance(event, Accepted):
+            self._id, self._dropped_messages = event.id, event.dropped_messages
+        elif isinstance(event, Delta):
             self._deltas[event.index].append(event)
         elif isinstance(event, Finished):
             self._finish(event)
@@ -113,7 +164,8 @@ class ReplyBuilder:
 
     def reply(self) -> Reply:
         """The choices that have finished so far."""
-        return Reply(choices=[self._choices[index] for index in sorted(self._choices)], usage=self._usage)
+        choices = [self._choices[index] for index in sorted(self._choices)]
+        return Reply(choices=choices, usage=self._usage, id=self._id, dropped_messages=self._dropped_messages)
 
     def _finish(self, end: Finished) -> None:
         whole = join_deltas(self._deltas.pop(end.index, [Delta(id=end.id, index=end.index)]))

@@ -1,18 +1,23 @@
 """The engine's calls, answered by a server in another process."""
 
 import os
-from collections.abc import Callable
+import warnings
 from typing import Self
 
 import anyio
 
-from callboard.calls import Calls
-from callboard.protocols.errors import UnavailableError, error_from
-from callboard.protocols.events import Acknowledged, Done, Event, Failed, ModelInfo, Status
-from callboard.protocols.requests import Cancel, Request, Subscribe
+from callboard.calls import Calls, Functions
+from callboard.protocols.errors import InvalidRequestError, UnavailableError
+from callboard.protocols.events import ModelInfo, Status, Welcome
+from callboard.protocols.limits import Limits
+from callboard.protocols.requests import Request
+from callboard.streams import Exchange
 
-from .remote import Changes, Connection, RemoteChannel, Unread, pack
+from .remote import RemoteChannel
+from .shared import SharedConnection
 from .wires import Address
+
+DEFAULT_ADDRESS = "http://127.0.0.1:8080"
 
 
 class Client(Calls):
@@ -25,37 +30,39 @@ class Client(Calls):
         api_key: The server's key, if it has one.
     """
 
+    _shared: SharedConnection | None = None
+
     def __init__(
-        self, address: str | os.PathLike[str] = "http://127.0.0.1:8080", *, api_key: str | None = None
+        self, address: str | os.PathLike[str] = DEFAULT_ADDRESS, *, api_key: str | None = None
     ) -> None:
         self._address = Address.parse(address)
         self._api_key = api_key
-        self._connection: Connection | None = None
-        self._exchanges: dict[str, _Exchange] = {}
         self._channels: set[RemoteChannel] = set()
-        self._changes = Changes()
-        self._status: Status | None = None
-        self._model: ModelInfo | None = None
-        self._closed = False
+        self._last_welcome: Welcome | None = None
+        self._why_not = "the client has not started"
 
     async def start(self) -> None:
-        """Connects, for where `async with` does not fit. If that fails, it may be tried again."""
-        if self._connection or self._closed:
-            raise RuntimeError("a client can be started only once")
-        connection = self._dial()
+        """Connects, for where `async with` does not fit. Also after a close, or a start that failed."""
+        if self._shared:
+            raise RuntimeError("the client has already started")
+        shared = self._shared = SharedConnection(self._address, self._api_key)
         try:
-            await self._changes.until(lambda: self._status or connection.failure)
-            await connection.ready()
+            self._last_welcome = await shared.subscribed()
         except BaseException:
-            self._connection = None
-            await _closed([connection])
+            self._shared = None
+            shared.connection.close("the client is closed")
+            await shared.connection.finished()
             raise
 
     async def aclose(self) -> None:
         """Ends open requests with `UnavailableError`, and cancels them on the server. Any task may call it."""
-        self._closed = True
-        connections = [channel.connection for channel in self._channels]
-        await _closed([*connections, self._connection] if self._connection else connections)
+        shared, self._shared, self._why_not = self._shared, None, "the client is closed"
+        connections = [each.connection for each in (*self._channels, shared) if each]
+        for connection in connections:
+            connection.close(self._why_not)
+        with anyio.CancelScope(shield=True):
+            for connection in connections:
+                await connection.finished()
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -64,19 +71,25 @@ class Client(Calls):
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
 
+    def __del__(self) -> None:
+        if self._shared and not (connection := self._shared.connection).failure:
+            # Never at once: the collector may have interrupted the connection's own code.
+            connection.loop.call_from_thread(lambda: connection.close("the client was dropped"))
+            warnings.warn(f"unclosed client of {self._address.text}", ResourceWarning, stacklevel=1)
+
     @property
     def model(self) -> ModelInfo:
-        if self._model is None:
-            raise UnavailableError("the client has not started")
-        return self._model
+        """The server's model. Of several, the last that generates."""
+        return self._welcome.model
 
-    def status(self) -> Status:
-        """The latest that the server has pushed. It never waits."""
-        if failure := self._current().failure:
-            raise error_from(failure)
-        if self._status is None:
-            raise UnavailableError("the client is still connecting")
-        return self._status
+    @property
+    def models(self) -> list[ModelInfo]:
+        """Every model that the server had when the client connected. A call picks one with `model=`."""
+        return self._welcome.models or [self.model]
+
+    def status(self, model: str = "") -> Status:
+        """The latest that the server has pushed, of the named model or of `self.model`. It never waits."""
+        return self._current().status(model)
 
     def connect(self) -> RemoteChannel:
         """A channel for protocol messages, on a connection of its own. Use it in `async with`."""
@@ -85,71 +98,37 @@ class Client(Calls):
         self._channels.add(channel)
         return channel
 
-    async def _send(self, request: Request) -> "_Exchange":
-        connection = self._dial() if self._current().failure else self._current()
-        await connection.ready()
-        connection.post(pack(request))
-        exchange = self._exchanges[request.id] = _Exchange(connection, request.id, self._exchanges.pop)
-        return exchange
+    @property
+    def _welcome(self) -> Welcome:
+        if self._last_welcome is None:
+            raise UnavailableError("the client has not started")
+        return self._last_welcome
 
-    def _current(self) -> Connection:
-        if self._closed or self._connection is None:
-            raise UnavailableError("the client is closed" if self._closed else "the client has not started")
-        return self._connection
+    @property
+    def _limits(self) -> Limits:
+        return self._last_welcome.limits if self._last_welcome else Limits()
 
-    def _dial(self) -> Connection:
-        self._status = None
-        self._connection = Connection(self._address, self._api_key, self._route, self._on_end)
-        self._connection.post(pack(Subscribe(status=True)))
-        return self._connection
+    async def _send(self, request: Request, functions: Functions) -> Exchange:
+        for name in functions:
+            raise InvalidRequestError(
+                f"`{name}` cannot be sent to a server: it needs an `Engine`", "unsupported"
+            )
+        if (shared := self._current()).connection.failure:
+            shared = self._shared = SharedConnection(self._address, self._api_key)
+        await shared.connection.ready()
+        self._last_welcome = shared.connection.welcome
+        if not shared.is_open(request.id):
+            return shared.send(request)
+        # Callers may use one id for several requests at once, and a connection may not.
+        channel = self.connect()
+        try:
+            await channel.send(request)
+        except BaseException:
+            channel.close()
+            raise
+        return channel
 
-    def _route(self, event: Event) -> None:
-        if isinstance(event, Status) and self._connection and self._connection.welcome:
-            self._status, self._model = event, self._connection.welcome.model
-            self._changes.announce()
-        elif not isinstance(event, Acknowledged) and (
-            exchange := self._exchanges.get(getattr(event, "id", ""))
-        ):
-            exchange.deliver(event)
-
-    def _on_end(self) -> None:
-        self._changes.announce()
-        for exchange in self._exchanges.values():
-            exchange.unread.changes.announce()
-
-
-class _Exchange:
-    def __init__(
-        self, connection: Connection, request_id: str, forget: Callable[[str, None], object]
-    ) -> None:
-        self.unread = Unread()
-        self._connection = connection
-        self._id = request_id
-        self._forget = forget
-        self._needs_cancel = True
-
-    def deliver(self, event: Event) -> None:
-        self._needs_cancel &= not isinstance(event, Done | Failed)
-        self.unread.mailbox.put(event)
-
-    async def receive(self) -> Event:
-        return await self.unread.take(self._connection)
-
-    def cancel(self, request_id: str) -> None:
-        if self._needs_cancel:
-            self._needs_cancel = False
-            self._connection.post(pack(Cancel(id=request_id)))
-
-    def close(self) -> None:
-        self.cancel(self._id)
-        self._forget(self._id, None)
-        # Another task may still be waiting in `receive`.
-        self.unread.mailbox.put(Failed(id=self._id, code="unavailable", message="the stream was left"))
-
-
-async def _closed(connections: list[Connection]) -> None:
-    for connection in connections:
-        connection.close("the client is closed")
-    with anyio.CancelScope(shield=True):
-        for connection in connections:
-            await connection.finished.wait()
+    def _current(self) -> SharedConnection:
+        if self._shared is None:
+            raise UnavailableError(self._why_not)
+        return self._shared

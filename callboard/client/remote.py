@@ -1,13 +1,16 @@
 """A client's connection to a server, and the channel that `Client.connect()` makes of one."""
 
+import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Self
+from functools import partial
+from typing import Any, Self
 
 import anyio
-import anyio.lowlevel
+import anyio.to_thread
 import msgspec
 
+from callboard.changes import Changes
 from callboard.protocols.errors import CallboardError, InvalidRequestError, UnavailableError, error_from
 from callboard.protocols.events import Acknowledged, Done, Event, Failed, Welcome
 from callboard.protocols.loop import HostLoop
@@ -21,24 +24,6 @@ CONNECT_SECONDS = 30.0
 _MAX_UNSENT_BYTES = 1024 * 1024
 
 _decode_event = msgspec.msgpack.Decoder(Event).decode
-
-
-class Changes:
-    """Wakes those who wait for some state to change."""
-
-    def __init__(self) -> None:
-        self._event: anyio.Event | None = None
-
-    async def until(self, condition: Callable[[], object]) -> None:
-        await anyio.lowlevel.checkpoint()
-        while not condition():
-            self._event = self._event or anyio.Event()
-            await self._event.wait()
-
-    def announce(self) -> None:
-        if self._event:
-            self._event.set()
-            self._event = None
 
 
 class Connection:
@@ -60,15 +45,18 @@ class Connection:
         self._changes = Changes()
         self._scope = anyio.CancelScope()
         self._last_word = "it was closed at the other end"
-        self._loop = HostLoop()
+        self.loop = HostLoop()
         self.welcome: Welcome | None = None
         self.failure: Failed | None = None
         """Why the connection has ended."""
-        self.finished = anyio.Event()
-        self._loop.spawn(self._run)
+        self._finished = threading.Event()
+        self.loop.spawn(self._run)
 
     async def ready(self) -> None:
         """Waits for the handshake, and for room to `post`."""
+        if not self.failure and not self.loop.is_current:
+            # Nothing would wake the connection's task, so the caller would wait for ever.
+            raise UnavailableError("the client can be called only on the event loop that started it")
         await self._changes.until(
             lambda: self.failure or (self.welcome and self._unsent_bytes < _MAX_UNSENT_BYTES)
         )
@@ -82,7 +70,16 @@ class Connection:
             self._changes.announce()
 
     def close(self, reason: str) -> None:
-        self._end(UnavailableError(reason))
+        """Never waits, and works from any thread."""
+        self.loop.call(partial(self._end, UnavailableError(reason)))
+
+    async def finished(self) -> None:
+        """Waits, on any loop, until a connection that was closed has let go of its socket."""
+        with anyio.CancelScope(shield=True):
+            if self.loop.is_current:
+                await self._changes.until(self._finished.is_set)
+            elif not self.loop.is_inherited:
+                await anyio.to_thread.run_sync(self._finished.wait, CONNECT_SECONDS)
 
     def _end(self, error: CallboardError) -> None:
         if not self.failure:
@@ -104,7 +101,8 @@ class Connection:
             self._lose(error)
         finally:
             self.close("the client's event loop has ended")
-            self.finished.set()
+            self._finished.set()
+            self._changes.announce()
 
     async def _talk(self, wire: Wire) -> None:
         await wire.open()
@@ -202,19 +200,18 @@ class RemoteChannel:
             self._open.add(request_id)
 
     def cancel(self, request_id: str) -> bool:
-        """Never waits, and may be repeated. Says whether the request's last event has yet to arrive."""
-        if request_id in self._open and request_id not in self._cancelled:
-            self._cancelled.add(request_id)
-            self._acknowledgements_wanted.append(False)
-            self.connection.post(pack(Cancel(id=request_id)))
-        return request_id in self._open
+        """Never waits, and may be repeated, from any thread. Says whether the last event has yet to arrive."""
+        is_open = request_id in self._open
+        self.connection.loop.call(partial(self._cancel, request_id))
+        return is_open
 
     async def receive(self) -> Event:
         """Raises `UnavailableError` once the connection has closed and nothing is unread."""
         return await self._unread.take(self.connection)
 
     def close(self) -> None:
-        self._open.clear()
+        """Never waits, and may be repeated, from any thread."""
+        self.connection.loop.call(self._open.clear)
         self.connection.close("the channel is closed")
 
     async def __aenter__(self) -> Self:
@@ -227,8 +224,7 @@ class RemoteChannel:
 
     async def __aexit__(self, *exception: object) -> None:
         self.close()
-        with anyio.CancelScope(shield=True):
-            await self.connection.finished.wait()
+        await self.connection.finished()
 
     def __aiter__(self) -> Self:
         return self
@@ -238,6 +234,12 @@ class RemoteChannel:
             return await self.receive()
         except UnavailableError:
             raise StopAsyncIteration from None
+
+    def _cancel(self, request_id: str) -> None:
+        if request_id in self._open and request_id not in self._cancelled:
+            self._cancelled.add(request_id)
+            self._acknowledgements_wanted.append(False)
+            self.connection.post(pack(Cancel(id=request_id)))
 
     def _deliver(self, event: Event) -> None:
         if isinstance(event, Done | Failed):
@@ -257,9 +259,15 @@ class RemoteChannel:
 def pack(message: Message) -> bytes:
     """MessagePack, because JSON would turn a NaN into a null, which means a default, and not an error."""
     try:
-        return msgspec.msgpack.encode(message)
+        return msgspec.msgpack.encode(message, enc_hook=_as_builtin)
     except (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError) as error:
         raise InvalidRequestError(f"the request cannot be sent: {error}") from None
+
+
+def _as_builtin(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"it holds a value of type {type(value).__name__}")
 
 
 def _is_id(value: object) -> bool:

@@ -79,7 +79,8 @@ async def test_a_start_that_fails_after_loading_frees_the_model(monkeypatch):
 
 async def test_a_closed_engine_shows_no_work():
     async with ScriptedEngine("hello", token_delay=PATIENCE, slots=1) as engine:
-        await engine.stream(prompt=["a", "b"]).__aenter__()
+        stream = engine.stream(prompt=["a", "b"])
+        await stream.__aenter__()
         await until(lambda: engine.status().queue == 1 and engine.status().slots[0].job)
     status = engine.status()
     assert (status.phase, status.queue, status.slots[0].state) == ("idle", 0, "idle")

@@ -1,0 +1,185 @@
+"""`map`: work on any number of items, with the slots full, the queue short and memory flat."""
+
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar, cast
+
+import anyio
+from anyio.abc import TaskGroup
+
+from callboard.protocols.limits import Limits
+
+from .changes import Changes
+
+Result = TypeVar("Result")
+
+# How many items may start behind one that holds up the order, for each that may run at once.
+_OVERTAKING = 64
+
+
+class Share:
+    """The part of the engine's queue that one job may fill. The rest is left for other callers."""
+
+    def __init__(self, owner: object, slots: int, limits: Limits) -> None:
+        self.owner = owner
+        """The engine or client whose queue it is."""
+        self.prompts = min(limits.max_queue, max(2 * slots, limits.max_queue // 4))
+        # A prompt waits behind each one that runs, so that no slot stands idle between two.
+        self.items = min(2 * slots, self.prompts)
+        self._held = 0
+        self._turn = anyio.Lock()
+        self._changes = Changes()
+
+    @asynccontextmanager
+    async def holding(self, prompts: int) -> AsyncIterator[None]:
+        async with self._turn:
+            await self._changes.until(lambda: not self._held or self._held + prompts <= self.prompts)
+            self._held += prompts
+        try:
+            yield
+        finally:
+            self._held -= prompts
+            self._changes.announce()
+
+
+current_share: ContextVar[Share | None] = ContextVar("callboard_share", default=None)
+"""Set while a job's work runs."""
+
+
+def room_for(prompts: int, owner: object) -> AbstractAsyncContextManager[None]:
+    """An async context in which a call of a job's work has room in the queue. Other calls never wait."""
+    share = current_share.get()
+    return share.holding(prompts) if share and share.owner is owner else nullcontext()
+
+
+class Outcome(NamedTuple):
+    result: Any = None
+    error: BaseException | None = None
+
+
+class Window:
+    """Decides when an item may start, and which result is next. It never waits."""
+
+    def __init__(self, width: int, ordered: bool, return_exceptions: bool) -> None:
+        self.width = width
+        self._ordered = ordered
+        self._return_exceptions = return_exceptions
+        self._started = self._finished = self._taken = 0
+        self._outcomes: dict[int, Outcome] = {}
+        self._end: Outcome | None = None
+
+    @property
+    def has_room(self) -> bool:
+        # Running far ahead is worth it behind a slow item, and not for a slow reader.
+        most_ahead = self.width * (2 if self.has_result else _OVERTAKING)
+        running, ahead = self._started - self._finished, self._started - self._taken
+        return self._end is None and running < self.width and ahead < most_ahead
+
+    @property
+    def has_result(self) -> bool:
+        return self._taken in self._outcomes
+
+    @property
+    def is_over(self) -> bool:
+        return self._end is not None and self._taken == self._started
+
+    def start(self) -> int:
+        self._started += 1
+        return self._started - 1
+
+    def finish(self, number: int, outcome: Outcome) -> None:
+        self._outcomes[number if self._ordered else self._finished] = outcome
+        self._finished += 1
+
+    def end(self, error: Exception | None = None) -> None:
+        """There are no more items, or reading them failed, which comes out after the results."""
+        self._end = Outcome(error=error)
+
+    def take(self, stop: type[Exception]) -> Any:
+        if self.is_over:
+            assert self._end
+            raise self._end.error or stop
+        outcome = self._outcomes.pop(self._taken)
+        self._taken += 1
+        if outcome.error is None:
+            return outcome.result
+        if self._return_exceptions and isinstance(outcome.error, Exception):
+            return outcome.error
+        if isinstance(outcome.error, stop):
+            raise RuntimeError(f"the work raised {stop.__name__}") from outcome.error
+        raise outcome.error
+
+
+class Results(Generic[Result]):
+    """What `map` gives. Use it in `async with`: leaving the block cancels the work that is left."""
+
+    def __init__(
+        self,
+        work: Callable[[Any], Awaitable[Result]],
+        items: Iterable[Any] | AsyncIterable[Any],
+        window: Window,
+        share: Share,
+    ) -> None:
+        self._work = work
+        self._items = aiter(items) if isinstance(items, AsyncIterable) else _AsyncItems(iter(items))
+        self._window = window
+        self._share = share
+        self._changes = Changes()
+        self._tasks: TaskGroup | None = None
+
+    async def __aenter__(self) -> Self:
+        self._tasks = await anyio.create_task_group().__aenter__()
+        self._tasks.start_soon(self._feed, self._tasks)
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        tasks, self._tasks = self._tasks, None
+        assert tasks
+        tasks.cancel_scope.cancel()
+        self._changes.announce()
+        # Told of the caller's exception, the group would wrap it in an ExceptionGroup.
+        await tasks.__aexit__(None, None, None)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Result:
+        window = self._window
+        await self._changes.until(lambda: window.has_result or window.is_over or not self._tasks)
+        if not self._tasks:
+            raise RuntimeError("use the results in `async with`")
+        self._changes.announce()
+        return cast("Result", window.take(StopAsyncIteration))
+
+    async def _feed(self, tasks: TaskGroup) -> None:
+        try:
+            while True:
+                await self._changes.until(lambda: self._window.has_room)
+                tasks.start_soon(self._run, await anext(self._items), self._window.start())
+        except Exception as error:
+            self._window.end(None if isinstance(error, StopAsyncIteration) else error)
+            self._changes.announce()
+
+    async def _run(self, item: Any, number: int) -> None:
+        current_share.set(self._share)
+        try:
+            self._window.finish(number, Outcome(await self._work(item)))
+        except Exception as error:
+            self._window.finish(number, Outcome(error=error))
+        except BaseException:
+            # On asyncio, work that awaits something cancelled ends like this, and nobody else would notice.
+            self._window.finish(number, Outcome(error=RuntimeError("the work was cancelled")))
+            raise
+        finally:
+            self._changes.announce()
+
+
+class _AsyncItems:
+    def __init__(self, items: Iterator[Any]) -> None:
+        self._items = items
+
+    async def __anext__(self) -> Any:
+        for item in self._items:
+            return item
+        raise StopAsyncIteration

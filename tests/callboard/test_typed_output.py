@@ -1,0 +1,102 @@
+import datetime
+import json
+import pickle
+import re
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import pydantic
+import pytest
+from fastapi.encoders import jsonable_encoder
+
+from callboard import CallboardError, InvalidOutputError, InvalidRequestError
+from callboard.testing import ScriptedEngine
+
+pytestmark = pytest.mark.anyio
+ASK = [{"role": "user", "content": "Hi"}]
+ORDER = {"price": "1.10", "at": "2024-02-29T10:00:00Z", "tags": ["a", "a"], "file": "a/b", "sizes": {"7": 1}}
+TYPED = {
+    "price": Decimal("1.10"),
+    "at": datetime.datetime(2024, 2, 29, 10, tzinfo=datetime.UTC),
+    "tags": {"a"},
+    "file": Path("a/b"),
+    "sizes": {7: 1},
+}
+FIELDS = {
+    "price": Decimal,
+    "at": datetime.datetime | None,
+    "tags": set[str],
+    "file": Path,
+    "sizes": dict[int, int],
+}
+KINDS = [
+    msgspec.defstruct("Struct", FIELDS.items()),
+    dataclass(type("Data", (), {"__annotations__": FIELDS})),
+    pydantic.create_model("Model", **FIELDS),
+]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_rich_types_come_back_typed_and_the_model_cannot_write_what_they_reject(kind):
+    wrong = [{"price": "about 3"}, {"at": "tomorrow"}, {"sizes": {"big": 1}}]
+    answers = [json.dumps([ORDER | change]) for change in ({}, *wrong)]
+    async with ScriptedEngine(answers) as engine:
+        reply = await engine.chat(ASK, response_format=list[kind])
+        assert reply.parsed == [kind(**TYPED)]
+        assert reply.to_dict()["choices"][0]["parsed"] == [ORDER]
+        for _ in wrong:
+            with pytest.raises(CallboardError, match="breaks the request's constraint"):
+                await engine.chat(ASK, response_format=list[kind])
+
+
+async def test_a_rejected_answer_carries_the_reply():
+    def even(number):
+        return {0: number}[number % 2]
+
+    kind = Annotated[int, pydantic.AfterValidator(even)]
+    async with ScriptedEngine(["3", "4"]) as engine:
+        with pytest.raises(InvalidOutputError) as rejected:
+            await engine.chat(ASK, response_format=kind, n=2)
+    assert [(each.text, each.parsed) for each in rejected.value.reply.choices] == [("3", None), ("4", 4)]
+
+
+@pytest.mark.parametrize(
+    ("form", "parsed"),
+    [
+        ({"type": "text"}, None),
+        ({"type": "json_object"}, {"a": 1}),
+        ({"type": "json_schema", "json_schema": {"name": "x", "schema": {"required": ["a"]}}}, {"a": 1}),
+    ],
+)
+async def test_openais_formats(form, parsed):
+    async with ScriptedEngine('{"a": 1}') as engine:
+        assert (await engine.chat(ASK, response_format=form)).parsed == parsed
+
+
+async def test_bytes_never_become_base64():
+    async with ScriptedEngine('{"data": "abcd"}') as engine:
+        assert (
+            await engine.chat(ASK, response_format=pydantic.create_model("M", data=bytes))
+        ).parsed.data == b"abcd"
+        for call in (
+            lambda: engine.chat(ASK, response_format=msgspec.defstruct("S", [("data", bytes)])),
+            lambda: engine.chat([{"role": "user", "content": b"Hi"}]),
+            lambda: engine.complete(b"Hi"),
+            lambda: engine.count_tokens([{"role": "user", "content": [{"type": "text", "text": b"Hi"}]}]),
+        ):
+            with pytest.raises(InvalidRequestError, match="bytes"):
+                await call()
+
+
+async def test_results_can_be_encoded_and_pickled():
+    async with ScriptedEngine("Hello") as engine, ScriptedEngine(task="rerank") as ranker:
+        reply = await engine.chat(ASK, tools=[re.escape], request_id="mine", logprobs=1)
+        ranked = await ranker.rerank("a", ["b", "a"], top_n=1)
+    assert jsonable_encoder(reply) == reply.to_dict() == json.loads(msgspec.json.encode(reply))
+    assert (reply.id, reply.to_dict()["choices"][0]["text"]) == ("mine", "Hello")
+    assert jsonable_encoder(reply.usage)["completion_tokens"] == reply.usage.completion_tokens > 0
+    assert jsonable_encoder(ranked) == [{"index": 1, "score": 1.0, "document": "a"}]
+    assert pickle.loads(pickle.dumps(reply)) == reply
