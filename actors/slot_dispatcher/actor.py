@@ -37,6 +37,8 @@ class SlotDispatcher(Actor[SlotDispatcherMessage]):
         self.cache = CacheStatus(cells=runtime.stepper.backend.traits.cells)
         self.threads = runtime.stepper.turn.threads
         thread.on_posted = lambda: inbox.send(ThreadPosted())
+        # The disk cache may have woken the thread, which then posted before anyone listened.
+        inbox.send(ThreadPosted())
 
     @property
     def phase(self) -> Phase:
