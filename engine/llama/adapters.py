@@ -22,7 +22,9 @@ class LlamaAdapters:
 
     def __init__(self, paths: Mapping[str, Path], model: Model, context: LlamaContext) -> None:
         self._context = context
-        self._pointers = {name: _load(name, path, model) for name, path in paths.items()}
+        self._pointers: dict[str | None, object] = {
+            name: _load(name, path, model) for name, path in paths.items()
+        }
         # Each adapter is tried once, so that one that breaks the model is refused now.
         names = list(paths)
         costs = [self._time_switch(names[trial % len(names)]) for trial in range(max(_TRIALS, len(names)))]
@@ -30,8 +32,10 @@ class LlamaAdapters:
         self.use(None)
 
     def use(self, name: str | None) -> None:
-        pointers = (llama.llama_adapter_lora_p_ctypes * 1)(self._pointers[name] if name else None)
-        llama.llama_set_adapters_lora(self._context.pointer, pointers, bool(name), (ctypes.c_float * 1)(1.0))
+        pointers = (llama.llama_adapter_lora_p_ctypes * 1)(self._pointers.get(name))
+        llama.llama_set_adapters_lora(
+            self._context.pointer, pointers, name is not None, (ctypes.c_float * 1)(1.0)
+        )
         self._context.checks_chunks = name is not None
 
     def _time_switch(self, name: str) -> float:

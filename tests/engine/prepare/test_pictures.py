@@ -1,0 +1,199 @@
+"""From an image part to keys and pixels, with a projector that only counts."""
+
+import base64
+import random
+import struct
+import zlib
+from urllib.parse import quote, quote_from_bytes
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from callboard import InvalidRequestError, Limits
+from callboard.engine.prepare.picture_files import PictureFile
+from callboard.engine.prepare.pictures import Album, Pictures
+from tests.support.tiny_projectors import drawing, image_part, saved
+
+PICTURE = drawing(size=(96, 64))
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF")
+
+
+class Tiles:
+    """A slice of 4 rows for each square of 400 pixels that the picture reaches into."""
+
+    whole_slices, max_rows = False, 100
+
+    def lay_out(self, width, height):
+        return [[7], *[4, [8]] * (-(-width // 400) * -(-height // 400))]
+
+    def overview(self, layout):
+        return layout
+
+
+def prepared(*parts, slicer=None, **limits):
+    album = Album(Pictures(slicer or Tiles(), Limits(**limits), "model"))
+    return album.fill([token for part in parts for token in [1, *album.see(part)]])
+
+
+def seen(data):
+    pixels = prepared(image_part(data))[1][0].picture.read()
+    return np.frombuffer(pixels.rgb, np.uint8).reshape(pixels.height, pixels.width, 3).astype(int)
+
+
+def assert_looks_like(data, expected):
+    pixels, expected = seen(data), np.array(expected.convert("RGB"))
+    assert pixels.shape == expected.shape
+    assert np.abs(pixels - expected).mean() < 4
+
+
+def url_part(url):
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def png_header(width, height):
+    fields = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
+    whole = saved(PICTURE)
+    return whole[:12] + fields + struct.pack(">I", zlib.crc32(fields)) + whole[33:]
+
+
+@pytest.mark.parametrize(
+    ("format", "mode", "options"),
+    [
+        *((format, "RGB", {}) for format in FORMATS),
+        *(("JPEG", mode, {}) for mode in ("L", "CMYK")),
+        *(("PNG", mode, {}) for mode in ("L", "LA", "P", "RGBA", "1")),
+        ("JPEG", "RGB", {"progressive": True}),
+        ("JPEG", "RGB", {"exif": b"Exif\0\0broken"}),
+        *(
+            (format, "RGB", {"save_all": True, "append_images": [drawing("blue", size=PICTURE.size)]})
+            for format in ("GIF", "WEBP", "PNG", "MPO")
+        ),
+    ],
+)
+def test_files_as_people_save_them(format, mode, options):
+    image = PICTURE.convert(mode)
+    assert_looks_like(saved(image, format, **options), image)
+
+
+def test_sixteen_bit_grey_keeps_its_shades():
+    grey = PICTURE.convert("L")
+    assert_looks_like(saved(Image.fromarray(np.array(grey).astype(np.uint16) * 257)), grey)
+
+
+@pytest.mark.parametrize("format", ["PNG", "WEBP", "GIF"])
+def test_what_is_transparent_is_white(format):
+    pixels = np.array(PICTURE.convert("RGBA"))
+    pixels[pixels[..., 1] == 255] = 0
+    assert_looks_like(saved(Image.fromarray(pixels), format), PICTURE)
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("orientation", range(10))
+def test_exif_turns_a_picture_upright(format, orientation):
+    image = PICTURE.copy()
+    image.getexif()[274] = orientation
+    assert_looks_like(saved(image, format, exif=image.getexif()), ImageOps.exif_transpose(image))
+
+
+@pytest.mark.parametrize(
+    ("size", "fitted"),
+    [((4000, 1000), (2048, 512)), ((5000, 1), (2048, 32)), ((1, 1), (32, 32)), ((16, 8), (64, 32))],
+)
+def test_sizes_are_brought_within_what_projectors_take(size, fitted):
+    assert seen(saved(Image.new("RGB", size), "JPEG")).shape == (fitted[1], fitted[0], 3)
+
+
+def test_keys_follow_the_pixels_and_not_the_file():
+    prompt, slices = prepared(image_part(PICTURE))
+    assert prepared(image_part(saved(PICTURE, "WEBP", lossless=True)))[0] == prompt
+    assert [token if token >= 0 else None for token in prompt] == [1, 7, None, None, None, None, 8]
+    assert [(part.start, part.end) for part in slices] == [(2, 6)]
+    touched = PICTURE.copy()
+    touched.putpixel((95, 63), (254, 255, 255))
+    whites = [Image.new("RGB", size, "white") for size in ((40, 80), (80, 40), (900, 500))]
+    keys = [key for key in prepared(*map(image_part, [PICTURE, touched, *whites]))[0] if key < 0]
+    assert len(set(keys)) == len(keys) == 4 * (4 + 6)
+    assert min(keys) >= -(2**63)
+
+
+def test_low_detail_takes_the_fewest_slices_at_the_largest_size():
+    large = drawing(size=(1200, 900))
+    assert len(prepared(image_part(large))[1]) == 9
+    (part,) = prepared(image_part(large, detail="low"))[1]
+    assert part.picture.read()[:2] == (384, 288)
+
+
+def test_a_picture_shrinks_until_a_slice_fits_one_batch():
+    class OneSlice(Tiles):
+        def lay_out(self, width, height):
+            return [width // 10]
+
+    assert len(prepared(image_part(drawing(size=(1200, 900))), slicer=OneSlice())[0]) == 1 + 51
+
+
+def test_data_urls_as_clients_write_them():
+    data = saved(PICTURE)
+    plain, expected = base64.b64encode(data).decode(), prepared(image_part(data))[0]
+    for part in (
+        url_part(f" DATA:image/jpeg;name=a.jpg;BASE64,{base64.encodebytes(data).decode()}"),
+        url_part(f"data:;base64,{base64.urlsafe_b64encode(data).decode().rstrip('=')}"),
+        url_part(f"data:image/png;base64,{quote(plain, safe='')}"),
+        url_part(f"data:image/png,{quote_from_bytes(data)}"),
+        {"type": "image_url", "image_url": f"data:image/png;base64,{plain}"},
+    ):
+        assert prepared(part)[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("part", "message"),
+    [
+        (url_part("https://example.invalid/cat.png"), "never fetches a URL or opens a path"),
+        (url_part("file:///cat.png"), "never fetches a URL or opens a path"),
+        (url_part("cat.png"), "never fetches a URL or opens a path"),
+        (url_part("data:image/png;base64,é!"), "not valid base64"),
+        (url_part(7), "as a string"),
+        ({"type": "image_url"}, "as a string"),
+        (image_part(PICTURE, detail=["low"]), "`detail` must be"),
+        (image_part(b""), "not a JPEG, PNG, WebP or GIF"),
+        (image_part(saved(PICTURE, "BMP")), "not a JPEG, PNG, WebP or GIF"),
+        *((image_part(saved(PICTURE, format)[:-60]), "damaged") for format in FORMATS),
+        (image_part(png_header(9000, 9000)), "9000 by 9000 pixels, and the limit is"),
+        (image_part(png_header(60000, 60000)), "too many pixels"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_parts_are_refused_with_the_cause(part, message):
+    with pytest.raises(InvalidRequestError, match=message):
+        prepared(part)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_any_damage_gives_pixels_or_a_refusal(format):
+    chance, refused = random.Random(0), 0
+    for _ in range(60):
+        data = bytearray(saved(PICTURE, format))
+        data[chance.randrange(min(200, len(data)))] = chance.randrange(256)
+        try:
+            assert seen(bytes(data[: chance.choice([len(data), len(data) // 2])])).size
+        except InvalidRequestError:
+            refused += 1
+    assert refused
+
+
+def test_limits_are_checked_before_any_picture_is_decoded(monkeypatch):
+    monkeypatch.setattr(PictureFile, "pixels", lambda *arguments: pytest.fail("decoded"))
+    for limit, message in (
+        ({"max_images": 2}, "limit of 2 images"),
+        ({"max_image_tokens": 11}, "take 12 tokens, and the limit is 11"),
+        ({"max_image_pixels": 6000}, "96 by 64 pixels"),
+    ):
+        with pytest.raises(InvalidRequestError, match=message) as refusal:
+            prepared(*[image_part(PICTURE)] * 3, **limit)
+        assert refusal.value.code == "too_large"
+
+
+def test_a_picture_that_was_dropped_from_the_prompt_is_not_decoded():
+    album = Album(Pictures(Tiles(), Limits(), "model"))
+    album.see(image_part(saved(PICTURE)[:-60]))
+    assert album.fill([1, *album.see(image_part(PICTURE))])[0] == prepared(image_part(PICTURE))[0]
