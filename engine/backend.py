@@ -81,7 +81,7 @@ class Encoder(Protocol):
     def begin(self, part: Slice) -> None:
         """Takes up this slice, in place of any other."""
 
-    def work(self, seconds: float) -> Vectors | None:
+    def work(self, seconds: float, turn: "Turn") -> Vectors | None:
         """Returns after about this long, or with the slice's rows. Raises if it cannot be encoded."""
 
     def stop(self) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..backend import Encoder, Outcome, Vectors
+from ..backend import Encoder, Outcome, Turn, Vectors
 from ..tasks import Slice, Task
 from .batching import Part, in_turn
 from .sequence import RunningTask, Sequence
@@ -63,7 +63,7 @@ class Encodings:
         self._chosen = _Chosen(part, _key(running.task, part), running, in_order and not running.lost_a_slice)
         return first
 
-    def work(self, seconds: float, attached: list[Sequence]) -> tuple[Task, Exception] | None:
+    def work(self, seconds: float, turn: Turn, attached: list[Sequence]) -> tuple[Task, Exception] | None:
         """If the slice cannot be encoded, returns its task and the reason."""
         chosen = self._chosen
         assert chosen
@@ -71,7 +71,7 @@ class Encodings:
             if not chosen.begun:
                 chosen.begun = True
                 self._encoder.begin(chosen.part)
-            vectors = self._encoder.work(seconds)
+            vectors = self._encoder.work(seconds, turn)
         except Exception as error:
             self._stop()
             return chosen.owner.task, error

@@ -87,7 +87,7 @@ class KeyedStepper(GeneratingStepper):
             return None
         started = self.clock()
         try:
-            failure = self.encodings.work(self._encoding_seconds, self.residency.attached)
+            failure = self.encodings.work(self._encoding_seconds, self.turn, self.residency.attached)
         finally:
             self.gate.retire()
         seconds, service = self.clock() - started, self.roster.service(running)

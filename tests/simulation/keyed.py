@@ -59,7 +59,7 @@ class Encoder:
         self.part, self._left = part, self._slice_seconds
         self.begun[part.picture.digest.decode(), part.number] += 1
 
-    def work(self, seconds):
+    def work(self, seconds, turn):
         world, part = self._world, self.part
         require(part and self._left > 0, "encoder", "it has nothing to work on")
         world.checker.before_encoding()
