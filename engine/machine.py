@@ -1,6 +1,8 @@
 """The cores and the memory that this process may really use."""
 
+import ctypes
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,7 +10,10 @@ import psutil
 
 
 def available_cores(root: Path = Path("/")) -> int:
-    """Physical cores within the affinity mask and the cgroup quota. Compute threads spin, so more is slower."""
+    """Performance cores within the affinity mask and the cgroup quota.
+
+    Compute threads spin and move in step, so more threads are slower, and so is one on an efficiency core.
+    """
     return max(1, min([_physical_cores(root), *_cpu_quotas(root)]))
 
 
@@ -26,9 +31,28 @@ def available_memory(root: Path = Path("/")) -> int:
 
 def _physical_cores(root: Path) -> int:
     if not hasattr(os, "sched_getaffinity"):
-        return psutil.cpu_count(logical=False) or 1
+        return _apple_performance_cores() or psutil.cpu_count(logical=False) or 1
+    allowed = os.sched_getaffinity(0)
+    fast = allowed - _listed_cpus(root / "sys/devices/cpu_atom/cpus")
     siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    return len({tuple(_words(root / siblings.format(cpu))) or cpu for cpu in os.sched_getaffinity(0)})
+    return len({tuple(_words(root / siblings.format(cpu))) or cpu for cpu in fast or allowed})
+
+
+def _apple_performance_cores() -> int:
+    """Zero on other machines, and on Macs with one kind of core."""
+    count, size = ctypes.c_int32(), ctypes.c_size_t(4)
+    if sys.platform == "darwin":
+        ask = ctypes.CDLL(None).sysctlbyname
+        ask(
+            b"hw.perflevel0.physicalcpu", ctypes.pointer(count), ctypes.pointer(size), None, ctypes.c_size_t()
+        )
+    return count.value
+
+
+def _listed_cpus(path: Path) -> set[int]:
+    """The kernel writes them as 0-3,8."""
+    spans = [span.split("-") for word in _words(path) for span in word.split(",")]
+    return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
 
 
 def _cpu_quotas(root: Path) -> Iterator[int]:

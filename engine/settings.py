@@ -41,6 +41,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     flash_attention: bool | None = None
     repack: bool | None = None
     mmap: bool = True
+    memory_share: float = 1.0
     cache_dir: str | os.PathLike[str] | None = None
     cache_disk: int | None = None
     projector: ModelSource | None = None
@@ -58,6 +59,8 @@ class Settings(Struct, frozen=True, kw_only=True):
         _check_range("cache_disk", self.cache_disk, 1, 2**30)
         if not 0 < self.step_budget < math.inf:
             raise ValueError(f"step_budget must be a positive number of seconds, not {self.step_budget!r}")
+        if not 0 < self.memory_share <= 1:
+            raise ValueError(f"memory_share must be above 0 and at most 1, not {self.memory_share!r}")
         if self.cache_type not in get_args(CacheType):
             raise ValueError(f"cache_type must be one of {get_args(CacheType)}, not {self.cache_type!r}")
         if self.draft_model is not None and not self.speculation:

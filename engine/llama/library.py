@@ -13,12 +13,16 @@ import llama_cpp
 # The binding's annotations describe ctypes arguments too loosely to check against.
 llama: Any = llama_cpp.llama_cpp
 
+_DEDICATED_GPU, _INTEGRATED_GPU = 1, 2
+
 
 @cache
 def _libraries() -> list[ctypes.CDLL]:
     # On POSIX, a look-up also searches the library's dependencies, and opening those by path can load a copy.
-    others = ["ggml-base.dll", "ggml-cpu.dll"] if sys.platform == "win32" else []
-    return [llama._lib, *(ctypes.CDLL(str(Path(llama._base_path) / name)) for name in others)]
+    names = ["ggml.dll", "ggml-base.dll", "ggml-cpu.dll"] if sys.platform == "win32" else []
+    # A build that loads its backends as plug-ins has no ggml-cpu.dll.
+    others = [path for name in names if (path := Path(llama._base_path) / name).exists()]
+    return [llama._lib, *(ctypes.CDLL(str(path)) for path in others)]
 
 
 def address_of(name: str) -> int:
@@ -108,3 +112,22 @@ def new_threadpool(threads: int) -> tuple[int, Callable[[], None]] | None:
     threadpool_params_init(params, threads)
     pool = _slow("ggml_threadpool_new", c_void_p, POINTER(ThreadpoolParams))(params)
     return pool, lambda: _slow("ggml_threadpool_free", None, c_void_p)(pool)
+
+
+def free_device_memory() -> int | None:
+    """The bytes that are free on the GPUs which a model is loaded onto, or None if they do not say."""
+    devices = map(
+        _slow("ggml_backend_dev_get", c_void_p, c_size_t), range(_slow("ggml_backend_dev_count", c_size_t)())
+    )
+    found: dict[int, list[int]] = {}
+    for device in devices:
+        kind = _slow("ggml_backend_dev_type", c_int, c_void_p)(device)
+        if kind in (_DEDICATED_GPU, _INTEGRATED_GPU):
+            free, total = c_size_t(), c_size_t()
+            sizes = POINTER(c_size_t), POINTER(c_size_t)
+            _slow("ggml_backend_dev_memory", None, c_void_p, *sizes)(device, free, total)
+            if total.value:
+                found.setdefault(kind, []).append(free.value)
+    # llama.cpp uses an integrated GPU only where there is no other.
+    used = found.get(_DEDICATED_GPU) or found.get(_INTEGRATED_GPU)
+    return sum(used) if used else None

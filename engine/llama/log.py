@@ -59,12 +59,12 @@ def _receive(level: int, text: bytes, _: object) -> None:
             log.log(_thread.level, line)
 
 
-_callback = llama.llama_log_callback(_receive)
+LOG_CALLBACK = llama.llama_log_callback(_receive)
 
 
 @cache
 def start_library() -> None:
-    llama.llama_log_set(_callback, None)
+    llama.llama_log_set(LOG_CALLBACK, None)
     # Destructors log after the interpreter is gone. No callback would mean stderr, so give it a harmless one.
     atexit.register(
         llama.llama_log_set, ctypes.cast(address_of("llama_time_us"), llama.llama_log_callback), None

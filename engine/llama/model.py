@@ -11,13 +11,17 @@ import msgspec
 from callboard.protocols.errors import ModelError
 from callboard.protocols.requests import Generation
 
+from ..machine import available_memory
+from ..models.header import read_value
+from ..models.resolve import resolve_model
 from ..output.sampling import SamplingSettings
 from ..prepare.layouts import RerankLayout
-from ..settings import ProgressCallback
+from ..settings import ModelSource, ProgressCallback
 from ..vocabulary import DOCUMENT_OFFSET_KEY
 from . import library
 from .library import llama
 from .log import capture_log, flush_log, start_library
+from .quantising import quantise
 
 _SAMPLING_KEYS = {
     "temp": "temperature",
@@ -37,13 +41,19 @@ _SAMPLING_KEYS = {
         )
     },
 }
+# The vocabulary normalises WordPiece's input itself.
+_NORMALISER_KEYS = (b"tokenizer.ggml.normalizer.lowercase", b"tokenizer.ggml.normalizer.strip_accents")
+
+# For each open model, its file and the bytes of it that the system still counts as available memory.
+_mapped: dict[int, tuple[Path, int]] = {}
 
 
 class Model:
-    def __init__(self, pointer: int, path: Path, on_gpu: bool) -> None:
+    def __init__(self, pointer: int, path: Path, on_gpu: bool, on_host: bool) -> None:
         self.pointer = pointer
         self.path = path
         self.on_gpu = on_gpu
+        self.on_host = on_host
         self.trained_length: int = llama.llama_model_n_ctx_train(pointer)
         self.window: int = llama.llama_model_n_swa(pointer)
         self.vocab_size: int = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(pointer))
@@ -82,8 +92,19 @@ class Model:
         return found
 
 
+def find_model(source: ModelSource, progress: ProgressCallback) -> Path:
+    return resolve_model(source, progress, quantise)
+
+
+def mapped_weights() -> int:
+    """The system would hand this memory out, and every step would then read the weights from disk."""
+    return sum(dict(_mapped.copy().values()).values())
+
+
 @contextmanager
-def open_model(path: Path, gpu_layers: int | None, progress: ProgressCallback) -> Iterator[Model]:
+def open_model(
+    path: Path, gpu_layers: int | None, progress: ProgressCallback, *, mmap: bool = True
+) -> Iterator[Model]:
     start_library()
     interruptions: list[BaseException] = []
 
@@ -96,7 +117,12 @@ def open_model(path: Path, gpu_layers: int | None, progress: ProgressCallback) -
 
     params = llama.llama_model_default_params()
     params.n_gpu_layers = -1 if gpu_layers is None else gpu_layers
+    if not mmap:
+        params.load_mode = llama.LLAMA_LOAD_MODE_NONE
+    if read_value(path, "tokenizer.ggml.model") == "bert":
+        params.kv_overrides = _switched_off(_NORMALISER_KEYS)
     params.progress_callback = llama.llama_progress_callback(report)
+    free_before = available_memory()
     capture_log()
     pointer = llama.llama_model_load_from_file(os.fsencode(path), params)
     reason = flush_log(expected=not pointer)
@@ -107,6 +133,23 @@ def open_model(path: Path, gpu_layers: int | None, progress: ProgressCallback) -
             llama.llama_model_has_encoder(pointer) and llama.llama_model_has_decoder(pointer)
         ):
             raise ModelError(f"{path} is an encoder-decoder or diffusion model, which Callboard cannot serve")
-        yield Model(pointer, path, on_gpu=bool(params.n_gpu_layers) and llama.llama_supports_gpu_offload())
+        on_gpu = bool(params.n_gpu_layers) and llama.llama_supports_gpu_offload()
+        on_host = not on_gpu or 0 <= params.n_gpu_layers < llama.llama_model_n_layer(pointer)
+        if mmap and on_host:
+            # Weights that were repacked are copies, which have left the available memory already.
+            copied = max(0, free_before - available_memory())
+            layers = max(1, llama.llama_model_n_layer(pointer))
+            host_layers = layers - params.n_gpu_layers if on_gpu else layers
+            _mapped[pointer] = path, max(0, llama.llama_model_size(pointer) * host_layers // layers - copied)
+        yield Model(pointer, path, on_gpu, on_host)
     finally:
+        _mapped.pop(pointer, None)
         llama.llama_model_free(pointer)
+
+
+def _switched_off(keys: tuple[bytes, ...]) -> object:
+    """Overrides of a file's metadata. The array ends with an empty key, and a zeroed value is false."""
+    overrides = (llama.llama_model_kv_override * (len(keys) + 1))()
+    for override, key in zip(overrides, keys, strict=False):
+        override.tag, override.key = llama.LLAMA_KV_OVERRIDE_TYPE_BOOL, key
+    return overrides

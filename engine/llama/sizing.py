@@ -1,16 +1,21 @@
 """Finds out what kind of model this is, and plans a context that suits it and the machine."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from callboard.protocols.errors import ModelError
 from callboard.protocols.events import MemoryKind
 
 from ..backend import Row, Traits
+from ..log import get_logger
 from ..machine import available_cores, available_memory
 from ..settings import Settings
+from . import library
 from .context import ContextPlan, LlamaContext, open_context
 from .library import llama
-from .model import Model
+from .model import Model, mapped_weights
+
+log = get_logger("callboard.engine")
 
 DEFAULT_SLOTS = 8
 DEFAULT_POOLING_SLOTS = 128
@@ -24,6 +29,7 @@ EFFICIENT_BATCH = 64
 POOLING_BATCH = 256
 DEFAULT_CONTEXT_RANGE = (4096, 32768)
 MAX_DEFAULT_POOLING_LENGTH = 8192
+MAX_DEFAULT_HOST_CACHE = 2 * 2**30
 
 
 class ModelKind(NamedTuple):
@@ -49,22 +55,80 @@ def examine(model: Model, settings: Settings) -> ModelKind:
         return ModelKind(_memory_kind(model, context.try_truncate(0, 1)), None, two - one, 2 * one - two)
 
 
-def plan_generation(model: Model, kind: ModelKind, settings: Settings, slots: int) -> ContextPlan:
-    # We are a guest: the pool takes at most a quarter of what the weights leave, and recurrent state a sixteenth.
-    spare = max(0, available_memory() - (0 if model.on_gpu else llama.llama_model_size(model.pointer)))
-    shortest, longest = DEFAULT_CONTEXT_RANGE
-    affordable = max(MAX_BATCH, spare // 4 // max(1, kind.bytes_per_token) // 256 * 256)
-    ctx_size = settings.ctx_size or min(max(model.trained_length, shortest), longest, affordable)
+def plans(model: Model, kind: ModelKind, settings: Settings, slots: int) -> Iterator[ContextPlan]:
+    """The plan that suits the free memory, then smaller ones, for when it cannot be allocated after all."""
+    spare = int(_spare_memory(model) * settings.memory_share)
+    ctx_size = settings.ctx_size or _default_context(model, kind, spare)
+    # Recurrent state takes at most a sixteenth of what is spare.
     cache_ids = min(CACHE_IDS, max(MIN_CACHE_IDS, spare // 16 // max(1, kind.bytes_per_sequence) - slots))
-    ids = min(MAX_SEQUENCE_IDS, slots + cache_ids)
+    previous = None
+    while True:
+        if kind.pooling is None:
+            plan = _plan_generation(model, kind, settings, ctx_size, slots + cache_ids)
+        else:
+            plan = _plan_pooling(model, kind, settings, ctx_size, slots)
+        if plan == previous:
+            return
+        if not settings.ctx_size and plan.ctx_size < min(DEFAULT_CONTEXT_RANGE[0], model.trained_length):
+            log.warning(
+                f"Memory is short, so the context holds only {plan.ctx_size} tokens. "
+                "Free some memory, or set ctx_size or cache_type."
+            )
+        yield plan
+        previous = plan
+        ctx_size = settings.ctx_size or min(plan.ctx_size, max(MAX_BATCH, plan.ctx_size // 2))
+        cache_ids = max(MIN_CACHE_IDS, cache_ids // 2)
+
+
+def plan_generation(model: Model, kind: ModelKind, settings: Settings, slots: int) -> ContextPlan:
+    return next(plans(model, kind, settings, slots))
+
+
+plan_pooling = plan_generation
+
+
+def host_cache(settings: Settings) -> int:
+    if settings.cache_ram is not None:
+        return settings.cache_ram * 2**20
+    return int(min(MAX_DEFAULT_HOST_CACHE, _spare_host_memory() // 8) * settings.memory_share)
+
+
+def _spare_host_memory() -> int:
+    return max(0, available_memory() - mapped_weights())
+
+
+def _spare_memory(model: Model) -> int:
+    """What the weights leave, where the context will be: each layer's cache lies beside its weights."""
+    device = library.free_device_memory() if model.on_gpu else None
+    if device is None:
+        return _spare_host_memory()
+    return min(device, _spare_host_memory()) if model.on_host else device
+
+
+def _default_context(model: Model, kind: ModelKind, spare: int) -> int:
+    if kind.pooling is not None:
+        return MAX_DEFAULT_POOLING_LENGTH
+    shortest, longest = DEFAULT_CONTEXT_RANGE
+    tokens = spare // max(1, kind.bytes_per_token)
+    # We are a guest, and take a quarter. Only to reach a context that is long enough to use, we take two thirds.
+    affordable = max(tokens // 4, min(tokens * 2 // 3, shortest), MAX_BATCH) // 256 * 256
+    return min(max(model.trained_length, shortest), longest, affordable)
+
+
+def _plan_generation(
+    model: Model, kind: ModelKind, settings: Settings, ctx_size: int, ids: int
+) -> ContextPlan:
+    ids = min(MAX_SEQUENCE_IDS, ids)
     # Recurrent state is the same size at any length, so only the ids run out.
     cells = ctx_size * ids if kind.memory == "recurrent" else ctx_size
     traits = _traits(kind.memory, model, cells=cells, sequence_ids=ids, max_batch=MAX_BATCH, max_outputs=ids)
     return _plan(traits, ctx_size, settings)
 
 
-def plan_pooling(model: Model, kind: ModelKind, settings: Settings, slots: int) -> ContextPlan:
-    length = min(model.trained_length, settings.ctx_size or MAX_DEFAULT_POOLING_LENGTH)
+def _plan_pooling(
+    model: Model, kind: ModelKind, settings: Settings, ctx_size: int, slots: int
+) -> ContextPlan:
+    length = min(model.trained_length, ctx_size)
     batch = max(length, MAX_BATCH)
     traits = _traits("none", model, cells=length, sequence_ids=slots, max_batch=batch, max_outputs=batch)
     return _plan(traits, length, settings, kind.pooling)

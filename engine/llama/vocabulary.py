@@ -6,13 +6,16 @@ from itertools import pairwise
 
 from callboard.protocols.errors import InvalidRequestError, ModelError
 
-from ..prepare.cutting import Markers, cuts_in_runs
+from ..preparation import checkpoint
+from ..prepare.cutting import Markers, cuts_between_words, cuts_in_runs
+from ..prepare.wordpiece import Normaliser
 from ..vocabulary import Role
 from . import library
 from .library import llama
 from .model import Model
 
 _ROLES: tuple[Role, ...] = ("bos", "eos", "sep", "fim_pre", "fim_suf", "fim_mid", "fim_rep", "fim_sep")
+_CUT_BETWEEN_WORDS = (llama.LLAMA_VOCAB_TYPE_BPE, llama.LLAMA_VOCAB_TYPE_SPM, llama.LLAMA_VOCAB_TYPE_WPM)
 
 
 class LlamaVocabulary:
@@ -42,10 +45,12 @@ class LlamaVocabulary:
         around_nothing, opens = self._tokenize("", True, False), "bos" in self.adds
         self._wrapping = (around_nothing[:opens], around_nothing[opens:])
         always = llama.LLAMA_TOKEN_ATTR_USER_DEFINED
-        self._markers = {
+        self._names = {
             False: self._named(attributes, always),
             True: self._named(attributes, always | special),
         }
+        self._markers = {parse_special: Markers(names) for parse_special, names in self._names.items()}
+        self._normaliser = self._read_normaliser(model) if self._kind == llama.LLAMA_VOCAB_TYPE_WPM else None
         self._alphabet: frozenset[str] | None = None
         if sentencepiece and sum(bool(flags & llama.LLAMA_TOKEN_ATTR_BYTE) for flags in attributes) < 256:
             self._alphabet = frozenset(piece.decode(errors="ignore") for piece in self.pieces)
@@ -64,15 +69,21 @@ class LlamaVocabulary:
     def tokenize(self, text: str, *, add_special: bool = False, parse_special: bool = False) -> list[int]:
         if self._alphabet is not None and (unknown := set(text) - self._alphabet):
             raise InvalidRequestError(f"the model's vocabulary cannot spell the character {min(unknown)!r}")
+        if self._normaliser:
+            text = self._normaliser.normalise(text, self._names[parse_special])
         cuts = set(self._markers[parse_special].cuts(text))
         if self._kind == llama.LLAMA_VOCAB_TYPE_BPE:
             cuts.update(cuts_in_runs(text))
-        if not cuts:
+        spaces = set(cuts_between_words(text)) if self._kind in _CUT_BETWEEN_WORDS else set()
+        if not cuts and not spaces:
             return self._tokenize(text, add_special, parse_special)
         opening, closing = self._wrapping if add_special else ([], [])
         tokens = opening.copy()
-        for start, end in pairwise([0, *sorted(cuts), len(text)]):
-            tokens += self._tokenize(text[start:end], False, parse_special)
+        for start, end in pairwise([0, *sorted(cuts | spaces), len(text)]):
+            checkpoint()
+            # SentencePiece puts the space back.
+            skipped = self.adds_space and start in spaces
+            tokens += self._tokenize(text[start + skipped : end], False, parse_special)
         return tokens + closing
 
     def detokenize(self, tokens: Sequence[int]) -> str:
@@ -94,14 +105,24 @@ class LlamaVocabulary:
             )
         return list(buffer[:count])
 
-    def _named(self, attributes: list[int], kinds: int) -> Markers:
-        return Markers(
-            {
-                piece.decode(errors="replace"): bool(flags & llama.LLAMA_TOKEN_ATTR_LSTRIP)
-                for piece, flags in zip(self.pieces, attributes, strict=True)
-                if flags & kinds
-            }
+    def _named(self, attributes: list[int], kinds: int) -> dict[str, bool]:
+        """The names of the tokens of these kinds, and whether each takes the white space before it."""
+        return {
+            piece.decode(errors="replace"): bool(flags & llama.LLAMA_TOKEN_ATTR_LSTRIP)
+            for piece, flags in zip(self.pieces, attributes, strict=True)
+            if flags & kinds
+        }
+
+    def _read_normaliser(self, model: Model) -> Normaliser:
+        lowercase, strip_accents = (
+            model.metadata(f"tokenizer.ggml.normalizer.{key}") for key in ("lowercase", "strip_accents")
         )
+        if (
+            lowercase is None
+        ):  # an older file does not say, but a cased vocabulary is full of capitalised words
+            capitalised = sum(piece.startswith(b" ") and piece[1:].istitle() for piece in self.pieces)
+            lowercase = "false" if capitalised > len(self.pieces) // 100 else "true"
+        return Normaliser(lowercase == "true", (strip_accents or lowercase) == "true")
 
     def _read_pieces(self, ids: range) -> Iterator[bytes]:
         buffer = ctypes.create_string_buffer(64)

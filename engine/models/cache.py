@@ -5,13 +5,18 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..progress import Progress
+from .gguf_files import family_of, models_among, shards_of
+from .quants import canonical
 
 # Raise this when the converter's output changes, so that older conversions are made again.
 CONVERSION_FORMAT = 1
+_CONVERTER_INPUTS = (".json", ".safetensors", ".jinja", ".model")
+_NOTHING = "none"
+_FETCHED = "+fetched"
 
 
 def cache_root() -> Path:
@@ -30,34 +35,79 @@ def conversions() -> Path:
     return cache_root() / f"converted-v{CONVERSION_FORMAT}"
 
 
-def converted_entry(repo: str) -> Path:
-    return conversions() / "hub" / repo
+def adapters() -> Path:
+    return conversions() / "adapters"
 
 
-def downloaded_entry(repo: str, stem: str) -> Path:
-    return cache_root() / "downloads" / repo / stem
+def downloads() -> Path:
+    """Notes on what each name led to, and the GGUF files that version 0.1.0 downloaded."""
+    return cache_root() / "downloads"
+
+
+def holds(path: Path) -> bool:
+    return path.is_relative_to(conversions()) or path.is_relative_to(downloads())
+
+
+def converted_entry(repo: str, quant: str | None = None) -> Path:
+    return conversions() / "quantised" / repo / canonical(quant) if quant else conversions() / "hub" / repo
+
+
+def folder_entry(folder: Path, quant: str | None) -> Path:
+    return conversions() / "folders" / digest((str(folder), canonical(quant)) if quant else str(folder))
 
 
 def repository_model(repo: str, quant: str | None) -> Path | None:
     """The model that `repo:quant` led to before, found without asking the hub."""
-    if quant is None and (model := model_in(converted_entry(repo))):
+    usual = model_in(converted_entry(repo))
+    if usual and (quant is None or usual.stem.endswith(f"-{canonical(quant)}")):
+        return usual
+    if quant and (model := model_in(converted_entry(repo, quant))):
         return model
-    try:
-        stem = _reference(repo, quant).read_text(encoding="utf-8")
-    except FileNotFoundError:
+    stem = _read(_note(repo, quant, ".ref"))
+    return (model_in(downloads() / repo / stem) if stem else None) or recall(repo, quant)
+
+
+def remember(repo: str, key: str | None, path: Path | None) -> None:
+    """Notes which file of the Hugging Face cache `key` stands for, or that the repository has none."""
+    note = _note(repo, key, ".path")
+    draft = note.with_name(f"{os.urandom(8).hex()}.partial")
+    # The note only saves a request, so a cache that is read-only does without.
+    with suppress(OSError):
+        note.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(os.fsencode(path or _NOTHING))
+        draft.replace(note)
+
+
+def recall(repo: str, key: str | None) -> Path | None:
+    noted = _read(_note(repo, key, ".path"))
+    if not noted or noted == _NOTHING:
         return None
-    return model_in(downloaded_entry(repo, stem))
+    path = Path(noted)
+    return path if all(path.with_name(shard).is_file() for shard in shards_of(path.name)) else None
 
 
-def remember(repo: str, quant: str | None, stem: str) -> None:
-    reference = _reference(repo, quant)
-    draft = reference.with_name(f"{os.urandom(8).hex()}.partial")
-    draft.write_text(stem, encoding="utf-8")
-    draft.replace(reference)
+def is_known_to_lack(repo: str, key: str) -> bool:
+    return _read(_note(repo, key, ".path")) == _NOTHING
 
 
-def _reference(repo: str, quant: str | None) -> Path:
-    return downloaded_entry(repo, f"{quant.upper() if quant else 'default'}.ref")
+def note_fetching_from(repo: str) -> None:
+    remember(repo, _FETCHED, None)
+
+
+def has_fetched_from(repo: str) -> bool:
+    return _note(repo, _FETCHED, ".path").exists()
+
+
+def projector_key(model: str) -> str:
+    return f"projector-{digest(family_of(model))}"
+
+
+def _note(repo: str, key: str | None, suffix: str) -> Path:
+    return downloads() / repo / f"{key.upper() if key else 'default'}{suffix}"
+
+
+def _read(note: Path) -> str | None:
+    return os.fsdecode(note.read_bytes()) if note.is_file() else None
 
 
 def digest(value: object) -> str:
@@ -66,20 +116,31 @@ def digest(value: object) -> str:
 
 def model_in(entry: Path) -> Path | None:
     """The entry's GGUF, or its first shard."""
-    return min(entry.glob("*.gguf"), default=None)
+    names = [file.name for file in entry.glob("*.gguf")]
+    # A folder's own name becomes its conversion's, and can look like a companion's.
+    return entry / min(models_among(names) or names, key=len) if names else None
 
 
 def get_or_build(entry: Path, build: Callable[[Path], None], progress: Progress) -> Path:
     """Return the entry's model. If there is none, one process has `build` fill an empty folder."""
     if model := model_in(entry):
         return model
-    with _locked(entry, progress):
-        if model_in(entry) is None:
-            _build(entry, build)
-        return min(entry.glob("*.gguf"))
+    with locked(entry, progress):
+        return model_in(entry) or _build(entry, build)
 
 
-def _build(entry: Path, build: Callable[[Path], None]) -> None:
+def latest_conversion(entry: Path, folder: Path, build: Callable[[Path], None], progress: Progress) -> Path:
+    """Like `get_or_build`, for a local folder: it is converted again when its files change."""
+    files = sorted([*folder.iterdir(), *folder.glob("*/config.json")])
+    stats = {file.relative_to(folder): file.stat() for file in files if file.suffix in _CONVERTER_INPUTS}
+    current = entry / digest([(str(name), stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()])
+    model = get_or_build(current, build, progress)
+    for outdated in set(entry.iterdir()) - {current}:
+        shutil.rmtree(outdated, ignore_errors=True)
+    return model
+
+
+def _build(entry: Path, build: Callable[[Path], None]) -> Path:
     staging = _work_path(entry, ".partial")
     shutil.rmtree(staging, ignore_errors=True)  # left by a process that was killed
     staging.mkdir()
@@ -90,6 +151,7 @@ def _build(entry: Path, build: Callable[[Path], None]) -> None:
         entry.parent.mkdir(parents=True, exist_ok=True)
         shutil.rmtree(entry, ignore_errors=True)  # someone deleted the model and left its folder
         staging.rename(entry)
+        return model_in(entry) or entry
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
@@ -102,11 +164,12 @@ def _flush(file: Path) -> None:
 
 def _work_path(entry: Path, suffix: str) -> Path:
     root = cache_root()
-    return root / "work" / (digest(entry.relative_to(root).parts) + suffix)
+    inside = entry.relative_to(root) if entry.is_relative_to(root) else entry
+    return root / "work" / (digest(inside.parts) + suffix)
 
 
 @contextmanager
-def _locked(entry: Path, progress: Progress) -> Iterator[None]:
+def locked(entry: Path, progress: Progress) -> Iterator[None]:
     from filelock import FileLock, Timeout
 
     path = _work_path(entry, ".lock")

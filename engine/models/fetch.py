@@ -1,65 +1,63 @@
-"""Bringing a repository into the cache: one of its GGUFs as it is, or its safetensors converted."""
+"""Bringing a repository onto this machine: one of its GGUFs as it is, or its safetensors converted."""
 
-import shutil
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from callboard.protocols.errors import ModelError
 
 from ..progress import Progress
 from . import cache
-from .gguf_files import choose_quant, first_shard, models_among, quant_of, shards_of, stem_of
+from .gguf_files import choose_quant, first_shard, models_among, projectors_among, quant_of, shards_of
 from .hub import Repository
+from .quants import Quantisation, Quantiser, quantisation
+from .resolve import not_a_model
+
+if TYPE_CHECKING:
+    from .convert.checkpoint import Checkpoint
 
 
-def fetch(repo: str, quant: str | None, progress: Progress) -> Path:
-    progress(f"Looking up {repo}", 0, 0)
-    repository = Repository(repo)
-    if models := models_among(repository.files):
-        return _download_gguf(repository, models, quant, progress)
-    if "config.json" not in repository.files:
-        raise ModelError(f"{repo} holds neither a GGUF file nor a config.json with safetensors weights.")
-    if quant is not None:
-        raise ModelError(
-            f"{repo} has no GGUF files to choose {quant} from. Leave out :{quant} to convert it."
-        )
-    entry = cache.converted_entry(repo)
-    return cache.get_or_build(entry, lambda staging: _convert(repository, staging, progress), progress)
+def fetch_model(repo: str, quant: str | None, progress: Progress, quantise: Quantiser) -> Path:
+    repository = Repository(repo, progress)
+    if models_among(repository.files):
+        return fetch_gguf(repository, quant)
+    return fetch_converted(repository, quantisation(repo, quant, quantise), progress)
 
 
-def _download_gguf(repository: Repository, models: list[str], quant: str | None, progress: Progress) -> Path:
-    repo = repository.name
+def fetch_gguf(repository: Repository, quant: str | None) -> Path:
+    repo, models = repository.name, models_among(repository.files)
     chosen = choose_quant(repo, models, quant)
     shards = shards_of(chosen)
     if missing := [shard for shard in shards if shard not in repository.files]:
         raise ModelError(f"{chosen} is split into {len(shards)} files, and {repo} lacks {missing[0]}.")
-
-    def build(staging: Path) -> None:
-        targets = [staging / Path(shard).with_suffix(".gguf").name for shard in shards]
-        for shard, target in zip(shards, targets, strict=True):
-            repository.download(shard, target, progress)
-        first_shard(targets[0])
-
-    # Folders are part of the entry's name: some repositories call every quantisation model.gguf.
-    stem = "--".join([*PurePosixPath(chosen).parts[:-1], stem_of(chosen)]).replace("\\", "--")
-    model = cache.get_or_build(cache.downloaded_entry(repo, stem), build, progress)
-    cache.remember(repo, quant, stem)
-    if quant is None and choose_quant(repo, models, quant_of(chosen)) == chosen:
-        cache.remember(repo, quant_of(chosen), stem)
+    model = first_shard(repository.any_revision(shards))
+    # A choice among only the files that happen to be here must not outlast the outage.
+    if repository.reached:
+        cache.remember(repo, quant, model)
+        if choose_quant(repo, models, quant_of(chosen)) == chosen:
+            cache.remember(repo, quant_of(chosen), model)
+        if not projectors_among(repository.files):
+            cache.remember(repo, cache.projector_key(model.name), None)
     return model
 
 
-def _convert(repository: Repository, staging: Path, progress: Progress) -> None:
-    from .convert import convert
+def fetch_converted(repository: Repository, quant: Quantisation | None, progress: Progress) -> Path:
+    if "config.json" not in repository.files:
+        raise not_a_model(repository.name, repository.files)
+
+    def build(staging: Path) -> None:
+        from .convert import convert
+
+        convert(checkpoint_of(repository), staging, progress, quant)
+
+    return cache.get_or_build(
+        cache.converted_entry(repository.name, quant.name if quant else None), build, progress
+    )
+
+
+def checkpoint_of(repository: Repository) -> "Checkpoint":
     from .convert.checkpoint import Checkpoint
 
-    sources = staging / "sources"
-
     def locate(name: str) -> Path | None:
-        if name not in repository.files:
-            return None
-        if not (sources / name).exists():
-            repository.download(name, sources / name, progress)
-        return sources / name
+        return repository.download(name) if name in repository.files else None
 
-    convert(Checkpoint(repository.name, repository.name.split("/")[1], locate), staging, progress)
-    shutil.rmtree(sources)
+    return Checkpoint(repository.name, repository.name.split("/")[1], locate)

@@ -6,13 +6,19 @@ from pathlib import Path, PurePosixPath
 
 from callboard.protocols.errors import ModelError
 
+from .quants import canonical
+
 _SHARD = re.compile(r"-\d{5}-of-(\d{5})(\.gguf)$", re.IGNORECASE)
-_COMPANION = re.compile(r"mmproj|^mtp-|(^|[-_.])imatrix\.gguf$", re.IGNORECASE)
+_PROJECTOR = re.compile(r"(^|[-_.])mmproj", re.IGNORECASE)
+# Heads for speculative decoding, which cannot run alone.
+_DRAFT_HEAD = re.compile(r"^(mtp|eagle3|dflash|dspark)[-_.]", re.IGNORECASE)
+_IMATRIX = re.compile(r"(^|[-_.])imatrix\.gguf$", re.IGNORECASE)
 _QUANT = re.compile(
     r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|BF16|FP?16|FP?32|MXFP4(?:_MOE)?)(?![A-Z0-9])"
 )
 # The usual balance of size and quality first, then its neighbours, then the large ones.
 _PREFERRED = ("Q4_K_M", "Q4_K_S", "Q4_K", "Q4_0", "IQ4_XS", "MXFP4", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16")
+_PREFERRED_PROJECTORS = ("F16", "BF16", "Q8_0", "F32")
 
 
 def shards_of(name: str) -> list[str]:
@@ -29,11 +35,20 @@ def models_among(names: Iterable[str]) -> list[str]:
     return sorted({shards_of(name)[0] for name in names if _is_model(PurePosixPath(name).name)})
 
 
+def projectors_among(names: Iterable[str]) -> list[str]:
+    files = {name: PurePosixPath(name).name for name in names}
+    return sorted(name for name, file in files.items() if _is_gguf(file) and _PROJECTOR.search(file))
+
+
+def _is_gguf(name: str) -> bool:
+    return not name.startswith(".") and name.lower().endswith(".gguf")
+
+
 def _is_model(name: str) -> bool:
-    if name.startswith(".") or not name.lower().endswith(".gguf"):
+    if not _is_gguf(name) or _PROJECTOR.search(name) or _DRAFT_HEAD.search(name):
         return False
     # "model-Q4_K_M-imatrix.gguf" is a model that was made with an importance matrix.
-    return not _COMPANION.search(name) or ("imatrix" in name.lower() and bool(_QUANT.search(name.upper())))
+    return not _IMATRIX.search(name) or bool(_QUANT.search(name.upper()))
 
 
 def stem_of(name: str) -> str:
@@ -46,12 +61,37 @@ def quant_of(name: str) -> str:
     return found[-1] if found else stem_of(name)
 
 
+def family_of(name: str) -> str:
+    """What a model's files and its projectors have in common."""
+    return re.sub(r"[\W_]", "", _QUANT.sub("", stem_of(name).upper()).replace("MMPROJ", ""))
+
+
+def _first_of(names: list[str], quants: Iterable[str]) -> str | None:
+    by_length = sorted(names, key=len)
+    for quant in quants:
+        wanted = quant.upper().removesuffix(".GGUF")
+        exact = [name for name in by_length if wanted in (quant_of(name).upper(), stem_of(name).upper())]
+        if found := exact or [name for name in by_length if _plain(quant_of(name)) == canonical(wanted)]:
+            return found[0]
+    return None
+
+
+def _plain(quant: str) -> str:
+    """Without the marks of a variant, which stands in where the plain quantisation is missing."""
+    return canonical(quant.removeprefix("UD-").removesuffix("_MOE"))
+
+
+def choose_projector(projectors: list[str], model: str) -> str | None:
+    """The one that bears the model's name, or else any, unless they are for several models."""
+    own = [name for name in projectors if family_of(name) == family_of(model)]
+    if not own and len({family_of(name) for name in projectors} - {"", "MODEL"}) > 1:
+        return None
+    return _first_of(own or projectors, _PREFERRED_PROJECTORS) or min(own or projectors, default=None)
+
+
 def choose_quant(repo: str, models: list[str], quant: str | None) -> str:
-    by_length = sorted(models, key=len)
-    for wanted in [quant.upper()] if quant else _PREFERRED:
-        for name in by_length:
-            if wanted.removesuffix(".GGUF") in (quant_of(name).upper(), stem_of(name).upper()):
-                return name
+    if chosen := _first_of(models, [quant] if quant else _PREFERRED):
+        return chosen
     if quant is None and len(models) == 1:
         return models[0]
     available = ", ".join(sorted({quant_of(name) for name in models}))

@@ -11,6 +11,8 @@ _NAME = rf"[^<>\[\]\s]{{1,{_LONGEST_MARKER}}}"
 _BRACKETED = re.compile(rf"<{_NAME}>|\[{_NAME}\]")
 # Any ASCII character other than a letter or a space.
 _PHRASE_END = re.compile(r"[\0-\x1f!-@\[-`{-\x7f]")
+_LONGEST_PIECE = 64 * _WINDOW
+_BETWEEN_WORDS = re.compile(r"(?<=[^\W\d_]) (?=[^\W\d_])")
 
 
 class Markers:
@@ -41,6 +43,13 @@ class Markers:
                         return match
                     found, end = match, max(end, match.end())
         return found
+
+
+def cuts_between_words(text: str) -> Iterator[int]:
+    """Places where work on a very long text can be given up."""
+    for start in range(_LONGEST_PIECE, len(text), _LONGEST_PIECE):
+        if space := _BETWEEN_WORDS.search(text, start, start + _LONGEST_PIECE):
+            yield space.start()
 
 
 def cuts_in_runs(text: str) -> Iterator[int]:

@@ -97,7 +97,7 @@ def write_llama(folder, *, dtype="F32", shards=1, tokenizer=None, **config):
         "chat_template": "é{{ messages }}",
     }
     write_json(folder / "tokenizer_config.json", settings)
-    tensors = _random(_llama_shapes(config))
+    tensors = _random(llama_shapes(config))
     files = {name: f"model-{index % shards}.safetensors" for index, name in enumerate(tensors)}
     if shards == 1:
         files = dict.fromkeys(tensors, "model.safetensors")
@@ -108,7 +108,7 @@ def write_llama(folder, *, dtype="F32", shards=1, tokenizer=None, **config):
     return tensors
 
 
-def _llama_shapes(config):
+def llama_shapes(config):
     inner, head = config["intermediate_size"], config.get("head_dim", HEAD_SIZE)
     shapes = {"model.embed_tokens.weight": (VOCABULARY, WIDTH), "model.norm.weight": (WIDTH,)}
     if not config.get("tie_word_embeddings"):

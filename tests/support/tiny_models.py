@@ -27,7 +27,16 @@ FIM_TOKENS = {
 
 
 def write_tiny_model(
-    path, architecture, *, fim=False, chat_template=CHATML, seed=0, spm=False, pooling=None, splitter="smollm"
+    path,
+    architecture,
+    *,
+    fim=False,
+    chat_template=CHATML,
+    seed=0,
+    spm=False,
+    pooling=None,
+    splitter="smollm",
+    extra_controls=(),
 ) -> Path:
     """Write a model to `path`. In both vocabularies, token n is the byte n, for n below 256."""
     assert architecture in ARCHITECTURES, architecture
@@ -35,7 +44,7 @@ def write_tiny_model(
     writer = GGUFWriter(path, "olmo2" if architecture == "olmo3" else architecture)
     writer.add_name(f"tiny-{architecture}")
     _add_dimensions(writer, architecture)
-    printable = _add_vocabulary(writer, fim, spm, splitter)
+    printable = _add_vocabulary(writer, fim, spm, splitter, extra_controls)
     if chat_template:
         writer.add_chat_template(chat_template)
     if pooling:
@@ -81,7 +90,7 @@ def byte_level_alphabet():
     return [chr(byte) if chr(byte).isprintable() and byte != 32 else next(stand_ins) for byte in range(256)]
 
 
-def _add_vocabulary(writer, fim, spm, splitter):
+def _add_vocabulary(writer, fim, spm, splitter, extra_controls):
     """Returns, for each token, whether it is printable ASCII."""
     space = "▁" if spm else byte_level_alphabet()[32]
     merges = [(space, "t"), ("h", "e"), (space + "t", "he"), ("i", "n"), (space, "a")]
@@ -89,6 +98,7 @@ def _add_vocabulary(writer, fim, spm, splitter):
     if spm:
         words += [space, *map(chr, range(33, 127))]
     controls = ["<s>", "<|endoftext|>", "<|im_start|>", "<|im_end|>", *(FIM_TOKENS.values() if fim else [])]
+    controls += extra_controls
     tokens = ([f"<0x{byte:02X}>" for byte in range(256)] if spm else byte_level_alphabet()) + words + controls
     kinds = [TokenType.BYTE if spm else TokenType.NORMAL] * 256
     writer.add_token_list(tokens)

@@ -19,6 +19,16 @@ from .weights import Floats, StoredTensor, Weights
 from .writing import Tensor, storage_for
 
 _RERANKER = "BertForSequenceClassification"
+LAYER_MODULES = {
+    "attention.self.query": "attn_q",
+    "attention.self.key": "attn_k",
+    "attention.self.value": "attn_v",
+    "attention.output.dense": "attn_output",
+    "attention.output.LayerNorm": "attn_output_norm",
+    "intermediate.dense": "ffn_up",
+    "output.dense": "ffn_down",
+    "output.LayerNorm": "layer_output_norm",
+}
 _POOLING = {
     "mean": PoolingType.MEAN,
     "mean_tokens": PoolingType.MEAN,
@@ -142,16 +152,11 @@ class Bert:
     def _modules(self) -> Iterator[tuple[str, str, tuple[int, ...]]]:
         width, inner = self._config.hidden_size, self._config.intermediate_size
         yield "embeddings.LayerNorm", "token_embd_norm", (width,)
+        oblong = {"ffn_up": (inner, width), "ffn_down": (width, inner)}
         for layer in range(self._config.num_hidden_layers):
-            source, target = f"encoder.layer.{layer}", f"blk.{layer}"
-            yield f"{source}.attention.self.query", f"{target}.attn_q", (width, width)
-            yield f"{source}.attention.self.key", f"{target}.attn_k", (width, width)
-            yield f"{source}.attention.self.value", f"{target}.attn_v", (width, width)
-            yield f"{source}.attention.output.dense", f"{target}.attn_output", (width, width)
-            yield f"{source}.attention.output.LayerNorm", f"{target}.attn_output_norm", (width,)
-            yield f"{source}.intermediate.dense", f"{target}.ffn_up", (inner, width)
-            yield f"{source}.output.dense", f"{target}.ffn_down", (width, inner)
-            yield f"{source}.output.LayerNorm", f"{target}.layer_output_norm", (width,)
+            for source, target in LAYER_MODULES.items():
+                shape = (width,) if target.endswith("_norm") else oblong.get(target, (width, width))
+                yield f"encoder.layer.{layer}.{source}", f"blk.{layer}.{target}", shape
         if self._reranks:
             # The classifier was trained on the pooler's output, so the pooler stays.
             yield "pooler.dense", "cls", (width, width)

@@ -22,6 +22,12 @@ class Checkpoint:
     name: str
     locate: Callable[[str], Path | None]
 
+    @classmethod
+    def in_folder(cls, folder: Path) -> "Checkpoint":
+        return cls(
+            str(folder), folder.name, lambda name: folder / name if (folder / name).is_file() else None
+        )
+
     def find(self, file: str) -> Path | None:
         # Some names come from the model's own JSON. Windows' rules catch both kinds of separator.
         path = PureWindowsPath(file)

@@ -12,6 +12,25 @@ from .tokenizer import add_decoder_tokenizer
 from .weights import Floats, Weights
 from .writing import Tensor, storage_for
 
+LAYER_MODULES = {
+    "input_layernorm": "attn_norm",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.o_proj": "attn_output",
+    "post_attention_layernorm": "ffn_norm",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+}
+ROTATED = ("attn_q", "attn_k")
+
+
+def interleave(rows: Floats, head_size: int) -> Floats:
+    """transformers rotates a head's row i with row i + half; llama.cpp rotates neighbouring rows."""
+    order = np.arange(len(rows)).reshape(-1, 2, head_size // 2).transpose(0, 2, 1)
+    return rows[order.ravel()]
+
 
 class _Rope(msgspec.Struct):
     rope_type: str | None = None
@@ -34,7 +53,7 @@ class _Rope(msgspec.Struct):
         return "yarn with tuned parameters" if kind == "yarn" and tuned else kind
 
 
-class _Config(msgspec.Struct):
+class LlamaConfig(msgspec.Struct):
     vocab_size: Size
     hidden_size: Size
     intermediate_size: Size
@@ -67,9 +86,9 @@ class Llama:
     classes = ("LlamaForCausalLM", "LLaMAForCausalLM")
     storage = GGMLQuantizationType.Q8_0
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, config: LlamaConfig | None = None) -> None:
         self._checkpoint = checkpoint
-        self._config = config = checkpoint.read("config.json", _Config)
+        self._config = config = config or checkpoint.read("config.json", LlamaConfig)
         self._rope = config.rope_scaling or config.rope_parameters or _Rope()
         self._theta = self._rope.rope_theta or config.rope_theta
         self._trained_length = self._rope.original_max_position_embeddings or config.max_position_embeddings
@@ -126,30 +145,26 @@ class Llama:
     def _layer_modules(self) -> list[tuple[str, str, tuple[int, ...]]]:
         width, inner = self._config.hidden_size, self._config.intermediate_size
         queries, keys = self._config.num_attention_heads * self._head_size, self._kv_heads * self._head_size
-        return [
-            ("input_layernorm", "attn_norm", (width,)),
-            ("self_attn.q_proj", "attn_q", (queries, width)),
-            ("self_attn.k_proj", "attn_k", (keys, width)),
-            ("self_attn.v_proj", "attn_v", (keys, width)),
-            ("self_attn.o_proj", "attn_output", (width, queries)),
-            ("post_attention_layernorm", "ffn_norm", (width,)),
-            ("mlp.gate_proj", "ffn_gate", (inner, width)),
-            ("mlp.up_proj", "ffn_up", (inner, width)),
-            ("mlp.down_proj", "ffn_down", (width, inner)),
-        ]
+        shapes: dict[str, tuple[int, ...]] = {
+            "attn_norm": (width,),
+            "attn_q": (queries, width),
+            "attn_k": (keys, width),
+            "attn_v": (keys, width),
+            "attn_output": (width, queries),
+            "ffn_norm": (width,),
+            "ffn_gate": (inner, width),
+            "ffn_up": (inner, width),
+            "ffn_down": (width, inner),
+        }
+        return [(source, target, shapes[target]) for source, target in LAYER_MODULES.items()]
 
     def _module(self, weights: Weights, source: str, target: str, shape: tuple[int, ...]) -> Iterator[Tensor]:
         parts = {"weight": shape, "bias": shape[:1]} if f"{source}.bias" in weights else {"weight": shape}
         for part, size in parts.items():
             chunks = weights.get(f"{source}.{part}", size).chunks(size[0], self._head_size)
-            if target.endswith(("attn_q", "attn_k")):
-                chunks = map(self._interleave, chunks)
+            if target.endswith(ROTATED):
+                chunks = (interleave(rows, self._head_size) for rows in chunks)
             yield Tensor(f"{target}.{part}", size, chunks, storage_for(size, self.storage))
-
-    def _interleave(self, rows: Floats) -> Floats:
-        """transformers rotates a head's row i with row i + half; llama.cpp rotates neighbouring rows."""
-        order = np.arange(len(rows)).reshape(-1, 2, self._head_size // 2).transpose(0, 2, 1)
-        return rows[order.ravel()]
 
     def _llama3_divisors(self) -> Floats:
         """Slow frequencies are divided by the factor, fast ones are kept, and those between are blended."""

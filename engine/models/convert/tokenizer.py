@@ -166,6 +166,8 @@ def _add_special_ids(
 
 def _add_chat_template(writer: GGUFWriter, checkpoint: Checkpoint, settings: Settings) -> None:
     template = settings.chat_template
+    if template is None:  # a processor keeps it in a file of its own
+        template = checkpoint.read_optional("chat_template.json", Settings).chat_template
     if checkpoint.find("chat_template.jinja"):
         template = checkpoint.read_text("chat_template.jinja")
     if isinstance(template, list):

@@ -15,7 +15,6 @@ from .checkpoint import Checkpoint
 
 Floats = NDArray[np.float32]
 
-_INDEX = "model.safetensors.index.json"
 # NumPy has no bfloat16, so the safetensors package cannot hand it over. It is the top half of a float32.
 _STORED_AS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _CHUNK_VALUES = 1 << 20
@@ -46,14 +45,25 @@ class StoredTensor:
 
 
 class Weights:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, stem: str = "model") -> None:
         self._checkpoint = checkpoint
         self._tensors: dict[str, StoredTensor] = {}
-        for file in self._files():
+        for file in self._files(stem):
             self._add(checkpoint.require(file))
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._tensors[name].shape
+
+    def precision(self) -> str:
+        """The smallest of F16, BF16 and F32 that holds every matrix as it is."""
+        kinds = {tensor.dtype for tensor in self._tensors.values() if len(tensor.shape) > 1}
+        return kinds.pop() if kinds in ({"F16"}, {"BF16"}) else "F32"
 
     def get(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
         tensor = self._tensors.get(name) or self._checkpoint.fail(f"the tensor {name} is missing")
@@ -63,12 +73,13 @@ class Weights:
             self._checkpoint.fail(f"{name} has the shape {tensor.shape}, and config.json implies {shape}")
         return tensor
 
-    def _files(self) -> list[str]:
-        if self._checkpoint.find("model.safetensors"):
-            return ["model.safetensors"]
-        if self._checkpoint.find(_INDEX):
-            return sorted(set(self._checkpoint.read(_INDEX, _Index).weight_map.values()))
-        self._checkpoint.unsupported(f"it has neither model.safetensors nor {_INDEX}")
+    def _files(self, stem: str) -> list[str]:
+        whole, index = f"{stem}.safetensors", f"{stem}.safetensors.index.json"
+        if self._checkpoint.find(whole):
+            return [whole]
+        if self._checkpoint.find(index):
+            return sorted(set(self._checkpoint.read(index, _Index).weight_map.values()))
+        self._checkpoint.unsupported(f"it has neither {whole} nor {index}")
 
     def _add(self, file: Path) -> None:
         try:
@@ -87,5 +98,5 @@ class Weights:
 
 def _plain(name: str) -> str:
     """One spelling, whether or not the model was saved with its head, or by an early transformers."""
-    name = name.removeprefix("model.").removeprefix("bert.")
+    name = name.removeprefix("model.").removeprefix("bert.").removeprefix("text_model.")
     return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")

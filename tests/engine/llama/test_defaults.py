@@ -67,11 +67,12 @@ def test_memory_follows_the_cgroup(tmp_path):
 
 @pytest.mark.anyio
 @pytest.mark.parametrize(
-    ("free", "cache_type", "cells"), [(2**34, "f16", 8192), (2**28, "f16", 1280), (2**28, "q8_0", 2304)]
+    ("free", "cache_type", "cells"), [(2**34, "f16", 8192), (2**26, "f16", 1792), (2**26, "q8_0", 3584)]
 )
 @pytest.mark.slow
 async def test_the_context_is_sized_to_the_model_and_to_memory(monkeypatch, free, cache_type, cells):
     monkeypatch.setattr(sizing, "available_memory", lambda: free)
+    monkeypatch.setattr(sizing, "mapped_weights", lambda: 0)
     async with Engine(CHAT_MODEL, threads=1, cache_type=cache_type) as engine:
         assert engine.model.ctx_size == cells
         assert (await engine.complete("1, 2, 3, 4,", max_tokens=2, temperature=0)).text == " 5"

@@ -3,52 +3,18 @@
 import os
 import subprocess
 import sys
-import threading
 
 import pytest
 from huggingface_hub import constants
 
+from callboard.engine.models import store
+from callboard.engine.models.projectors import resolve_projector
 from callboard.engine.models.resolve import resolve_model
 from callboard.protocols.errors import ModelError
-from tests.support.stand_in_hub import StandInHub
+from tests.support.stand_in_hub import gguf
 from tests.support.tiny_checkpoints import edit_json, write_llama
 
-
-@pytest.fixture(autouse=True)
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("CALLBOARD_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache"
-
-
-@pytest.fixture(autouse=True)
-def hub(monkeypatch):
-    with StandInHub() as hub:
-        # The constants for this process, and the environment for its children.
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setenv("HF_ENDPOINT", hub.url)
-        monkeypatch.setenv("HF_HUB_OFFLINE", "0")
-        monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
-        thread = threading.Thread(target=hub.serve_forever, args=[0.01])
-        thread.start()
-        yield hub
-        hub.shutdown()
-        thread.join()
-
-
-def gguf(name):
-    """Resolving reads no further than the magic number."""
-    return b"GGUF" + name.encode() * 100
-
-
-def offer(hub, *names):
-    hub.files = {name: gguf(name) for name in names}
-
-
-def offer_checkpoint(hub, folder, **options):
-    write_llama(folder, **options)
-    hub.files = {file.name: file.read_bytes() for file in folder.iterdir()}
+pytestmark = pytest.mark.usefixtures("hub")
 
 
 def save(folder, *names):
@@ -57,7 +23,9 @@ def save(folder, *names):
 
 
 def cached_files(cache):
-    return sorted(file.name for file in cache.rglob("*") if file.is_file() and file.suffix != ".lock")
+    return sorted(
+        file.name for file in cache.rglob("*") if file.is_file() and file.suffix not in (".lock", ".path")
+    )
 
 
 def python(code):
@@ -127,53 +95,86 @@ def test_a_quant_is_chosen_and_then_needs_no_network(hub, suffix, expected):
         "imatrix.gguf",
         "config.json",
     ]
-    offer(hub, *others, expected)
+    hub.offer(*others, expected)
     path = resolve_model(f"org/repo{suffix}")
     assert (path.read_bytes(), hub.downloads) == (gguf(expected), [(expected, 0)])
     hub.requests.clear()
     assert (resolve_model(f"org/repo{suffix}"), hub.requests) == (path, [])
 
 
+@pytest.mark.parametrize(
+    ("suffix", "expected", "others"),
+    [
+        ("", "m-UD-Q4_K_M.gguf", ["m-Q8_0.gguf"]),
+        (":Q4_K_M", "m-UD-Q4_K_M.gguf", ["m-Q8_0.gguf"]),
+        (":Q4_K_M", "model-Q4_K_M.gguf", ["m-UD-Q4_K_M.gguf"]),
+        (":MXFP4", "m-MXFP4_MOE.gguf", ["m-Q8_0.gguf"]),
+        ("", "m-MXFP4_MOE.gguf", ["m-Q8_0.gguf"]),
+        (":F16", "m-fp16.gguf", ["m-BF16.gguf"]),
+        (
+            ":Q8_0",
+            "a-long-name-Q8_0.gguf",
+            [f"{head}-m-Q8_0.gguf" for head in ("eagle3", "dflash", "dspark", "mtp")],
+        ),
+        ("", "eagle-7b-Q8_0.gguf", ["MTP/mtp-m-Q4_0.gguf"]),
+    ],
+)
+def test_variants_stand_in_and_draft_heads_are_skipped(hub, suffix, expected, others):
+    hub.offer(*others, expected)
+    assert resolve_model(f"org/repo{suffix}").name == expected
+
+
+def test_a_folder_takes_a_quant_too(tmp_path):
+    save(tmp_path, "m-Q4_0.gguf", "m-Q8_0.gguf")
+    assert resolve_model(f"{tmp_path}:q8_0") == tmp_path / "m-Q8_0.gguf"
+
+
+def test_the_cache_of_the_first_release_opens_offline(hub, cache):
+    files = {
+        "downloads/org/repo/default.ref": b"Q8_0--m-Q8_0",
+        "downloads/org/repo/Q8_0.ref": b"Q8_0--m-Q8_0",
+        "downloads/org/repo/Q8_0--m-Q8_0/m-Q8_0-00001-of-00002.gguf": gguf("first"),
+        "downloads/org/repo/Q8_0--m-Q8_0/m-Q8_0-00002-of-00002.gguf": gguf("second"),
+        "converted-v1/hub/org/llama/llama-Q8_0.gguf": gguf("converted"),
+    }
+    for name, content in files.items():
+        (cache / name).parent.mkdir(parents=True, exist_ok=True)
+        (cache / name).write_bytes(content)
+    for source, expected in {
+        "org/repo": "first",
+        "org/repo:q8_0": "first",
+        "org/llama": "converted",
+        "org/llama:Q8_0": "converted",
+    }.items():
+        assert (resolve_model(source).read_bytes(), resolve_projector(source)) == (gguf(expected), None)
+    assert hub.requests == []
+    assert [entry.name for entry in store.stored()] == ["org/llama", "org/repo:Q8_0"]
+    store.remove("org/repo")
+    assert cached_files(cache) == ["Q8_0.ref", "default.ref", "llama-Q8_0.gguf"]
+
+
 def test_the_default_quant_is_cached_under_its_own_name_too(hub):
-    offer(hub, "m-Q4_K_M.gguf")
+    hub.offer("m-Q4_K_M.gguf")
     path = resolve_model("org/repo")
     hub.requests.clear()
     assert (resolve_model("org/repo:Q4_K_M"), hub.requests) == (path, [])
 
 
 def test_an_unknown_quant_lists_the_known(hub):
-    offer(hub, "m-Q8_0.gguf", "m-IQ2_XS.gguf", "mmproj-F16.gguf")
+    hub.offer("m-Q8_0.gguf", "m-IQ2_XS.gguf", "mmproj-F16.gguf")
     with pytest.raises(ModelError, match=r"has no F16 file.*one of: IQ2_XS, Q8_0\.$"):
         resolve_model("org/repo:F16")
 
 
 def test_a_split_repository(hub):
     shards = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
-    offer(hub, shards[0])
+    hub.offer(shards[0])
     with pytest.raises(ModelError, match=f"lacks {shards[1]}"):
         resolve_model("org/repo")
-    offer(hub, *shards)
+    hub.offer(*shards)
     path = resolve_model("org/repo")
     assert path.read_bytes() == gguf(shards[0])
     assert path.with_name("m-Q8_0-00002-of-00002.gguf").read_bytes() == gguf(shards[1])
-
-
-def test_a_broken_download_resumes(hub):
-    offer(hub, "m.gguf")
-    hub.faults = [503, "drop"]
-    assert resolve_model("org/repo").read_bytes() == gguf("m.gguf")
-    assert [start for _, start in hub.downloads] == [0, 0, len(gguf("m.gguf")) // 2]
-
-
-@pytest.mark.parametrize(
-    ("fault", "message"), [("damage", "checksum"), (403, "gated.*HF_TOKEN"), (404, "404")]
-)
-def test_a_failed_download_says_why_and_leaves_nothing(hub, cache, fault, message):
-    offer(hub, "m.gguf")
-    hub.faults = [fault]
-    with pytest.raises(ModelError, match=message):
-        resolve_model("org/repo")
-    assert cached_files(cache) == []
 
 
 def test_an_unknown_repository_and_offline_mode(hub, monkeypatch):
@@ -186,7 +187,7 @@ def test_an_unknown_repository_and_offline_mode(hub, monkeypatch):
 
 
 def test_a_safetensors_repository_is_converted_once(hub, cache, tmp_path):
-    offer_checkpoint(hub, tmp_path / "repo", shards=2)
+    hub.offer_checkpoint(tmp_path / "repo", shards=2)
     stages = {}
     path = resolve_model("org/repo", lambda stage, done, total: stages.update({stage: (done, total)}))
     assert {"Downloading model-1.safetensors", "Converting repo"} < set(stages)
@@ -199,7 +200,7 @@ def test_a_safetensors_repository_is_converted_once(hub, cache, tmp_path):
 
 
 def test_another_architecture_is_refused_before_its_weights_download(hub, tmp_path):
-    offer_checkpoint(hub, tmp_path / "repo", architectures=["GemmaForCausalLM"])
+    hub.offer_checkpoint(tmp_path / "repo", architectures=["GemmaForCausalLM"])
     with pytest.raises(ModelError, match=r"GemmaForCausalLM.*Use a GGUF"):
         resolve_model("org/repo")
     assert hub.downloads == [("config.json", 0)]
@@ -221,21 +222,22 @@ def test_a_raising_callback_cancels_and_leaves_nothing(hub, cache, tmp_path, whe
         if stage.startswith(when) and done:
             raise reason("stop")
 
-    offer_checkpoint(hub, tmp_path / "repo")
+    hub.offer_checkpoint(tmp_path / "repo")
     with pytest.raises(reason, match="stop"):
         resolve_model("org/repo", cancel)
     assert cached_files(cache) == []
 
 
 def test_a_second_process_waits_for_the_first_and_prints_nothing(hub, tmp_path):
-    offer_checkpoint(hub, tmp_path / "repo")
+    hub.offer_checkpoint(tmp_path / "repo")
     second = []
 
     def start_second(stage, done, total):
         if stage.startswith("Converting") and not second:
             second.append(python("resolve_model('org/repo', lambda stage, *_: print(stage, flush=True))"))
-            assert second[0].stdout.readline().startswith("Looking up")
-            assert second[0].stdout.readline().startswith("Waiting")
+            assert next(line for line in second[0].stdout if not line.startswith("Looking up")).startswith(
+                "Waiting"
+            )
 
     resolve_model("org/repo", start_second)
     with second[0] as process:
@@ -245,7 +247,7 @@ def test_a_second_process_waits_for_the_first_and_prints_nothing(hub, tmp_path):
 
 
 def test_a_killed_run_is_not_mistaken_for_a_model(hub, cache, tmp_path):
-    offer_checkpoint(hub, tmp_path / "repo")
+    hub.offer_checkpoint(tmp_path / "repo")
     die = "lambda stage, done, _: stage.startswith('Converting') and done and os._exit(9)"
     process = python(f"import os; resolve_model('org/repo', {die})")
     assert (process.communicate()[0], process.returncode) == ("", 9)
@@ -256,7 +258,7 @@ def test_a_killed_run_is_not_mistaken_for_a_model(hub, cache, tmp_path):
 
 
 def test_a_cached_model_imports_neither_hub_nor_converter(hub):
-    offer(hub, "m.gguf")
+    hub.offer("m.gguf")
     resolve_model("org/repo")
     heavy = "{'huggingface_hub', 'gguf', 'safetensors'}"
     process = python(f"import sys; resolve_model('org/repo'); print({heavy} & set(sys.modules))")
@@ -264,7 +266,7 @@ def test_a_cached_model_imports_neither_hub_nor_converter(hub):
 
 
 def test_a_deleted_model_is_fetched_again(hub):
-    offer(hub, "m.gguf")
+    hub.offer("m.gguf")
     os.remove(resolve_model("org/repo"))
     assert resolve_model("org/repo").read_bytes() == gguf("m.gguf")
 

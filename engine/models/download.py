@@ -1,0 +1,175 @@
+"""One file, through `hf_hub_download`, with progress, a checksum, and resuming after any interruption.
+
+The hub gives up after five seconds without a network, and then deletes what it has. A second link to its
+temporary file keeps those bytes for the next try or the next run.
+"""
+
+import hashlib
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+from huggingface_hub.errors import OfflineModeIsEnabled
+from huggingface_hub.file_download import http_get
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+from callboard.protocols.errors import ModelError
+
+from ..progress import Progress
+from . import cache, hub_cache
+from .errand import Errand
+
+RETRY_DELAYS = (0.1, 1.0, 2.0, 4.0, 8.0, 15.0)
+
+
+def download(repo: str, revision: str, name: str, progress: Progress) -> Path:
+    cache.note_fetching_from(repo)
+    errand = Errand(f"Downloading {name}")
+    path = errand.run(_Download(repo, revision, name, errand).run, progress)
+    progress(f"Downloading {name}", path.stat().st_size, path.stat().st_size)
+    return path
+
+
+def status_of(error: BaseException) -> int | None:
+    """The HTTP status behind one of the hub's errors."""
+    status: int | None = getattr(getattr(error, "response", None), "status_code", None)
+    return status or (status_of(error.__cause__) if error.__cause__ else None)
+
+
+class _Download:
+    def __init__(self, repo: str, revision: str, name: str, errand: Errand) -> None:
+        self._repo, self._revision, self._name, self._errand = repo, revision, name, errand
+        self._blobs = hub_cache.folder_of(repo) / "blobs"
+        self._etag = ""
+        self._done = self._size = 0
+
+    def run(self) -> Path:
+        failures = furthest = 0
+        while True:
+            try:
+                return self._attempt()
+            except ModelError:
+                raise
+            except Exception as error:
+                if self._done > furthest:
+                    failures, furthest = 0, self._done
+                if failures == len(RETRY_DELAYS) or not _may_pass(error):
+                    raise ModelError(self._why(error)) from error
+                self._errand.sleep(RETRY_DELAYS[failures])
+                failures += 1
+
+    def _attempt(self) -> Path:
+        url = hf_hub_url(self._repo, self._name, revision=self._revision)
+        metadata = get_hf_file_metadata(url)
+        self._etag, self._size = metadata.etag or "", metadata.size or 0
+        if not re.fullmatch(r"\w[\w.-]*", self._etag):
+            raise ModelError(f"Could not download {self._name} of {self._repo}: the hub gave no usable ETag.")
+        blob, kept = self._blobs / self._etag, self._blobs / f"{self._etag}.incomplete"
+        with cache.locked(blob, self._errand.report):
+            if kept.exists() and not blob.exists():
+                self._resume(url, kept, blob)
+            checked = blob.exists()
+            path = Path(
+                hf_hub_download(
+                    self._repo,
+                    self._name,
+                    revision=self._revision,
+                    tqdm_class=self._bar(),
+                )
+            )
+            kept.unlink(missing_ok=True)
+            if not checked and not self._is_whole(path):
+                for file in (path.resolve(), blob, path):
+                    file.unlink(missing_ok=True)
+                raise ModelError(f"{self._name} of {self._repo} arrived damaged: its checksum is wrong.")
+        hub_cache.claim_main(self._repo, self._revision)
+        return path
+
+    def _resume(self, url: str, kept: Path, blob: Path) -> None:
+        for temporary in self._temporary_files():
+            if temporary.samefile(kept):  # left by a process that was killed
+                temporary.unlink()
+        start = kept.stat().st_size
+        if 0 < start <= self._size:
+            with kept.open("ab") as stream:
+                http_get(
+                    url,
+                    stream,
+                    resume_size=start,
+                    headers=build_hf_headers(),
+                    expected_size=self._size,
+                    tqdm_class=self._bar(),
+                )
+            if self._is_whole(kept):
+                kept.replace(blob)
+        kept.unlink(missing_ok=True)
+
+    def _temporary_files(self) -> list[Path]:
+        return list(self._blobs.glob(f"{self._etag}.*.incomplete"))
+
+    def _is_whole(self, path: Path) -> bool:
+        if not re.fullmatch("[0-9a-f]{64}", self._etag):  # only a large file's ETag is its SHA-256
+            return True
+        checksum = hashlib.sha256()
+        with path.open("rb") as stream:
+            while chunk := stream.read(1 << 22):
+                checksum.update(chunk)
+                self._errand.report(f"Checking {self._name}", stream.tell(), self._size)
+        return checksum.hexdigest() == self._etag
+
+    def _begin(self, done: int) -> None:
+        # Some file systems have no hard links. There, a download that is given up starts over.
+        with suppress(OSError):
+            if temporary := max(self._temporary_files(), key=os.path.getmtime, default=None):
+                os.link(temporary, self._blobs / f"{self._etag}.incomplete")
+        self._done = 0
+        self._advance(done)
+
+    def _advance(self, count: float | None) -> None:
+        self._done += int(count or 0)
+        self._errand.report(f"Downloading {self._name}", self._done, self._size)
+
+    def _bar(self) -> Any:
+        """The class that the hub makes its progress bar from, once it has opened its temporary file."""
+        owner = self
+
+        class Bar:
+            def __init__(self, initial: int = 0, total: int | None = None, **_: object) -> None:
+                self.n, self.total = initial, total
+                owner._begin(initial)
+
+            def update(self, count: float | None = 1) -> None:
+                owner._advance(count)
+
+            def update_transfer(self, count: int) -> None:
+                """Without this method, a Xet transfer would make a second bar and count its bytes twice."""
+
+            def __enter__(self) -> "Bar":
+                return self
+
+            def __exit__(self, *_: object) -> None:
+                pass
+
+            def __getattr__(self, name: str) -> Any:
+                return lambda *_, **__: None  # the rest of a bar only draws
+
+        return Bar
+
+    def _why(self, error: Exception) -> str:
+        status = status_of(error)
+        if status in (401, 403):
+            return (
+                f"Access to {self._name} of {self._repo} was refused (HTTP {status}). If the repository "
+                "is gated, accept its terms on its page and set HF_TOKEN."
+            )
+        return f"Could not download {self._name} of {self._repo}: {f'HTTP {status}' if status else error}."
+
+
+def _may_pass(error: Exception) -> bool:
+    if status := status_of(error):
+        return status in (408, 429) or status >= 500
+    from_disk = isinstance(error, OSError) and error.errno is not None
+    return not (from_disk or isinstance(error, OfflineModeIsEnabled | ValueError | TypeError))
