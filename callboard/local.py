@@ -49,7 +49,8 @@ class Engine(Calls):
         speculation: Whether to guess tokens ahead where that pays.
         draft_model: A smaller model to guess with, in place of n-grams.
         flash_attention: Whether to use llama.cpp's flash attention. By default wherever the backend has it.
-        repack: Whether to copy quantised weights into a layout that suits small batches on a CPU.
+        repack: Whether to copy quantised weights into a layout that suits small batches on a CPU. By default
+            small batches use such a copy, and large ones the original where that is quicker.
         mmap: Whether to map the model's file. Without, it may be overwritten while the engine runs.
         cache_dir: A folder in which computed prompts outlive the process. Its files reveal the prompts.
         cache_disk: MiB that `cache_dir` may hold.

@@ -19,6 +19,7 @@ from . import library
 from .library import llama
 from .log import capture_log, flush_log
 from .model import Model
+from .repacking import WeightLayouts
 
 _GGML_TYPES: dict[CacheType, int] = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}
 _FLASH_ATTENTION = {None: -1, False: 0, True: 1}
@@ -85,6 +86,7 @@ class LlamaContext:
         self.last_error = ""
         self.checks_chunks = False
         """Whether a chunk that needs no logits gets them all the same, to show that its cells are finite."""
+        self.layouts = WeightLayouts([], 0)
         self._model = model
         self._has_logits = plan.pooling is None
         self._poisoned = False
@@ -129,6 +131,7 @@ class LlamaContext:
     def _pass(self, rows: Sequence[Row], vectors: Vectors | None = None) -> int:
         self._batch.fill(rows)
         batch = self._batch.native if vectors is None else self._batch.with_vectors(vectors)
+        self.layouts.suit(batch.n_tokens)
         code: int = self._compute(self.pointer, batch)
         if self._model.on_gpu:
             # Otherwise the first getter would wait for the GPU, holding the GIL.

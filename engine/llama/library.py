@@ -25,6 +25,10 @@ def _libraries() -> list[ctypes.CDLL]:
     return [llama._lib, *(ctypes.CDLL(str(path)) for path in others)]
 
 
+def has(name: str) -> bool:
+    return any(hasattr(library, name) for library in _libraries())
+
+
 def address_of(name: str) -> int:
     library = next(library for library in _libraries() if hasattr(library, name))
     return ctypes.cast(getattr(library, name), c_void_p).value or 0
@@ -35,7 +39,8 @@ def _quick(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
     return ctypes.PYFUNCTYPE(result, *arguments)(address_of(name))
 
 
-def _slow(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
+def bind(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
+    """Binds a call that gives up the GIL."""
     return ctypes.CFUNCTYPE(result, *arguments)(address_of(name))
 
 
@@ -70,9 +75,9 @@ set_abort_callback = _quick("llama_set_abort_callback", None, c_void_p, c_void_p
 ggml_init = _quick("ggml_init", c_void_p, GgmlInitParams)
 ggml_free = _quick("ggml_free", None, c_void_p)
 ggml_set_no_alloc = _quick("ggml_set_no_alloc", None, c_void_p, c_bool)
-gguf_open = _slow("gguf_init_from_file", c_void_p, c_char_p, GgufInitParams)
+gguf_open = bind("gguf_init_from_file", c_void_p, c_char_p, GgufInitParams)
 gguf_find_tensor = _quick("gguf_find_tensor", ctypes.c_int64, c_void_p, c_char_p)
-gguf_free = _slow("gguf_free", None, c_void_p)
+gguf_free = bind("gguf_free", None, c_void_p)
 threadpool_params_init = _quick("ggml_threadpool_params_init", None, POINTER(ThreadpoolParams), c_int)
 attach_threadpool = _quick("llama_attach_threadpool", None, c_void_p, c_void_p, c_void_p)
 
@@ -106,26 +111,26 @@ def sampler_constructor(name: str) -> Callable[..., int]:
 
 def new_threadpool(threads: int) -> tuple[int, Callable[[], None]] | None:
     """A pool and the way to free it. A build that loads its backends as plug-ins has none to offer."""
-    if not any(hasattr(library, "ggml_threadpool_new") for library in _libraries()):
+    if not has("ggml_threadpool_new"):
         return None
     params = ThreadpoolParams()
     threadpool_params_init(params, threads)
-    pool = _slow("ggml_threadpool_new", c_void_p, POINTER(ThreadpoolParams))(params)
-    return pool, lambda: _slow("ggml_threadpool_free", None, c_void_p)(pool)
+    pool = bind("ggml_threadpool_new", c_void_p, POINTER(ThreadpoolParams))(params)
+    return pool, lambda: bind("ggml_threadpool_free", None, c_void_p)(pool)
 
 
 def free_device_memory() -> int | None:
     """The bytes that are free on the GPUs which a model is loaded onto, or None if they do not say."""
     devices = map(
-        _slow("ggml_backend_dev_get", c_void_p, c_size_t), range(_slow("ggml_backend_dev_count", c_size_t)())
+        bind("ggml_backend_dev_get", c_void_p, c_size_t), range(bind("ggml_backend_dev_count", c_size_t)())
     )
     found: dict[int, list[int]] = {}
     for device in devices:
-        kind = _slow("ggml_backend_dev_type", c_int, c_void_p)(device)
+        kind = bind("ggml_backend_dev_type", c_int, c_void_p)(device)
         if kind in (_DEDICATED_GPU, _INTEGRATED_GPU):
             free, total = c_size_t(), c_size_t()
             sizes = POINTER(c_size_t), POINTER(c_size_t)
-            _slow("ggml_backend_dev_memory", None, c_void_p, *sizes)(device, free, total)
+            bind("ggml_backend_dev_memory", None, c_void_p, *sizes)(device, free, total)
             if total.value:
                 found.setdefault(kind, []).append(free.value)
     # llama.cpp uses an integrated GPU only where there is no other.

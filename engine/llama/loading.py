@@ -32,6 +32,7 @@ from .context import ContextPlan, LlamaContext, open_context
 from .draft import ModelDrafter, check_vocabularies
 from .library import llama
 from .model import Model, open_model
+from .repacking import weight_layouts
 from .samplers import LlamaSamplers
 from .vocabulary import LlamaVocabulary
 
@@ -68,6 +69,8 @@ def load(settings: Settings, progress: ProgressCallback) -> Iterator[Runtime]:
             stepper.turn = CoreTurn(plan.threads, partial(_set_threads, contexts))
             if settings.cache_type in ("q8_0", "q4_0"):
                 log.warning("a quantised cache makes long prompts up to three times slower on a CPU")
+        if settings.repack is None:
+            context.layouts = weight_layouts(model, sizing.EFFICIENT_BATCH)
         _warm_up(context, stepper)
         samplers = LlamaSamplers(context, vocabulary, model.sampling_defaults(), info.max_length)
         preparer = Preparer(info, vocabulary, samplers, settings.limits, model.rerank_layout())

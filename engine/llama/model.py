@@ -103,7 +103,7 @@ def mapped_weights() -> int:
 
 @contextmanager
 def open_model(
-    path: Path, gpu_layers: int | None, progress: ProgressCallback, *, mmap: bool = True
+    path: Path, gpu_layers: int | None, progress: ProgressCallback, *, mmap: bool = True, repack: bool = True
 ) -> Iterator[Model]:
     start_library()
     interruptions: list[BaseException] = []
@@ -117,6 +117,7 @@ def open_model(
 
     params = llama.llama_model_default_params()
     params.n_gpu_layers = -1 if gpu_layers is None else gpu_layers
+    params.use_extra_bufts = repack
     if not mmap:
         params.load_mode = llama.LLAMA_LOAD_MODE_NONE
     if read_value(path, "tokenizer.ggml.model") == "bert":
