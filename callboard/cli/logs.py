@@ -9,6 +9,7 @@ import structlog
 from tqdm import tqdm
 
 from callboard.engine.log import get_logger
+from callboard.progress_bar import ProgressBar
 
 log = get_logger("callboard.cli")
 
@@ -43,40 +44,24 @@ def configure_logging(level: str) -> None:
     logging.captureWarnings(True)
 
 
-class LoadingProgress:
-    """An `on_progress` callback: a bar on a terminal, and elsewhere a log event every few seconds."""
+class LoadingProgress(ProgressBar):
+    """Where there is no terminal for a bar, it logs an event every few seconds."""
 
-    def __init__(self) -> None:
-        self._stage: tuple[str, int] | None = None
-        self._bar: tqdm[Any] | None = None
-        self._report_due = 0.0
+    _reported: tuple[str, float] = ("", 0.0)
 
     def __call__(self, stage: str, done: int, total: int) -> None:
-        # A download may learn its size only once it has begun.
-        if (stage, total) != self._stage:
-            self.close()
-            self._stage, self._report_due = (stage, total), 0.0
-            self._bar = _new_bar(stage, total) if sys.stderr.isatty() else None
-        if self._bar is not None:
-            if done and not total:
-                self._bar.bar_format = "{desc}: {n_fmt}B"
-            self._bar.update(done - self._bar.n)
-        elif time.monotonic() >= self._report_due:
-            self._report_due = time.monotonic() + _REPORT_SECONDS
+        last_stage, at = self._reported
+        if sys.stderr.isatty():
+            super().__call__(stage, done, total)
+            if done == total == 100:
+                # After `--idle-unload`, nothing else would take the bar away.
+                self.close()
+        elif stage != last_stage or time.monotonic() >= at + _REPORT_SECONDS:
+            self._reported = stage, time.monotonic()
             log.info("progress", stage=stage, done=done, total=total)
-
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def _new_bar(stage: str, total: int) -> "tqdm[Any]":
-    # Stages count bytes, apart from loading, which counts to 100.
-    layout = {0: "{desc}", 100: "{l_bar}{bar}|"}.get(total)
-    return tqdm(desc=stage, total=total or None, unit="B", unit_scale=True, leave=False, bar_format=layout)

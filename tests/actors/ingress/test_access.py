@@ -3,6 +3,7 @@
 import os
 import socket
 import stat
+import threading
 from contextlib import asynccontextmanager
 from tempfile import TemporaryDirectory
 
@@ -214,6 +215,25 @@ async def test_a_disconnect_is_noticed_whatever_came_with_the_request(sent, late
             await eventually(lambda: not is_idle(engine))
             await stream.send(later)
         await eventually(lambda: is_idle(engine) and not doors.server.connections)
+
+
+async def test_a_disconnect_abandons_tokenising(monkeypatch, caplog):
+    caplog.set_level("INFO", "callboard")
+    engine, begun, may_end = ScriptedEngine(), threading.Event(), threading.Event()
+
+    def slowly(*arguments, **options):
+        begun.set()
+        may_end.wait(60)
+        return []
+
+    async with engine, serving(engine) as doors:
+        monkeypatch.setattr(engine._script.vocabulary, "tokenize", slowly)
+        async with await dial(doors.url) as stream:
+            await stream.send(raw_completion().replace(b"/completion", b"/tokenize"))
+            await eventually(begun.is_set)
+        await engine._system.drain()
+        may_end.set()
+    assert [record.outcome for record in caplog.records if hasattr(record, "outcome")] == ["cancelled"]
 
 
 @our_http_server

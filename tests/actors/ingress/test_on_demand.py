@@ -19,6 +19,12 @@ from tests.support.serving import serving
 pytestmark = pytest.mark.anyio
 
 
+@pytest.fixture(autouse=True)
+def quick_unloads(monkeypatch):
+    """Collecting all that a test run holds would take most of the time."""
+    monkeypatch.setattr("gc.collect", lambda: None)
+
+
 class Gated(ScriptedEngine):
     def __init__(self, *arguments, **options):
         self.may_load, self.loads, self.loaded, self.broken = threading.Event(), 0, False, False
@@ -124,9 +130,7 @@ async def test_shutting_down_during_a_load(drains):
         assert ((await frontend.receive())["id"], engine.loaded) == (None, False)
 
 
-async def test_no_request_is_lost_between_unloads(monkeypatch):
-    monkeypatch.setattr("gc.collect", lambda: None)  # It would take all the time.
-
+async def test_no_request_is_lost_between_unloads():
     async def ask(frontend, pause):
         for number in range(15):
             await anyio.sleep(pause * (number % 5))
