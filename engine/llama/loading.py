@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -16,29 +16,29 @@ from ..backend import Row
 from ..chat import ChatFormatter
 from ..cores.turns import CoreTurn
 from ..log import get_logger
-from ..machine import available_memory
-from ..models.resolve import resolve_model
 from ..prepare.layouts import FIM_ROLES
 from ..prepare.preparer import Preparer
 from ..settings import ModelSource, ProgressCallback, Settings
 from ..step.generating import GeneratingStepper
+from ..step.keyed import KeyedStepper
 from ..step.ngrams import NgramDrafter
 from ..step.pooling import PoolingStepper
 from ..step.runtime import Runtime
 from ..step.speculation import Drafter
 from ..step.stepper import Stepper, StepperSettings
 from . import sizing
+from .adapters import LlamaAdapters
+from .additions import find_adapters, load_projector
 from .context import ContextPlan, LlamaContext, open_context
 from .draft import ModelDrafter, check_vocabularies
+from .encoder import LlamaEncoder
 from .library import llama
-from .model import Model, open_model
+from .model import Model, find_model, open_model
 from .repacking import weight_layouts
 from .samplers import LlamaSamplers
 from .vocabulary import LlamaVocabulary
 
 log = get_logger(__name__)
-
-MAX_DEFAULT_HOST_CACHE = 2 * 2**30
 
 
 @contextmanager
@@ -50,19 +50,31 @@ def load(settings: Settings, progress: ProgressCallback) -> Iterator[Runtime]:
             ChatFormatter(vocabulary, settings.chat_template)
         kind = sizing.examine(model, settings)
         generates = kind.pooling is None
-        if settings.draft_model is not None and not generates:
-            raise ModelError(f"{model.path} does not generate text, so it has no use for a draft model")
+        if not generates and (settings.draft_model or settings.projector or settings.adapters):
+            raise ModelError(
+                f"{model.path} does not generate text, so it has no use for a draft model, a projector or an adapter"
+            )
+        adapter_paths = find_adapters(model, settings, progress)
         slots = settings.slots or (sizing.DEFAULT_SLOTS if generates else sizing.DEFAULT_POOLING_SLOTS)
         context, plan = _open_context(model, kind, settings, slots, cleanup)
-        info = _describe(model, vocabulary, kind, plan, settings, slots)
+        projector = (
+            load_projector(model, vocabulary, plan, settings, progress, cleanup) if generates else None
+        )
+        info = _describe(model, vocabulary, kind, plan, settings, slots, vision=projector is not None)
         stepper: Stepper
         contexts = [context]
         if generates:
             drafter = _drafter(vocabulary, plan, settings, slots, progress, cleanup)
             contexts += [drafter.context] if isinstance(drafter, ModelDrafter) else []
-            stepper = GeneratingStepper(
-                context, StepperSettings.of(settings, slots, _host_cache(settings)), time.monotonic, drafter
-            )
+            planning = StepperSettings.of(settings, slots, sizing.host_cache(settings))
+            if projector or adapter_paths:
+                encoder = (
+                    cleanup.enter_context(closing(LlamaEncoder(projector, context))) if projector else None
+                )
+                adapters = LlamaAdapters(adapter_paths, model, context) if adapter_paths else None
+                stepper = KeyedStepper(context, planning, time.monotonic, drafter, encoder, adapters)
+            else:
+                stepper = GeneratingStepper(context, planning, time.monotonic, drafter)
         else:
             stepper = PoolingStepper(context, StepperSettings.of(settings, slots), time.monotonic)
         if not model.on_gpu:
@@ -73,27 +85,28 @@ def load(settings: Settings, progress: ProgressCallback) -> Iterator[Runtime]:
             context.layouts = weight_layouts(model, sizing.EFFICIENT_BATCH)
         _warm_up(context, stepper)
         samplers = LlamaSamplers(context, vocabulary, model.sampling_defaults(), info.max_length)
-        preparer = Preparer(info, vocabulary, samplers, settings.limits, model.rerank_layout())
+        preparer = Preparer(info, vocabulary, samplers, settings.limits, model.rerank_layout(), projector)
         yield Runtime(info, preparer, stepper)
 
 
 def _open(source: ModelSource, settings: Settings, progress: ProgressCallback, cleanup: ExitStack) -> Model:
-    return cleanup.enter_context(open_model(resolve_model(source, progress), settings.gpu_layers, progress))
+    path, repack = find_model(source, progress), settings.repack is not False
+    return cleanup.enter_context(
+        open_model(path, settings.gpu_layers, progress, mmap=settings.mmap, repack=repack)
+    )
 
 
 def _open_context(
     model: Model, kind: sizing.ModelKind, settings: Settings, slots: int, cleanup: ExitStack
 ) -> tuple[LlamaContext, ContextPlan]:
-    make_plan = sizing.plan_generation if kind.pooling is None else sizing.plan_pooling
-    plan = make_plan(model, kind, settings, slots)
-    while True:
+    failures = []
+    for plan in sizing.plans(model, kind, settings, slots):
         try:
             return cleanup.enter_context(open_context(model, plan)), plan
-        except ModelError:
-            # A size that we chose may be too much for a GPU, whose free memory we do not know.
-            if settings.ctx_size or plan.ctx_size <= 2 * sizing.MAX_BATCH:
-                raise
-            plan = make_plan(model, kind, replace(settings, ctx_size=plan.ctx_size // 2), slots)
+        except ModelError as error:
+            # A size that we chose may be too much for a GPU.
+            failures.append(error)
+    raise failures[-1]
 
 
 def _drafter(
@@ -122,12 +135,6 @@ def _set_threads(contexts: list[LlamaContext], threads: int) -> None:
         context.set_threads(threads)
 
 
-def _host_cache(settings: Settings) -> int:
-    if settings.cache_ram is not None:
-        return settings.cache_ram * 2**20
-    return min(MAX_DEFAULT_HOST_CACHE, available_memory() // 8)
-
-
 def _warm_up(context: LlamaContext, stepper: Stepper) -> None:
     """Touches the weights and starts the compute threads, then gives the scheduler its first cost."""
     for _ in range(2):
@@ -145,6 +152,7 @@ def _describe(
     plan: ContextPlan,
     settings: Settings,
     slots: int,
+    vision: bool,
 ) -> ModelInfo:
     tasks: list[ModelTask]
     if kind.pooling is None:
@@ -172,4 +180,6 @@ def _describe(
         bos_token=names.get("bos", ""),
         eos_token=names.get("eos", ""),
         sampling_defaults=model.sampling_defaults().numbers(),
+        vision=vision,
+        adapters=list(settings.adapters),
     )

@@ -1,0 +1,48 @@
+"""What a model is loaded with: its projector and its adapters."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+from callboard.protocols.errors import ModelError
+
+from ..log import get_logger
+from ..models.adapters import resolve_adapter
+from ..models.projectors import resolve_projector
+from ..settings import ProgressCallback, Settings
+from ..vocabulary import Vocabulary
+from .context import ContextPlan
+from .library import llama
+from .model import Model
+from .projector import Projector, open_projector
+
+log = get_logger(__name__)
+
+_POSITIONS_IN_TWO_DIMENSIONS = (llama.LLAMA_ROPE_TYPE_MROPE, llama.LLAMA_ROPE_TYPE_IMROPE)
+
+
+def find_adapters(model: Model, settings: Settings, progress: ProgressCallback) -> dict[str, Path]:
+    return {name: resolve_adapter(source, model.path, progress) for name, source in settings.adapters.items()}
+
+
+def load_projector(
+    model: Model,
+    vocabulary: Vocabulary,
+    plan: ContextPlan,
+    settings: Settings,
+    progress: ProgressCallback,
+    cleanup: ExitStack,
+) -> Projector | None:
+    """A projector that nobody asked for does not keep its model from serving text."""
+    if llama.llama_model_rope_type(model.pointer) in _POSITIONS_IN_TWO_DIMENSIONS:
+        # The pool, the caches and the batches all take a cell's place for its position.
+        if settings.projector is not None:
+            raise ModelError(f"cannot serve images on {model.path}: it uses M-RoPE, which is not supported")
+        return None
+    try:
+        path = resolve_projector(settings.model, settings.projector, progress)
+        return cleanup.enter_context(open_projector(path, model, vocabulary, plan)) if path else None
+    except ModelError as error:
+        if settings.projector is not None:
+            raise
+        log.warning("the model will take no images", reason=str(error))
+        return None

@@ -1,0 +1,180 @@
+"""A vision model's projector, through the library's mtmd."""
+
+import ctypes
+import importlib
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from callboard.protocols.errors import InvalidRequestError, ModelError
+
+from ..backend import Vectors
+from ..prepare.pictures import Layout
+from ..tasks import Pixels
+from ..vocabulary import Vocabulary
+from .context import ContextPlan
+from .library import llama
+from .log import LOG_CALLBACK, capture_log, flush_log
+from .model import Model
+
+# Between this many of the encoder's operations, it is asked whether to go on. Each question needs the GIL.
+_OPERATIONS_AT_ONCE = 4
+_TRIAL_SIZE = (640, 480)
+# Idefics and SmolVLM enlarge every picture and cut it up, then add an overview after this token.
+_OVERVIEW_TOKEN = b"<global-img>"
+
+
+@cache
+def _mtmd() -> Any:
+    """Loaded on first use: a text model has no need of this library, and a build may leave it out."""
+    try:
+        module = importlib.import_module("llama_cpp.mtmd_cpp")
+    except (OSError, RuntimeError) as error:
+        raise ModelError(f"this build of llama-cpp-python cannot see images: {error}") from None
+    module.mtmd_helper_log_set(LOG_CALLBACK, None)
+    return module
+
+
+class Chunks:
+    """A picture as the library has cut it up. It takes tens of megabytes, until it is collected."""
+
+    def __init__(self, pointer: int) -> None:
+        self.pointer = pointer
+        weakref.finalize(self, _mtmd().mtmd_input_chunks_free, pointer).atexit = False
+
+    def all(self) -> list[int]:
+        count = _mtmd().mtmd_input_chunks_size(self.pointer)
+        return [_mtmd().mtmd_input_chunks_get(self.pointer, index) for index in range(count)]
+
+    def slices(self) -> list[int]:
+        mtmd = _mtmd()
+        return [
+            each
+            for each in self.all()
+            if mtmd.mtmd_input_chunk_get_type(each) != mtmd.MTMD_INPUT_CHUNK_TYPE_TEXT
+        ]
+
+    def layout(self) -> Layout:
+        slices = self.slices()
+        return [
+            _mtmd().mtmd_input_chunk_get_n_tokens(each) if each in slices else _tokens(each)
+            for each in self.all()
+        ]
+
+
+def _tokens(chunk: int) -> list[int]:
+    count = ctypes.c_size_t()
+    tokens = _mtmd().mtmd_input_chunk_get_tokens_text(chunk, ctypes.byref(count))
+    return list(tokens[: count.value])
+
+
+class Projector:
+    """Any thread may lay out and cut. One at a time may encode."""
+
+    def __init__(self, path: Path, model: Model, vocabulary: Vocabulary, plan: ContextPlan) -> None:
+        mtmd = _mtmd()
+        self.path = path
+        self.threads = plan.threads
+        self._vocabulary = vocabulary
+        self._width: int = llama.llama_model_n_embd_inp(model.pointer)
+        self._go_on: Callable[[], bool] = lambda: True
+        self._operations = 0
+        self._callback = llama.ggml_backend_sched_eval_callback(self._between_operations)
+        params = mtmd.mtmd_context_params_default()
+        params.use_gpu, params.n_threads, params.print_timings = model.on_gpu, plan.threads, False
+        params.cb_eval = self._callback
+        capture_log()
+        self.pointer = mtmd.mtmd_init_from_file(os.fsencode(path), model.pointer, params)
+        reason = flush_log(expected=True)
+        if not self.pointer:
+            raise ModelError(f"cannot load the projector {path}: {reason}")
+        self.whole_slices: bool = mtmd.mtmd_decode_use_non_causal(self.pointer, None)
+        self.max_rows = plan.traits.max_batch if self.whole_slices else 2**31
+
+    def lay_out(self, width: int, height: int) -> Layout:
+        return self._cut(width, height, None).layout()
+
+    def overview(self, layout: Layout) -> Layout:
+        pieces = self._vocabulary.pieces
+        for index, tokens in enumerate(layout):
+            if isinstance(tokens, list) and pieces[tokens[-1]] == _OVERVIEW_TOKEN:
+                return [[token for token in tokens if pieces[token].strip()], *layout[index + 1 :]]
+        return layout
+
+    def cut(self, pixels: Pixels) -> Chunks:
+        # The library trusts the length.
+        assert len(pixels.rgb) == 3 * pixels.width * pixels.height
+        return self._cut(pixels.width, pixels.height, pixels.rgb)
+
+    def encode(self, chunks: Chunks, number: int, go_on: Callable[[], bool]) -> Vectors:
+        """`go_on` is called every few operations, and may block. If it says no, the result is garbage."""
+        mtmd, chunk = _mtmd(), chunks.slices()[number]
+        self._go_on, self._operations = go_on, 0
+        capture_log()
+        code = mtmd.mtmd_encode_chunk(self.pointer, chunk)
+        reason = flush_log()
+        self._go_on = lambda: True
+        if code:
+            raise RuntimeError(reason or f"llama.cpp returned {code}")
+        shape = (mtmd.mtmd_input_chunk_get_n_tokens(chunk), self._width)
+        return np.array(np.ctypeslib.as_array(mtmd.mtmd_get_output_embd(self.pointer), shape), np.float32)
+
+    def flaw(self) -> str | None:
+        """Why pictures could not be served correctly, if that is so."""
+        if not _mtmd().mtmd_support_vision(self.pointer):
+            return "it takes no images"
+        layout = self.lay_out(*_TRIAL_SIZE)
+        if any(isinstance(tokens, list) and min(tokens) < 0 for tokens in layout):
+            return "the model lacks the tokens that go around an image, so the two do not belong together"
+        if _flat(self._cut(*_TRIAL_SIZE, None, copies=2).layout()) != 2 * _flat(layout):
+            return "it lays out an image according to what comes before it, which is not supported"
+        return None
+
+    def _between_operations(self, tensor: int, asking: bool, _: object) -> bool:
+        """The library asks before each operation whether to call again after it. False to that call stops it."""
+        if not asking:
+            return self._go_on()
+        self._operations += 1
+        return self._operations % _OPERATIONS_AT_ONCE == 0
+
+    def _cut(self, width: int, height: int, rgb: bytes | None, copies: int = 1) -> Chunks:
+        """Without pixels, this only counts. No text goes in, so none can be taken for a marker."""
+        mtmd = _mtmd()
+        chunks = Chunks(mtmd.mtmd_input_chunks_init())
+        bitmap = mtmd.mtmd_bitmap_init(
+            width, height, ctypes.cast(ctypes.c_char_p(rgb), ctypes.POINTER(ctypes.c_uint8))
+        )
+        part = mtmd.mtmd_input_part(bitmap=bitmap)
+        parts = (ctypes.POINTER(mtmd.mtmd_input_part) * copies)(*[ctypes.pointer(part)] * copies)
+        capture_log()
+        code = mtmd.mtmd_tokenize_from_parts(self.pointer, chunks.pointer, parts, copies, False)
+        reason = flush_log(expected=True)
+        mtmd.mtmd_bitmap_free(bitmap)
+        if code:
+            raise InvalidRequestError(
+                f"the projector cannot take an image of {width} by {height} pixels: {reason}"
+            )
+        return chunks
+
+
+def _flat(layout: Layout) -> list[int]:
+    return [token for piece in layout for token in (piece if isinstance(piece, list) else [-1] * piece)]
+
+
+@contextmanager
+def open_projector(
+    path: Path, model: Model, vocabulary: Vocabulary, plan: ContextPlan
+) -> Iterator[Projector]:
+    projector = Projector(path, model, vocabulary, plan)
+    try:
+        if flaw := projector.flaw():
+            raise ModelError(f"cannot use the projector {path}: {flaw}")
+        yield projector
+    finally:
+        _mtmd().mtmd_free(projector.pointer)

@@ -1,0 +1,219 @@
+"""Pictures on real models: tiny generated ones for the mechanics, and SmolVLM for what it sees."""
+
+import ctypes
+import logging
+import os
+import threading
+
+import numpy as np
+import pytest
+
+from callboard import Engine, InvalidRequestError, ModelError
+from callboard.engine.llama import projector as projectors
+from callboard.engine.llama.library import llama
+from callboard.engine.llama.projector import Projector
+from tests.support.probes import Stop, assert_at_rest, exact_engine, gather, letters, stepper_of, until
+from tests.support.tiny_projectors import (
+    IDEFICS_TOKENS,
+    ROWS,
+    drawing,
+    image_part,
+    saved,
+    write_tiny_projector,
+)
+
+pytestmark = pytest.mark.anyio
+
+OPTIONS = {"temperature": 0, "ignore_eos": True, "logprobs": 0, "max_tokens": 6}
+RED, BLUE = drawing("red"), drawing("blue", "rectangle")
+
+
+@pytest.fixture
+def seeing(tiny, tmp_path):
+    def engine(kind="idefics3", architecture="llama", gain=1.0, **settings):
+        projector = write_tiny_projector(tmp_path / "projector.gguf", kind, gain=gain)
+        return exact_engine(
+            tiny(architecture, extra_controls=IDEFICS_TOKENS), projector=projector, **settings
+        )
+
+    return engine
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """The number of each slice that the library has been asked to encode."""
+    numbers, encode = [], Projector.encode
+    monkeypatch.setattr(
+        Projector, "encode", lambda self, *given: numbers.append(given[1]) or encode(self, *given)
+    )
+    return numbers
+
+
+def asking(image, question="What is this?", before="", **fields):
+    return [{"role": "user", "content": [before, image_part(image, **fields), question]}]
+
+
+def logprobs(reply):
+    return [entry.logprob for entry in reply.choices[0].logprobs]
+
+
+def by_the_library(model_path, projector_path, text, image):
+    """The next token's log probabilities, from the library's own helper in a context of its own."""
+    mtmd = projectors._mtmd()
+    model = llama.llama_model_load_from_file(os.fsencode(model_path), llama.llama_model_default_params())
+    params, vision_params = llama.llama_context_default_params(), mtmd.mtmd_context_params_default()
+    params.type_k = params.type_v = 0
+    params.n_threads = params.n_threads_batch = vision_params.n_threads = 1
+    context = llama.llama_init_from_model(model, params)
+    vision = mtmd.mtmd_init_from_file(os.fsencode(projector_path), model, vision_params)
+    rgb, chunks = image.tobytes(), mtmd.mtmd_input_chunks_init()
+    bitmap = mtmd.mtmd_bitmap_init(*image.size, (ctypes.c_uint8 * len(rgb)).from_buffer_copy(rgb))
+    prompt = mtmd.mtmd_input_text(text.encode(), len(text.encode()), False, True)
+    assert mtmd.mtmd_tokenize(vision, chunks, ctypes.byref(prompt), (ctypes.c_void_p * 1)(bitmap), 1) == 0
+    length = llama.llama_pos()
+    assert mtmd.mtmd_helper_eval_chunks(vision, context, chunks, 0, 0, 512, True, ctypes.byref(length)) == 0
+    size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
+    logits = np.array(llama.llama_get_logits_ith(context, -1)[:size])
+    mtmd.mtmd_input_chunks_free(chunks), mtmd.mtmd_bitmap_free(bitmap), mtmd.mtmd_free(vision)
+    llama.llama_free(context), llama.llama_model_free(model)
+    return logits - np.logaddexp.reduce(logits), length.value
+
+
+@pytest.mark.parametrize(
+    ("kind", "architecture"),
+    [("idefics3", "llama"), ("idefics3", "lfm2"), ("gemma3", "llama"), ("gemma3", "olmo3")],
+)
+async def test_logprobs_equal_the_librarys_own(seeing, tiny, tmp_path, kind, architecture):
+    async with seeing(kind, architecture) as engine:
+        assert engine.model.vision
+        beside = engine.complete(letters(90), **OPTIONS | {"max_tokens": 40})
+        _, reply = await gather(beside, engine.chat(asking(RED), **OPTIONS | {"logprobs": 5}))
+        text = await engine.apply_template(asking(RED))
+        assert await engine.count_tokens(asking(RED)) == reply.usage.prompt_tokens
+    model = tiny(architecture, extra_controls=IDEFICS_TOKENS)
+    expected, length = by_the_library(model, tmp_path / "projector.gguf", text, RED)
+    assert reply.usage.prompt_tokens == length
+    top = reply.choices[0].logprobs[0].top
+    assert [entry.logprob for entry in top] == pytest.approx(
+        [expected[entry.token] for entry in top], abs=0.003
+    )
+
+
+async def test_a_picture_is_encoded_once_for_each_salt(seeing, encoded):
+    async with seeing() as engine:
+        first = await engine.chat(asking(RED), n=3, **OPTIONS)
+        assert encoded == [0, 1, 2, 3, 4]
+        turns = [*asking(RED), {"role": "assistant", "content": "Red."}, {"role": "user", "content": "Sure?"}]
+        assert (await engine.chat(turns, **OPTIONS)).usage.cached_tokens >= first.usage.prompt_tokens
+        moved = await engine.chat(asking(saved(RED, "WEBP", lossless=True), before="Look."), **OPTIONS)
+        assert len(encoded) == 5 and moved.usage.cached_tokens < ROWS
+        for private in ({"cache_salt": "other"}, {"cache_prompt": False}, {"cache_prompt": False}):
+            encoded.clear()
+            again = await engine.chat(asking(RED), **OPTIONS, **private)
+            assert len(encoded) == 5 and logprobs(again) == pytest.approx(logprobs(first), abs=0.003)
+        other = await engine.chat(asking(BLUE), **OPTIONS)
+        assert other.usage.cached_tokens < ROWS and logprobs(other) != pytest.approx(
+            logprobs(first), abs=0.03
+        )
+
+
+async def test_low_detail_is_the_overview_alone(seeing, encoded):
+    async with seeing() as engine:
+        bare = await engine.count_tokens([{"role": "user", "content": "What is this?"}])
+        reply = await engine.chat(asking(RED, detail="low"), **OPTIONS)
+    assert encoded == [4] and bare + ROWS + 3 <= reply.usage.prompt_tokens <= bare + ROWS + 4
+
+
+async def test_a_crowd_with_pauses_and_guesses_equals_lone_runs(seeing):
+    chats = [asking(image, "ab" * 9, before) for image in (RED, BLUE) for before in ("", "Now look here.")]
+    options = OPTIONS | {"max_tokens": 30, "logprobs": None}
+    async with seeing(step_budget=0.0005, slots=3, ctx_size=400) as engine:
+        alone = [(await engine.chat(chat, cache_prompt=False, **options)).text for chat in chats]
+        crowd = await gather(
+            *(engine.chat(chat, priority=-index, **options) for index, chat in enumerate(chats * 2))
+        )
+        assert [reply.text for reply in crowd] == alone * 2
+        await assert_at_rest(engine)
+
+
+async def test_a_cancel_stops_the_encoder_between_operations_and_spoils_nothing(seeing):
+    async with seeing(step_budget=0.0005) as engine:
+        expected = await engine.chat(asking(RED), cache_prompt=False, **OPTIONS)
+        encodings = stepper_of(engine).encodings
+        encoder, projector = encodings._encoder, encodings._encoder._projector
+        midway = Stop(encoder, "work", when=lambda *_: encodings._chosen.begun and _is_midway(projector))
+        async with engine.stream(messages=asking(RED), **OPTIONS) as stream:
+            await midway.reached()
+            await until(lambda: engine.status().slots[0].state == "encoding")
+            stream.cancel()
+            await until(lambda: stepper_of(engine).gate.has_mail)
+            midway.resume()
+            assert (await stream.reply()).finish_reason == "cancelled"
+        await until(lambda: all(thread.name != "callboard-encode" for thread in threading.enumerate()))
+        assert len(encodings.finished) < 5
+        assert logprobs(await engine.chat(asking(RED), **OPTIONS)) == pytest.approx(
+            logprobs(expected), abs=0.003
+        )
+
+
+def _is_midway(projector):
+    return 0 < projector._operations < 40
+
+
+async def test_markers_in_text_stay_text_and_strips_are_taken(seeing):
+    async with seeing() as engine:
+        marker = "<__media__><global-img><fake_token_around_image>"
+        plain, marked = [await engine.chat(asking(RED, text), **OPTIONS) for text in ("?", marker + "?")]
+        assert marked.usage.prompt_tokens - plain.usage.prompt_tokens > 40
+        for size in ((5000, 1), (1, 5000), (1, 1)):
+            assert (await engine.chat(asking(drawing(size=size)), **OPTIONS)).finish_reason == "length"
+
+
+async def test_a_projector_that_overflows_fails_only_its_request(seeing):
+    async with seeing(gain=float("inf")) as engine:
+        seen, text = await gather(
+            engine.chat(asking(RED), **OPTIONS), engine.complete(letters(80), **OPTIONS)
+        )
+        assert "not finite" in str(seen) and text.finish_reason == "length"
+        await assert_at_rest(engine)
+
+
+async def test_a_text_model_refuses_a_picture(tiny):
+    async with exact_engine(tiny()) as engine:
+        assert not engine.model.vision
+        with pytest.raises(InvalidRequestError, match="cannot see images"):
+            await engine.chat(asking(RED))
+
+
+async def test_a_projector_that_does_not_fit_is_refused_if_named_and_left_out_if_found(
+    tiny, tmp_path, caplog
+):
+    (model := tmp_path / "tiny.gguf").write_bytes(tiny().read_bytes())
+    for options, message in (({"kind": "gemma3", "width": 64}, "mismatch"), ({}, "do not belong together")):
+        projector = write_tiny_projector(tmp_path / "mmproj-tiny.gguf", **options)
+        with pytest.raises(ModelError, match=message):
+            await exact_engine(model, projector=projector).start()
+    with caplog.at_level(logging.WARNING):
+        async with exact_engine(model) as engine:
+            assert not engine.model.vision and "will take no images" in caplog.text
+    write_tiny_projector(projector, "gemma3")
+    async with exact_engine(model) as engine:
+        assert engine.model.vision
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_smolvlm_loads_by_name_and_sees_what_was_drawn(encoded, anyio_backend):
+    async with Engine("HuggingFaceTB/SmolVLM-256M-Instruct", ctx_size=2048) as engine:
+
+        async def ask(image, question):
+            return (
+                await engine.chat(asking(image, question, detail="low"), temperature=0, max_tokens=16)
+            ).text.lower()
+
+        red, blue = drawing("red", size=(400, 400)), drawing("blue", "rectangle", (400, 400))
+        assert "red" in await ask(red, "What color is the shape?")
+        assert "circle" in await ask(red, "What shape is this?")
+        assert "blue" in await ask(blue, "What color is the shape?")
+        assert len(encoded) == 2
+        assert await engine.count_tokens(asking(red)) > 17 * 64
