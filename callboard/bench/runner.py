@@ -166,9 +166,9 @@ async def bounded(seconds: float) -> AsyncIterator[None]:
 
 def _resolve(name: str) -> Path:
     # Imported late: a benchmark of a URL needs none of the engine.
-    from callboard.engine.models.resolve import resolve_model
+    from callboard.engine.llama.model import find_model
 
-    return resolve_model(name)
+    return find_model(name, lambda *progress: None)
 
 
 def _portable(argument: str) -> str:
