@@ -16,6 +16,11 @@ log = get_logger(__name__)
 class Hooks:
     """Subclass it. Both methods run on the event loop, so they must be quick."""
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if iscoroutinefunction(cls.on_request) or iscoroutinefunction(cls.on_end):
+            raise TypeError("the methods of `Hooks` must be plain functions, not `async def`")
+
     def on_request(self, request: Request) -> Request | None:
         """Raise to refuse the request, or return a changed one to run in its place, under the same id.
 
@@ -32,8 +37,6 @@ class GuardedHooks:
     """Keeps a failure of the host's code to the request that it was called for."""
 
     def __init__(self, hooks: Hooks) -> None:
-        if iscoroutinefunction(hooks.on_request) or iscoroutinefunction(hooks.on_end):
-            raise TypeError("the methods of `Hooks` must be plain functions, not `async def`")
         self._hooks = hooks
 
     def on_request(self, request: Request) -> Request:

@@ -121,6 +121,11 @@ def _whole_characters(text: str) -> str:
 
 
 def _as_builtin(value: object) -> object:
+    if hasattr(value, "tolist"):
+        # NumPy's arrays, and the numbers and strings that come out of them.
+        return value.tolist()
+    if isinstance(value, str):
+        return str.__str__(value)
     if isinstance(value, Mapping | Sequence):
         return dict(value) if isinstance(value, Mapping) else list(value)
     raise TypeError(f"a request cannot hold a value of type {type(value).__name__}")

@@ -134,7 +134,7 @@ async def test_fifty_engines_leak_no_thread_or_memory(tiny):
         for _ in range(times):
             async with exact_engine(tiny(), ctx_size=4096, threads=2) as engine:
                 await engine.complete("a", max_tokens=2, dry_multiplier=1)
-                await engine.stream(prompt="left open").__aenter__()
+                _open = await engine.stream(prompt="left open").__aenter__()
         gc.collect()
         await anyio.sleep(0.2)
         process = psutil.Process()
@@ -210,9 +210,9 @@ async def main():
     assert handlers == [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
     assert not logging.getLogger().handlers and not structlog.is_configured()
     # The program ends in mid-decode, without closing the engine.
-    await engine.stream(prompt="b" * 4000).__aenter__()
+    return engine, await engine.stream(prompt="b" * 4000).__aenter__()
 
-anyio.run(main, backend=sys.argv[2])
+kept = anyio.run(main, backend=sys.argv[2])
 """
 
 

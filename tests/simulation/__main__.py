@@ -9,7 +9,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 from tqdm import tqdm
 
-from callboard.engine.messages import Admit, Enqueue, Offer, Room, Route
+from callboard.actors.ingress.turns import Prepared
+from callboard.engine.messages import Admit, Conclude, Drained, Enqueue, Offer, Room, Route
 
 from .campaign import MAX_STEPS, run_seeds
 from .workload import scenario
@@ -69,6 +70,12 @@ def describe(what):
             )
         case Enqueue(tasks) | Route(tasks=tasks):
             return f"{type(what).__name__} {[task.id for task in tasks]}"
+        case Prepared(serial, cost, outcome):
+            return f"Prepared {serial}, {cost}, {type(outcome).__name__}"
+        case Conclude(events):
+            return f"Conclude {events[-1]}"
+        case Drained():
+            return "Drained"
         case Offer(lines):
             return f"Offer {[[candidate.task.id for candidate in line] for line in lines]}"
         case Admit(task, job, slots):

@@ -4,6 +4,7 @@ from collections import Counter
 
 from callboard.actors.wiring import MESSAGES_PER_PROMPT
 from callboard.engine.messages import Admit, CancelTasks, Offer
+from callboard.protocols.errors import OverloadedError
 from callboard.protocols.events import Delta, Finished
 
 from .library import POISON, digest_of
@@ -121,18 +122,17 @@ class Checker:
         else:
             require(event.cached <= event.processed <= event.total, "output", event)
 
-    def on_settled(self, call):
-        require(call.settled is None, "terminal", f"task {call.id} settled twice")
+    def on_ended(self, call):
         self._open -= 1
 
     def at_rest(self):
         world = self._world
         for call in world.calls.values():
-            require(call.settled, "progress", f"task {call.id} never ended")
-            require(len(call.finished) == call.request.n, "terminal", f"task {call.id} has open choices")
-            end, early = call.settled.early_end, call.reasons - {"stop", "length"}
-            require(early == ({end.reason} if end else set()), "terminal", f"task {call.id}: {early}, {end}")
+            self._check_outcome(call)
+        admission = world.admission
         held = {
+            "requests": admission.requests or admission.rota.waiting or admission.rota.running,
+            "bytes": admission.budget.held or admission.next_deadline,
             "entries": world.backlog.tasks or world.backlog.waiting or world.backlog.paused,
             "deadlines": world.backlog.next_deadline,
             "slots": any(world.table.occupants),
@@ -146,6 +146,24 @@ class Checker:
             ),
         }
         require(not any(held.values()), "leftovers", [name for name, value in held.items() if value])
+
+    def _check_outcome(self, call):
+        outcome, config = call.batch[0].outcome, self._world.config
+        require(outcome, "progress", f"task {call.id} never ended")
+        code = getattr(outcome, "code", None)
+        if not (call.finished or call.settled):
+            invalid = code == "invalid_request" and any(each.request.invalid for each in call.batch)
+            crowded = code in ("overloaded", "too_large") and (
+                config.max_queue < 100 or config.max_held_bytes < 2**24
+            )
+            require(invalid or crowded, "innocents", f"task {call.id} was refused: {outcome}")
+            return
+        require(len(call.finished) == call.request.n, "terminal", f"task {call.id} has open choices")
+        early = call.reasons - {"stop", "length"}
+        require(code or early <= {"cancelled"}, "terminal", f"task {call.id} is done, though {early}")
+        if call.settled:
+            end = call.settled.early_end
+            require(early == ({end.reason} if end else set()), "terminal", f"task {call.id}: {early}, {end}")
 
     def _check_streams(self, decode, tokens):
         seated = self._world.stepper.roster.seated
@@ -183,7 +201,11 @@ class Checker:
             due = request.timeout is not None and self._world.now >= request.at + request.timeout
             require(due, "innocents", f"task {call.id} expired early")
         elif reason == "error":
-            guilty = request.breaks or POISON in request.prompt or self._failures_alone[call.id] >= 2
+            guilty = any(
+                each.request.breaks or POISON in each.request.prompt or self._failures_alone[each.id] >= 2
+                for each in call.batch
+            )
+            guilty = guilty or isinstance(call.batch[0].opened.failure, OverloadedError)
             require(guilty, "innocents", f"task {call.id} failed through no fault of its own")
         elif self._library.kind == "none":
             require(event.embedding == [digest_of(request.prompt) % 2**32], "output", f"embedding of {key}")

@@ -46,6 +46,8 @@ class Config:
     """The seconds that a batch takes."""
     delay: float = 0.0
     """The longest that a message is on its way."""
+    max_queue: int = 4096
+    max_held_bytes: int = 2**30
     failing_decodes: frozenset = frozenset()
     failing_copies: float = 0.0
     """The chance that a save or a restore fails."""

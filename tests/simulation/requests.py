@@ -2,9 +2,14 @@
 
 from dataclasses import dataclass
 
-from callboard.protocols.events import Delta
+from callboard.protocols.events import Delta, Logprob
+from callboard.protocols.weights import logprob_bytes
 
 from .library import POISON, digest_of
+
+_ALTERNATIVE = Logprob(token=0, text="", bytes=[], logprob=0.0)
+_LOGPROB = Logprob(token=0, text="", bytes=[], logprob=0.0, top=[_ALTERNATIVE] * 400)
+LOGPROB_BYTES = logprob_bytes(len(_LOGPROB.top))
 
 
 @dataclass(slots=True, eq=False)
@@ -40,6 +45,15 @@ class Request:
     """For how long its reader, already nearly far behind, reads nothing."""
     shares_reader: bool = False
     """It comes over the connection of the request before it."""
+    joins_batch: bool = False
+    """It is one more prompt of the request before it, whose `at`, `n`, priority, tenant and timeout it has."""
+    preparation: tuple = ()
+    """The seconds that each step of its preparation takes."""
+    weight: int = 0
+    """The bytes that each of those steps adds."""
+    invalid: bool = False
+    logprobs: bool = False
+    """Whether its tokens come with heavy logprobs."""
 
 
 class Writer:
@@ -82,7 +96,11 @@ class Writer:
         if not (ready or self._tokens):
             return None
         delta = Delta(
-            id=self._name, index=self._number, text="".join(self._pieces[:ready]), tokens=self._tokens
+            id=self._name,
+            index=self._number,
+            text="".join(self._pieces[:ready]),
+            tokens=self._tokens,
+            logprobs=[_LOGPROB] * len(self._tokens) if self._request.logprobs else [],
         )
         self._pieces, self._tokens = self._pieces[ready:], []
         return delta

@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+from callboard.actors.ingress.turns import Prepared
 from callboard.engine.messages import Admit, CancelTasks, Hold, Pause, Release, Room, StepReport
 
 from .library import POISON
@@ -18,7 +19,15 @@ def situations(world):
 def _of_calls(world):
     for call in world.calls.values():
         request, reasons = call.request, call.reasons
-        whole = reasons <= {"stop", "length"}
+        whole, outcome = reasons <= {"stop", "length"}, call.batch[0].outcome
+        if not call.settled:
+            for reason in reasons:
+                yield f"{reason}: in preparation", True
+            if not reasons:
+                yield f"{outcome.code}: {'in preparation' if call.batch[0].opened else 'at the door'}", True
+            continue
+        yield "results outgrow the budget", getattr(outcome, "code", None) == "overloaded"
+        yield "a prompt fails its request", "error" in reasons and len(call.batch) > 1
         for reason in reasons - {"stop", "length"}:
             stage = "generating" if call.first_token_at else "in prefill" if call.computed else "queued"
             yield f"{reason}: {stage}", True
@@ -43,6 +52,8 @@ def _of_messages(world):
         match where, message:
             case "note", str():
                 yield message, True
+            case "ingress", Prepared(outcome=None):
+                yield "prepared in several turns", True
             case "queue", Hold(task):
                 held.add(task)
                 yield "held with others of its connection", world.calls[task].request.shares_reader

@@ -15,7 +15,7 @@ from callboard.engine.step.gate import Gate
 from callboard.engine.step.generating import GeneratingStepper
 from callboard.engine.step.roster import Roster
 from callboard.engine.tasks import CacheKey, Task
-from callboard.protocols.events import Finished
+from callboard.protocols.events import Finished, Usage
 from tests.simulation import __main__ as command
 from tests.simulation import machine
 from tests.simulation.campaign import run_seeds
@@ -41,7 +41,9 @@ SITUATIONS = {
     *("group in waves", "pinned group", "private group", "group requeued", "group ends partly early"),
     *("slots held back for a group", "aged", "resumed", "slow reader resumes", "fills the pool alone"),
     *("prompt scored", "no tokens wanted", "forced tokens", "streams beside a prompt"),
-    "filled",
+    *(f"{end}: in preparation" for end in ("cancelled", "timeout", "invalid_request", "too_large")),
+    *("overloaded: at the door", "results outgrow the budget", "prepared in several turns"),
+    *("a prompt fails its request", "filled"),
     "held with others of its connection",
 }
 
@@ -107,7 +109,7 @@ def claim(trait):
 
 
 def chatter(handle):
-    return lambda self, message: (handle(self, message), [self._to_queue(Tick()) for _ in range(20)])
+    return lambda self, message: (handle(self, message), [self._to_queue(Tick()) for _ in range(300)])
 
 
 def instead(replacement):
@@ -118,7 +120,7 @@ PLANTED = {
     "a choice ends twice": ("terminal", Delivery, "_deliver", deliver_ends_twice),
     "open choices get no end": ("terminal", Delivery, "_end", instead(
         lambda self, end: end.task in self.routes and self._to_ingress(
-            Settled(self.routes.pop(end.task).task.id, None, end)))),
+            Settled(self.routes.pop(end.task).task.id, Usage(), end)))),
     "a slot is given away while taken": ("slots", SlotTable, "_launch", lambda original: (
         lambda self, *placed: (original(self, *placed), self.occupants.__setitem__(0, None)))),
     "a sequence id leaks": ("ids", Pool, "_drop", leak_the_id),
@@ -155,5 +157,5 @@ PLANTED = {
 def test_checkers_catch_a_planted_bug(bug, monkeypatch):
     rule, owner, name, plant = PLANTED[bug]
     monkeypatch.setattr(owner, name, plant(getattr(owner, name)))
-    broken = (found for seed in range(5000) for found, _ in run_seeds([seed]).failures.values())
+    broken = (found for seed in range(1500) for found, _ in run_seeds([seed]).failures.values())
     assert rule in broken

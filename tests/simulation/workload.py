@@ -12,6 +12,7 @@ from .world import World
 FEATURES = (
     *("groups", "pins", "priorities", "tenants", "salts", "private", "cancels", "deadlines", "slow readers"),
     *("scoring", "no tokens", "forcing", "stops", "time limits", "broken writers", "poison", "progress"),
+    *("batches", "preparation", "invalid", "logprobs"),
 )
 
 
@@ -60,6 +61,8 @@ def _config(random):
         delay=pick((0, 0.001, 0.02)) * slowness,
         failing_decodes=frozenset(random.sample(range(1, 25), pick((0, 0, 0, 0, 1, 4)))),
         failing_copies=pick((0, 0, 0.3)),
+        max_queue=pick((5, *[4096] * 9)),
+        max_held_bytes=pick((150_000, 400_000, *[2**30] * 6)),
     )
 
 
@@ -70,6 +73,8 @@ class _Workload:
         self._rates["groups"] = random.choice((0, 0.25, 0.6))
         self._rates["poison"] /= 3
         self._rates["scoring"] /= 2
+        self._rates["invalid"] /= 4
+        self._rates["preparation"] *= 2
         # Short prompts with long answers get in together, and then outgrow the pool.
         self._wordy = random.random() < 0.15 and config.cells <= 100
         self._longest = 12 if self._wordy else min(config.cells, 100)
@@ -86,6 +91,7 @@ class _Workload:
         if self._config.kind != "none":
             self._add_generation(request)
         self._add_faults(request)
+        self._add_preparation(request)
         self._earlier.append(request)
         return request
 
@@ -129,6 +135,8 @@ class _Workload:
             )
             request.max_tokens = min(wanted, config.cells - len(request.prompt))
         request.n = random.choice((2, 2, 3, 5)) if self._has("groups") and request.max_tokens < 45 else 1
+        if request.n > 1 and request.max_tokens <= 3 and random.random() < 0.3:
+            request.n = 4 * config.slots + 1
         request.slot = random.randrange(config.slots) if self._has("pins") else None
         request.cache_salt = random.choice("xy") if self._has("salts") else ""
         request.cache_prompt = not self._has("private")
@@ -138,11 +146,28 @@ class _Workload:
         request.quotes = random.choice((0, 0.8, 1))
         request.alphabet = random.choice((2, POISON))
         request.forces = random.choice((3, 12)) if self._has("forcing") else 0
+        request.logprobs = self._has("logprobs")
         request.stops = 0.1 if self._has("stops") else 0
         if self._has("time limits"):
             request.max_generation_time = config.slowness * random.expovariate(10)
         if self._has("slow readers"):
             request.reader_away = config.slowness * random.expovariate(1)
+
+    def _add_preparation(self, request):
+        random = self._random
+        if self._has("preparation"):
+            seconds = self._config.slowness * random.choice((0.001, 0.02, 0.2))
+            request.preparation = tuple(seconds * random.random() for _ in range(random.choice((1, 3, 12))))
+            request.weight = random.choice((0, 1000, 30_000))
+        request.invalid = self._has("invalid")
+        if (
+            self._has("batches")
+            and self._earlier
+            and not (self._earlier[-1].joins_batch and self._config.max_queue < 100)
+        ):
+            request.joins_batch = True
+            for name in ("at", "n", "priority", "tenant", "timeout"):
+                setattr(request, name, getattr(self._earlier[-1], name))
 
     def _add_faults(self, request):
         random = self._random

@@ -5,58 +5,31 @@ The decode thread is the main loop. Wherever the real one takes time, the event 
 
 import heapq
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from random import Random
 
 from msgspec.structs import replace
 
+from callboard.actors.ingress.admission import Admission
 from callboard.actors.result_queue.delivery import Delivery
 from callboard.actors.task_dispatcher.placement import SlotTable
 from callboard.actors.task_queue.backlog import Backlog
 from callboard.engine.backend import Row
-from callboard.engine.messages import CancelTasks, Enqueue, Placed, Results, Route, Tick
+from callboard.engine.messages import Placed, Results, Settled, Tick
 from callboard.engine.step.generating import GeneratingStepper
 from callboard.engine.step.ngrams import NgramDrafter
 from callboard.engine.step.pooling import PoolingStepper
 from callboard.engine.step.stepper import StepperSettings
-from callboard.engine.tasks import Task
-from callboard.protocols.events import Accepted, Delta
-from callboard.protocols.mailbox import FAR_BEHIND_TOKENS, Mailbox
+from callboard.protocols.limits import Limits
 
+from .callers import Call, Callers
 from .checks import Checker, require
 from .machine import Config, Machine
-from .requests import Request, Writer
-
-_EARLIER_TEXT = Delta(id="earlier", index=0, tokens=[0] * (FAR_BEHIND_TOKENS - 2))
-
-
-@dataclass(slots=True, eq=False)
-class Call:
-    """What became of a request."""
-
-    id: int
-    request: Request
-    mailbox: Mailbox | None = None
-    reading: bool = True
-    cancelled_at: float | None = None
-    first_token_at: float | None = None
-    ended_at: float | None = None
-    settled: object = None
-    finished: dict = field(default_factory=dict)
-    computed: int = 0
-    """The tokens that were decoded for it, kept or not."""
-    steps: int = 0
-    then: object = None
-
-    @property
-    def reasons(self):
-        return {event.finish_reason for event in self.finished.values()}
-
-    @property
-    def wait(self):
-        return self.first_token_at - self.request.at
+from .preparing import Workers
+from .promises import Promises
+from .requests import Request
 
 
 @dataclass(slots=True)
@@ -80,9 +53,11 @@ class World:
         """Every message, decode and step, as (time, where, what)."""
         self.inbox_sizes = Counter()
         self._agenda, self._order, self._last_due = [], count(), {}
-        self._alarm = None
+        self._alarm = self._ingress_alarm = None
         self._outbox = []
         self._unread_commands = False
+        self.callers = Callers(self)
+        self.promises = Promises(self)
         self._build(config)
         self.checker = Checker(self)
 
@@ -107,6 +82,17 @@ class World:
         gate.take, gate.publish = partial(self._take, gate.take), partial(self._publish, gate.publish)
         gate.retire = partial(self._retire, gate.retire)
         link = self._link
+        workers = Workers(self)
+        self.admission = Admission(
+            Limits(max_queue=config.max_queue, max_held_bytes=config.max_held_bytes),
+            workers,
+            self.clock,
+            self.callers,
+            link("ingress", "ingress"),
+            workers.send,
+            link("ingress", "queue"),
+            link("ingress", "results"),
+        )
         self.backlog = Backlog(
             config.slots, config.policy, self.clock, link("queue", "dispatcher"), link("queue", "results")
         )
@@ -117,7 +103,7 @@ class World:
             link("results", "results"), link("results", "queue"), link("results", "ingress")
         )
         self._handlers = {
-            "ingress": self._gather,
+            "ingress": self._handle_in_ingress,
             "queue": self._handle_in_queue,
             "dispatcher": self.table.handle,
             "slots": self._handle_in_slots,
@@ -131,13 +117,18 @@ class World:
         """`then` is called when the request has ended."""
         request = prompt if isinstance(prompt, Request) else Request(prompt, **{"at": self.now, **options})
         call = self.calls[len(self.calls) + 1] = Call(len(self.calls) + 1, request, then=then)
-        self.schedule(request.at, self._arrive, call)
+        if request.joins_batch:
+            call.batch = self.calls[call.id - 1].batch
+        else:
+            self.schedule(request.at, self.callers.arrive, call)
+        call.batch.append(call)
         return call
 
     def cancel(self, call):
-        if call.cancelled_at is None and call.ended_at is None:
-            call.cancelled_at = self.now
-            self.send("ingress", "queue", CancelTasks([call.id]))
+        if call.cancelled_at is None and call.ended_at is None and (opened := call.batch[0].opened):
+            for each in call.batch:
+                each.cancelled_at = self.now
+            self.admission.cancel(opened)
 
     def run(self, max_steps=20_000):
         """Runs until nothing is left to happen, and checks that nothing is left over."""
@@ -178,6 +169,7 @@ class World:
         self._last_due[line] = due
         self.inbox_sizes[receiver] += 1
         self.checker.on_send(receiver, message)
+        self.promises.on_send(message)
         self.schedule(due, self._receive, receiver, message)
 
     def begin_decode(self, rows, seconds):
@@ -198,54 +190,21 @@ class World:
     def _receive(self, receiver, message):
         self.inbox_sizes[receiver] -= 1
         self.history.append((self.now, receiver, message))
+        self.promises.before_message(receiver, message)
         self._handlers[receiver](message)
 
-    def _arrive(self, call):
-        request, name = call.request, str(call.id)
-        call.mailbox = self.calls[call.id - 1].mailbox if request.shares_reader else self._new_mailbox(call)
-        new_writer = partial(Writer, request, name, logits=self.library.logits, breaks=request.breaks)
-        task = Task(
-            id=call.id,
-            request_id=name,
-            arrival=self.now,
-            deadline=None if request.timeout is None else self.now + request.timeout,
-            new_writer=None if self.config.kind == "none" else new_writer,
-            **{option: getattr(request, option) for option in _TASK_OPTIONS},
-        )
-        self.checker.on_arrival(call)
-        self.send(
-            "ingress",
-            "results",
-            Route(Accepted(id=name, choices=task.n, prompt_tokens=len(task.prompt)), [task], call.mailbox),
-        )
-        self.send("ingress", "queue", Enqueue([task]))
-        if request.cancel_after is not None:
-            self.schedule(self.now + request.cancel_after, self.cancel, call)
+    def _handle_in_ingress(self, message):
+        self.admission.handle(message)
+        self.promises.after_ingress()
+        if (deadline := self.admission.next_deadline) is not None and deadline != self._ingress_alarm:
+            self._ingress_alarm = deadline
+            self.schedule(deadline, self._ring_in_ingress)
+        if isinstance(message, Settled):
+            self.callers.on_settled(message)
 
-    def _new_mailbox(self, reader):
-        mailbox = Mailbox(lambda: reader.reading and self._read(reader))
-        if reader.request.reader_away:
-            reader.reading = False
-            mailbox.put(_EARLIER_TEXT)
-            self.schedule(self.now + reader.request.reader_away, self._read, reader)
-        return mailbox
-
-    def _read(self, reader):
-        reader.reading = True
-        while reader.mailbox:
-            event = reader.mailbox.take()
-            if event.id != _EARLIER_TEXT.id and not isinstance(event, Accepted):
-                call = self.calls[int(event.id)]
-                if call.first_token_at is None and isinstance(event, Delta):
-                    call.first_token_at = self.now
-                self.checker.on_event(call, event)
-
-    def _gather(self, settled):
-        call = self.calls[settled.task]
-        self.checker.on_settled(call)
-        call.settled, call.ended_at = settled, self.now
-        if call.then:
-            call.then()
+    def _ring_in_ingress(self):
+        self._ingress_alarm = None
+        self._handle_in_ingress(Tick())
 
     def _handle_in_queue(self, message):
         self.backlog.handle(message)
@@ -292,6 +251,8 @@ class World:
 
     def _retire(self, retire):
         self.checker.after_decode()
+        seated = self.stepper.roster.seated
+        self.promises.after_decode(self.decodes[-1], [seated[row.seq] for row in self.decodes[-1].rows])
         calls = self.decodes[-1].calls
         self._linger("decoded", calls)
         for call in set(calls):
@@ -303,10 +264,7 @@ class World:
         for call in self._due_to_cancel(point, calls):
             self.history.append((self.now, "note", f"cancel when {point}"))
             self.cancel(call)
-            self.pass_time(self.now + 3 * self.config.delay)
+            self.pass_time(self.now + 4 * self.config.delay)
 
     def _due_to_cancel(self, point, calls):
         return [call for call in calls if call.request.cancel_at == (point, call.steps)]
-
-
-_TASK_OPTIONS = [name for name in Request.__slots__ if name in Task.__struct_fields__]

@@ -81,11 +81,11 @@ class Stop:
         self._reached, self._resumed = threading.Event(), threading.Event()
         original = getattr(owner, name)
 
-        def wrapper(*arguments):
+        def wrapper(*arguments, **options):
             chosen = not self._reached.is_set() and when(*arguments)
             if chosen and not after:
                 self._wait()
-            result = original(*arguments)
+            result = original(*arguments, **options)
             if chosen and after:
                 self._wait()
             return result

@@ -1,0 +1,155 @@
+"""Preparation and the bound on memory, with the real workers."""
+
+import threading
+import weakref
+
+import pytest
+
+from callboard import ContextOverflowError, InvalidRequestError, Limits, OverloadedError
+from callboard.engine.preparation import checkpoint
+from callboard.protocols import Accepted, Complete, Embed, Failed
+from callboard.testing import ScriptedEngine
+from tests.support.probes import PATIENCE, Stop, events_until_ended, until
+
+pytestmark = pytest.mark.anyio
+
+
+def admission_of(engine):
+    return engine._system.actors.ingress.admission
+
+
+def vocabulary_of(engine):
+    return engine._system.actors.ingress._preparer._vocabulary
+
+
+async def test_a_request_that_is_slow_to_prepare_keeps_its_place():
+    prompts = []
+    engine = ScriptedEngine(lambda prompt: prompts.append(prompt) or "x", slots=1)
+    async with engine, engine.connect() as channel:
+        decoding = Stop(engine._system._run.thread.runtime.stepper.backend, "decode")
+        await channel.send(Complete(id="running", prompt="running"))
+        await decoding.reached()
+        tokenising = Stop(vocabulary_of(engine), "tokenize")
+        await channel.send(Complete(id="slow", prompt="slow"))
+        await tokenising.reached()
+        await channel.send(Complete(id="quick", prompt="quick"))
+        await until(lambda: engine.status().queue == 1)
+        tokenising.resume()
+        await until(lambda: engine.status().queue == 2)
+        decoding.resume()
+        await events_until_ended(channel, "running", "slow", "quick")
+    assert prompts == ["running", "slow", "quick"]
+
+
+async def test_busy_workers_keep_no_cancelled_request_and_make_room_for_an_urgent_one(monkeypatch):
+    class Prompt(list):
+        pass
+
+    def endless(text, **flags):
+        while True:
+            checkpoint()
+            threading.Event().wait(0.001)
+
+    async with ScriptedEngine("x") as engine, engine.connect() as channel:
+        monkeypatch.setattr(vocabulary_of(engine), "tokenize", endless)
+        for tenant in "abcdef":
+            await channel.send(Complete(id=tenant, prompt="a", tenant=tenant))
+        prompt = Prompt([97])
+        kept = weakref.ref(prompt)
+        await channel.send(Complete(id="cancelled", prompt=prompt))
+        del prompt
+        channel.cancel("cancelled")
+        await events_until_ended(channel, "cancelled")
+        rota = admission_of(engine).rota
+        assert kept() is None and len(rota.waiting) == 2
+        assert (await engine.complete([97], priority=-1)).text == "x"
+        channel.close()
+        await until(lambda: not rota.running)
+        assert not rota.waiting
+
+
+async def test_results_that_cannot_fit_are_refused_before_they_are_made():
+    async with ScriptedEngine() as engine:
+        with pytest.raises(InvalidRequestError, match="max_held_bytes") as caught:
+            await engine.complete("a" * 3000, echo=True, logprobs=100, n=128)
+        assert caught.value.code == "too_large"
+        await until(lambda: not admission_of(engine).budget.held)
+
+
+async def test_unread_results_count_until_they_are_read_or_their_channel_closes():
+    async with ScriptedEngine(task="embed", limits=Limits(max_held_bytes=100_000)) as engine:
+        admission = admission_of(engine)
+        for read in (True, False):
+            channel = engine.connect()
+            for number in range(200):
+                await channel.send(Embed(id=str(number), inputs=["a"]))
+                await until(lambda: not admission.requests)
+                if admission.budget.held > 96_000:
+                    break
+            with pytest.raises(OverloadedError, match="max_held_bytes"):
+                await engine.embed("a")
+            if read:
+                await events_until_ended(channel, str(number))
+            else:
+                channel.close()
+            await until(lambda: not admission.budget.held)
+            assert await engine.embed("a")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_the_default_limits_take_a_full_queue_of_ordinary_requests(anyio_backend):
+    async with ScriptedEngine("x", token_delay=PATIENCE, slots=1) as engine, engine.connect() as channel:
+        for number in range(4096):
+            await channel.send(Complete(id=str(number), prompt="a" * 1000))
+        events = [await channel.receive() for _ in range(4096)]
+        assert {type(event) for event in events} == {Accepted}
+        await channel.send(Complete(id="more", prompt="a"))
+        assert isinstance(await channel.receive(), Failed)
+
+
+async def test_text_to_tokenise_has_a_limit():
+    async with ScriptedEngine(limits=Limits(max_tokenize_bytes=100)) as engine:
+        assert len(await engine.tokenize("é" * 50)) == 100
+        for call in (
+            lambda: engine.tokenize("é" * 51),
+            lambda: engine.detokenize([97] * 101),
+            lambda: engine.apply_template([{"role": "user", "content": "a" * 101}]),
+        ):
+            with pytest.raises(InvalidRequestError, match="`max_tokenize_bytes` is 100"):
+                await call()
+
+
+async def test_only_the_start_of_a_text_that_will_be_truncated_is_tokenised(monkeypatch):
+    async with ScriptedEngine(task="embed", ctx_size=512) as engine:
+        vocabulary, lengths = vocabulary_of(engine), []
+        tokenize = vocabulary.tokenize
+        monkeypatch.setattr(
+            vocabulary, "tokenize", lambda text, **flags: lengths.append(len(text)) or tokenize(text, **flags)
+        )
+        short, long = await engine.embed(["a word " * 1000, "a word " * 500_000], truncate=True)
+        assert short == long and max(lengths) < 200_000
+
+
+async def test_an_error_names_its_input_and_an_overflow_has_both_sizes():
+    async with ScriptedEngine("x", ctx_size=64) as engine:
+        with pytest.raises(ContextOverflowError, match=r"^input 2: This model's maximum") as caught:
+            await engine.complete(["a", "b", "c" * 70])
+        assert (caught.value.prompt_tokens, caught.value.max_length) == (70, 64)
+
+
+async def test_the_servers_cap_on_tokens_holds_whatever_a_request_asks_for():
+    async with ScriptedEngine("hello", limits=Limits(max_tokens=3)) as engine:
+        replies = [await engine.complete("a", max_tokens=most) for most in (None, 100, 2)]
+    assert [(reply.text, reply.finish_reason) for reply in replies] == [
+        (text, "length") for text in ("hel", "hel", "he")
+    ]
+
+
+async def test_bytes_are_refused_and_half_a_character_in_a_message_is_replaced():
+    async with ScriptedEngine() as engine:
+        assert "a\ufffd" in await engine.apply_template([{"role": "user", "content": "a\ud83e"}])
+        with pytest.raises(InvalidRequestError, match="bytes"):
+            await engine.complete(b"hi")
+        with pytest.raises(InvalidRequestError, match="bytes"):
+            await engine.chat([{"role": "user", "content": "a", "name": b"hi"}])

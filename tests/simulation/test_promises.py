@@ -1,0 +1,132 @@
+"""Loads under which a promise is easily broken. Each keeps it, and its checker notices when it is broken."""
+
+import math
+
+import pytest
+
+from callboard.actors.ingress import admission, turns
+from callboard.actors.ingress.budget import Budget
+from callboard.actors.ingress.rota import Rota, Standing
+from callboard.actors.task_queue import ageing
+from callboard.actors.task_queue.backlog import Backlog
+from tests.simulation.checks import Violation
+from tests.simulation.scripting import keep_submitting, text
+from tests.simulation.world import World
+
+
+def submit_bulk(world, **options):
+    """Twelve requests that each take a second to prepare."""
+    return [world.submit(text(4), max_tokens=1, preparation=(0.005,) * 200, **options) for _ in range(12)]
+
+
+def urgent_behind_bulk():
+    world = World()
+    submit_bulk(world, priority=100)
+    urgent = world.submit(text(4), at=0.1, priority=-100, preparation=(0.001,))
+    world.run()
+    assert urgent.wait < 0.05
+
+
+def urgent_behind_slow_templates():
+    world = World()
+    for tenant in "abcdef":
+        world.submit(text(4), priority=1, tenant=tenant, preparation=(5.0,))
+    urgent = world.submit(text(4), at=0.1)
+    world.run()
+    assert urgent.wait < 0.05
+
+
+def tenant_behind_bulk():
+    world = World()
+    for tenant in "abcd":
+        submit_bulk(world, tenant=tenant)
+    small = world.submit(text(4), at=0.1, tenant="e", preparation=(0.001,))
+    world.run()
+    assert small.wait < 0.15
+
+
+def tenant_behind_waves():
+    world = World()
+    large = world.submit(text(4), n=64, tenant="a")
+    small = world.submit(text(4), at=0.1, max_tokens=1, tenant="b")
+    world.run()
+    assert small.ended_at < large.ended_at / 4
+
+
+def urgent_behind_aged_work():
+    world = World(slots=1, cells=8192, slowness=10)
+    keep_submitting(world, lambda: world.now > 25, lambda: text(4), priority=-100)
+    keep_submitting(world, lambda: world.now > 25, lambda: text(4), priority=-100)
+    starved = world.submit(text(4), max_tokens=300, priority=100)
+    urgent = world.submit(text(4), at=28, priority=50)
+    world.run()
+    assert starved.first_token_at < 28 and urgent.wait < 3
+
+
+def heavy_prompts():
+    world = World(max_held_bytes=2**20)
+    calls = [world.submit(text(4), max_tokens=50, preparation=(0.001,), weight=2**18) for _ in range(8)]
+    world.run()
+    assert [getattr(call.outcome, "code", "done") for call in calls] == ["done"] * 3 + ["overloaded"] * 5
+
+
+def heavy_results():
+    world = World(max_held_bytes=2**20)
+    light, heavy = (world.submit(text(4), max_tokens=100, logprobs=logprobs) for logprobs in (False, True))
+    world.run()
+    assert light.reasons == {"length"} and "max_held_bytes" in heavy.outcome.message
+
+
+def first_come(rota):
+    return min(rota.waiting) if len(rota.running) < 4 else None
+
+
+def no_spare_worker(rota, next_in_order=Rota._next_in_order):
+    return next_in_order(rota) if len(rota.running) < 4 else None
+
+
+def for_life(wait, now):
+    wait.since, wait.advanced_seconds = math.inf, 0.0
+
+
+BROKEN = {
+    "workers go by arrival": (urgent_behind_bulk, "urgency", Rota, "_next_in_order", first_come),
+    "a request keeps its worker": (urgent_behind_bulk, "urgency", turns, "TURN_SECONDS", math.inf),
+    "no worker is spare": (urgent_behind_slow_templates, "urgency", Rota, "_next_in_order", no_spare_worker),
+    "a lift is for life": (urgent_behind_aged_work, "urgency", ageing.Wait, "restart", for_life),
+    "workers ignore tenants": (tenant_behind_bulk, "shares", admission, "_standing",
+        lambda request: Standing(request.priority, "")),
+    "waves ignore tenants": (tenant_behind_waves, "shares", Backlog, "_end_waves", lambda self: None),
+    "only prompts are counted": (heavy_prompts, "bytes", Budget, "reserve", lambda *arguments: None),
+    "results grow without end": (heavy_results, "bytes", Budget, "overdrawn", False),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("load", dict.fromkeys(case[0] for case in BROKEN.values()))
+def test_a_promise_is_kept(load):
+    load()
+
+
+@pytest.mark.parametrize("bug", BROKEN)
+def test_a_broken_promise_is_caught(bug, monkeypatch):
+    load, rule, *plant = BROKEN[bug]
+    monkeypatch.setattr(*plant)
+    with pytest.raises(Violation) as caught:
+        load()
+    assert caught.value.rule == rule
+
+
+def test_urgent_work_that_never_lets_up_starves_no_preparation():
+    world = World()
+    patient = world.submit(text(4), at=0.1, priority=100, preparation=(0.01,) * 10)
+    for _ in range(6):
+        keep_submitting(world, lambda: world.now > 5, lambda: text(4), max_tokens=1, preparation=(0.02,) * 5)
+    world.run()
+    assert patient.ended_at < 2
+
+
+def test_a_cancelled_request_is_prepared_no_further():
+    world = World()
+    call = world.submit(text(4), preparation=(0.005,) * 200, weight=1, cancel_after=0.1)
+    world.run()
+    assert call.reasons == {"cancelled"} and call.prepared_bytes < 30
