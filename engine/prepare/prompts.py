@@ -45,17 +45,14 @@ class Prompts:
 
     def pairs(self, query_text: str, truncate: bool) -> Callable[[str], list[int]]:
         """The result takes a document."""
-        whole_query = self._head(query_text, self._vocabulary.tokenize, truncate)
-        lay_out = partial(self._rerank_layout.prompt, self._vocabulary)
+        vocabulary, layout = self._vocabulary, self._rerank_layout
+        query = self._head(query_text, vocabulary.tokenize, truncate)
 
         def pair_with(text: str) -> list[int]:
-            query, document = whole_query, self._head(text, self._vocabulary.tokenize, truncate)
+            document = self._head(text, vocabulary.tokenize, truncate)
             if truncate:
-                # The longer of the two loses its end first, as in transformers.
-                room = max(0, self._length - len(lay_out([], [])))
-                query = query[: max(room // 2, room - len(document))]
-                document = document[: room - len(query)]
-            return lay_out(query, document)
+                return layout.cut_to_fit(vocabulary, query, document, self._length)
+            return layout.prompt(vocabulary, query, document)
 
         return pair_with
 

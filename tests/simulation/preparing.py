@@ -7,9 +7,7 @@ from callboard.engine.preparation import Cost
 from callboard.engine.tasks import Task
 from callboard.protocols.errors import InvalidRequestError
 
-from .requests import Request, Writer
-
-_TASK_OPTIONS = [name for name in Request.__slots__ if name in Task.__struct_fields__]
+from .requests import Writer
 
 
 class Workers:
@@ -47,5 +45,9 @@ class Workers:
             arrival=arrival.time,
             deadline=None if request.timeout is None else arrival.time + request.timeout,
             new_writer=None if world.config.kind == "none" else new_writer,
-            **{option: getattr(request, option) for option in _TASK_OPTIONS},
+            **{
+                option: getattr(request, option)
+                for option in Task.__struct_fields__
+                if hasattr(request, option)
+            },
         )

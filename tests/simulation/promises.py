@@ -37,6 +37,7 @@ class Promises:
         self._served_tenants = set()
         self._result_bytes = Counter()
         self._overdrawn_at = None
+        self._can_share_a_batch = True
 
     def on_admitted(self, call):
         self._by_serial[call.opened.serial] = call
@@ -56,6 +57,7 @@ class Promises:
                 self._in_turn.remove(self._by_serial[serial])
             case Enqueue(tasks):
                 self._queued.update({self._world.calls[task.id]: self._world.now for task in tasks})
+                self._can_share_a_batch &= not any(task.adapter or task.slices for task in tasks)
             case Hold(task):
                 self._held.add(task)
             case Admit(task, job) if receiver == "slots":
@@ -95,9 +97,9 @@ class Promises:
             del self._result_bytes[each.id]
 
     def after_decode(self, decode, sequences):
-        """Only the default policy promises an order."""
+        """Only the default policy promises an order, and only where all work can share a batch."""
         self._served_tenants.update(call.request.tenant for call in decode.calls)
-        if type(self._world.config.policy) is Policy and decode.outcome == "ok":
+        if type(self._world.config.policy) is Policy and self._can_share_a_batch and decode.outcome == "ok":
             self._check_urgency(decode)
             self._check_shares(decode, sequences)
 

@@ -33,7 +33,7 @@ def keep_submitting(world, until, new_prompt, **options):
 
 
 def cached(call):
-    return call.settled.usage.cached_tokens
+    return call.settled.usage.cached_tokens if call.settled else 0
 
 
 def computed(world):
