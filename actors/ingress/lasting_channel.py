@@ -17,6 +17,7 @@ from callboard.protocols.events import Accepted, Acknowledged, Done, Event, Fail
 from callboard.protocols.limits import Limits
 from callboard.protocols.mailbox import MAX_UNREAD_EVENTS
 from callboard.protocols.requests import Cancel, Message, Request, Scheduled, Subscribe
+from callboard.protocols.weights import request_bytes
 
 from .service import EngineChannel, ServedEngine
 
@@ -31,6 +32,7 @@ class Demand:
     channels: "dict[LastingChannel, None]" = field(default_factory=dict)
     wanted: anyio.Event = field(default_factory=anyio.Event)
     waiting_prompts: int = 0
+    waiting_bytes: int = 0
     last_used: float = 0.0
     refusal: str | None = None
 
@@ -39,6 +41,7 @@ class _Waiting(NamedTuple):
     request: Request
     prompts: int
     choices: int
+    size: int
     deadline: float
 
 
@@ -179,19 +182,24 @@ class LastingChannel:
                 raise OverloadedError(
                     f"the queue is full: it holds at most {demand.limits.max_queue} prompts"
                 )
+            size, most = request_bytes(request), demand.limits.max_held_bytes
+            if demand.waiting_bytes + size > most:
+                raise OverloadedError(f"the queue is full: its requests hold `max_held_bytes`, {most} bytes")
         except CallboardError as error:
             self._refuse(request.id, error)
             return
         choices, timeout = (prompts * n, request.timeout) if isinstance(request, Scheduled) else (0, None)
         self._waiting[request.id] = _Waiting(
-            request, prompts, choices, time.monotonic() + (timeout or math.inf)
+            request, prompts, choices, size, time.monotonic() + (timeout or math.inf)
         )
         demand.waiting_prompts += prompts
+        demand.waiting_bytes += size
         demand.wanted.set()
 
     def _release(self, request_id: str) -> _Waiting:
         waiting = self._waiting.pop(request_id)
         self._demand.waiting_prompts -= waiting.prompts
+        self._demand.waiting_bytes -= waiting.size
         return waiting
 
     def _refuse(self, request_id: str, error: CallboardError) -> None:

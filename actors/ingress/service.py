@@ -100,6 +100,9 @@ class Service:
             raise ValueError("there is no engine to serve")
         self._engines = list(dict.fromkeys(engines))
         self._source_names = {engine: _name_of(engine.settings) for engine in engines}
+        for engine in self._engines:
+            share = min(engine.settings.memory_share, 1 / len(self._engines))
+            engine.settings = replace(engine.settings, memory_share=share)
         self._starting = False
         limits = [engine.settings.limits for engine in engines]
         widest = {name: max(getattr(each, name) for each in limits) for name in _DOOR_LIMITS}

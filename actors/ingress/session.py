@@ -15,7 +15,7 @@ from callboard.protocols.raw_stream import DISCONNECTED
 from callboard.protocols.requests import PROTOCOL_VERSION, Cancel, Hello, Message, Request, Subscribe
 
 from .access import Access, Caller
-from .offload import LARGE_BYTES, compute
+from .offload import parse
 from .service import EngineChannel, Model, Service
 
 MAX_HELLO_BYTES = 16 * 1024
@@ -157,9 +157,7 @@ class _Session:
 
     async def _take(self, frame: Frame) -> None:
         size = 0 if isinstance(frame, Oversized) else len(frame)
-        message = await compute(
-            size > LARGE_BYTES, lambda: decode_message(frame, self._link.encoding, self._service.limits)
-        )
+        message = await parse(size, lambda: decode_message(frame, self._link.encoding, self._service.limits))
         if isinstance(message, Cancel):
             # Any channel can say that it does not know the id.
             opened = self._open.get(message.id)

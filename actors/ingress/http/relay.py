@@ -3,6 +3,7 @@
 import secrets
 import time
 from contextlib import closing
+from functools import partial
 
 import anyio
 from msgspec.structs import replace
@@ -40,9 +41,9 @@ from callboard.protocols.events import (
 from callboard.protocols.replies import ReplyBuilder
 from callboard.protocols.requests import Request
 
-from ..offload import LARGE_BYTES, compute
+from ..offload import compute, parse
 from ..service import EngineChannel, Service, Target
-from .bodies import Header, read_body, send_early, send_whole
+from .bodies import Bodies, Header, send_early, send_whole
 from .guards import caller_of
 from .sse import EventStream
 
@@ -90,17 +91,11 @@ class Relay:
         self._values = 0
         self._client_left = False
 
-    async def run(self, ping_interval: float | None) -> None:
-        try:
-            data = await read_body(self._scope, self._receive, self._service.limits)
-        except CallboardError as error:
-            status = 408 if isinstance(error, RequestTimeoutError) else None
-            await send_early(self._receive, self._send, *self._error(self._refusal(error), status))
+    async def run(self, bodies: Bodies, ping_interval: float | None) -> None:
+        if (read := await self._read(bodies)) is None:
             return
-        if data is None:
-            return
+        translation, target = read
         try:
-            translation, target = await compute(len(data) > LARGE_BYTES, lambda: self._translate(data))
             with closing(target.model.engine.connect()) as channel:
                 await channel.send(self._request(translation, target))
                 last = await self._attend(channel, translation, ping_interval)
@@ -109,6 +104,22 @@ class Relay:
             return
         if not self._client_left:
             await self._conclude(translation, last)
+
+    async def _read(self, bodies: Bodies) -> tuple[Translation, Target] | None:
+        """None if the client has left, or has been refused."""
+        data = None
+        try:
+            async with bodies.read(self._scope, self._receive) as data:
+                return None if data is None else await parse(len(data), partial(self._translate, data))
+        except CallboardError as error:
+            answer = self._error(
+                self._refusal(error), 408 if isinstance(error, RequestTimeoutError) else None
+            )
+        if data is None:
+            await send_early(self._receive, self._send, *answer)
+        else:
+            await send_whole(self._send, *answer)
+        return None
 
     def _translate(self, data: bytes) -> tuple[Translation, Target]:
         body = Body(decode_object(data, self._service.limits.max_json_depth))

@@ -4,9 +4,10 @@ import os
 import socket
 import stat
 import threading
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from tempfile import TemporaryDirectory
 
+import anyio
 import httpx
 import pytest
 from fastapi import FastAPI
@@ -186,6 +187,25 @@ async def test_an_unfinished_request_does_not_keep_its_connection(start):
         await stream.send(start)
         await read_to_end(stream)
         await eventually(lambda: not doors.server.connections)
+
+
+async def test_arriving_bodies_are_bounded_together_and_small_ones_still_pass():
+    head = b"POST /completion HTTP/1.1\r\nHost: localhost\r\nContent-Length: 100000\r\n\r\n"
+    large = COMPLETION + b" " * 90_000
+
+    async def until_it_gets(status):
+        with anyio.fail_after(60):
+            while (await http.post("/completion", content=large)).status_code != status:
+                pass
+
+    async with served(Limits(max_body_bytes=100_000)) as (doors, http):
+        async with AsyncExitStack() as slow:
+            for _ in range(8):
+                await (await slow.enter_async_context(await dial(doors.url))).send(head + b" " * 99_999)
+                await http.get("/health")
+            await until_it_gets(503)
+            assert (await http.post("/completion", content=COMPLETION)).status_code == 200
+        await until_it_gets(200)
 
 
 def raw_completion(headers=b""):

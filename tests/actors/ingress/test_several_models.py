@@ -137,6 +137,11 @@ async def test_one_connection_follows_several_models_and_outlives_one(monkeypatc
         assert 'callboard_model_up{model_name="second.gguf"} 0' in (await http.get("/metrics")).text
 
 
+def test_the_models_divide_the_memory_budget():
+    create_app(engines := list(three_models()))
+    assert sum(engine._system.settings.memory_share for engine in engines) == pytest.approx(1)
+
+
 @pytest.mark.parametrize(("engines", "error"), [([], ValueError), ("model.gguf", TypeError)])
 def test_the_app_needs_engines(engines, error):
     with pytest.raises(error, match="ngine"):

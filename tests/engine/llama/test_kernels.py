@@ -61,7 +61,9 @@ async def test_filling_changes_no_output_and_leaves_nothing_behind(tiny, beside_
         async with exact_engine(tiny(), speculation=False) as engine:
             decodes = record_decodes(engine)
             stepper_of(engine).costs.filler = lambda tokens, start, fills=fills: max(0, 64 - tokens) * fills
-            async with engine.stream(prompt="a", max_tokens=1000 * beside_a_stream + 1, ignore_eos=True) as stream:
+            async with engine.stream(
+                prompt="a", max_tokens=1000 * beside_a_stream + 1, ignore_eos=True
+            ) as stream:
                 await anext(stream)
                 answers.append([await answer(engine, letters(200)[:size]) for size in (20, 50, 70)])
             assert any(row.filler for decode in decodes for row in decode.rows) == fills
