@@ -123,7 +123,7 @@ async def test_a_bad_field_is_a_400_under_the_clients_name_for_it(api):
             {"response_format": {"type": "json_object", "schema": {"type": "egg"}}},
             "enforce response_format",
         ),
-        (CHAT, {"messages": saying({"type": "image_url"})}, "messages[0].content[0] has type 'image_url'"),
+        (CHAT, {"messages": saying({"type": "image_url"})}, "cannot see images"),
         (
             MESSAGES,
             {"system": "a", "messages": saying({"type": "image"})},
