@@ -201,11 +201,10 @@ class Checker:
             due = request.timeout is not None and self._world.now >= request.at + request.timeout
             require(due, "innocents", f"task {call.id} expired early")
         elif reason == "error":
-            guilty = any(
-                each.request.breaks or POISON in each.request.prompt or self._failures_alone[each.id] >= 2
-                for each in call.batch
-            )
-            guilty = guilty or isinstance(call.batch[0].opened.failure, OverloadedError)
+            guilty = request.breaks or POISON in request.prompt or self._failures_alone[call.id] >= 2
+            # The ingress fails a request for its size, or for another of its prompts, which was judged here first.
+            failure = call.batch[0].opened.failure
+            guilty = guilty or isinstance(failure, OverloadedError) or (failure and len(call.batch) > 1)
             require(guilty, "innocents", f"task {call.id} failed through no fault of its own")
         elif self._library.kind == "none":
             require(event.embedding == [digest_of(request.prompt) % 2**32], "output", f"embedding of {key}")
