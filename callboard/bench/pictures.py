@@ -3,17 +3,25 @@
 import asyncio
 import base64
 import io
+from dataclasses import replace
 from random import Random
 
 from PIL import Image, ImageDraw
 
+from . import texts
 from .client import BenchError, Trace
+from .prompts import Prompts, words
 from .session import Metrics, Session
 from .synthetic import _abandoned
 
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # That model cuts a strip into four slices and an overview. A photo would have up to seventeen.
 _SIZE = (1024, 256)
+
+
+def with_text_prompts(session: Session, seed: int) -> Session:
+    """With a projector, llama-server takes no token ids."""
+    return replace(session, prompts=Prompts(words(texts.PROSE), seed), tokenizes=False, resident_mb=None)
 
 
 def _data_url(seed: str) -> str:

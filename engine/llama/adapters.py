@@ -4,7 +4,6 @@ import ctypes
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from statistics import median
 
 from callboard.protocols.errors import ModelError
 
@@ -27,8 +26,9 @@ class LlamaAdapters:
         }
         # Each adapter is tried once, so that one that breaks the model is refused now.
         names = list(paths)
-        costs = [self._time_switch(names[trial % len(names)]) for trial in range(max(_TRIALS, len(names)))]
-        self.switch_seconds = max(0.0, median(costs))
+        times = [self._time_switch(names[trial % len(names)]) for trial in range(max(_TRIALS, len(names)))]
+        # Other work on the machine only ever adds to a time.
+        self.switch_seconds = max(0.0, min(first for first, _ in times) - min(second for _, second in times))
         self.use(None)
 
     def use(self, name: str | None) -> None:
@@ -38,11 +38,11 @@ class LlamaAdapters:
         )
         self._context.checks_chunks = name is not None
 
-    def _time_switch(self, name: str) -> float:
-        """The library makes its graphs again in the first decode after a change."""
+    def _time_switch(self, name: str) -> tuple[float, float]:
+        """Times two decodes. The library makes its graphs again in the first one after a change."""
         self.use(None)
         self.use(name)
-        return self._time_decode(name) - self._time_decode(name)
+        return self._time_decode(name), self._time_decode(name)
 
     def _time_decode(self, name: str) -> float:
         outcome, seconds = self._context.decode([Row(0, 0, [0], 1)])

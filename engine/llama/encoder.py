@@ -64,9 +64,12 @@ class _Encoding(threading.Thread):
         if self._earlier:
             self._earlier.join()
             self._earlier = None
-        if self._abandoned:
-            return None
-        chunks = self.chunks = self.chunks or self._projector.cut(self.part.picture.read())
+        if (chunks := self.chunks) is None:
+            # Neither reading nor cutting can be interrupted.
+            pixels = None if self._abandoned else self.part.picture.read()
+            if pixels is None or self._abandoned:
+                return None
+            chunks = self.chunks = self._projector.cut(pixels)
         return self._projector.encode(chunks, self.part.number, self._go_on) if self._go_on() else None
 
     def _go_on(self) -> bool:

@@ -24,7 +24,7 @@ class BatchKey(NamedTuple):
 class Rota:
     def __init__(self, switch_seconds: float, step_budget: float) -> None:
         self._run_seconds = RUN_FACTOR * switch_seconds
-        self._head_start = URGENT_SHARE * step_budget
+        self._head_start = step_budget
         self._line: list[BatchKey] = []
         self._adapter: str | None = None
         self._run_left = 0.0

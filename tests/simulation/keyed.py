@@ -5,9 +5,7 @@ from dataclasses import dataclass, fields
 from random import Random
 
 import numpy as np
-from msgspec.structs import replace
 
-from callboard.engine.messages import Enqueue
 from callboard.engine.step.encoding import Encodings
 from callboard.engine.step.keyed import KeyedStepper
 from callboard.engine.step.ngrams import NgramDrafter
@@ -179,12 +177,6 @@ class KeyedWorld(World):
         if not isinstance(prompt, Request):
             prompt = KeyedRequest(prompt, **{"at": self.now, **options})
         return super().submit(prompt, then)
-
-    def send(self, sender, receiver, message):
-        if isinstance(message, Enqueue):
-            request = self.calls[message.tasks[0].id].request
-            message = Enqueue([replace(message.tasks[0], adapter=request.adapter, slices=request.slices)])
-        super().send(sender, receiver, message)
 
     def _retire(self, retire):
         if self.checker._decode:
