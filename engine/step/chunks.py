@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from ..backend import Traits
 from ..costs import LONGEST_STEP_SECONDS, StepCosts
 
-# Past the budget, a step twice as long has to make a token a fifth cheaper.
-_OVERRUN_EXPONENT = 0.3
+# Past the budget, a step twice as long has to make a token a quarter cheaper.
+_OVERRUN_EXPONENT = 0.45
 # Below the efficient size, a step half as long may make a token 7% dearer.
 _UNDERSIZE_EXPONENT = 0.1
 # Larger batches are seldom worse, so a smaller one has to win by more than noise.
@@ -72,12 +72,14 @@ class ChunkSizer:
 
     def _is_worth_trying(self, size: int, best: int, at: Situation) -> bool:
         sizes = self._sizes(at)
-        if size not in sizes:
+        if size == best or size not in sizes:
             return False
+        tokens = size + at.beside
+        if self._costs.has_measured(tokens, 0) and not self._costs.was_surprised(tokens):
+            # It was measured nearer the start, which flatters it. If it loses even so, there is nothing to learn.
+            return self._badness(size, at) < self._badness(best, at)
         if size == self._usual(at):
-            # Its estimate errs on the hopeful side, so a measurement from nearer the start will do.
-            known = self._costs.has_measured(size + at.beside, 0)
-            return size != best and (not known or self._costs.was_surprised(size + at.beside))
+            return True
         if size < best:
             # A step that is far too long is reason enough. Otherwise the credit has to cover the likely loss.
             return size < self._efficient or self._credit >= self._seconds(size, at) / 4
