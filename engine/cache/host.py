@@ -1,21 +1,21 @@
 """Sequences saved in host memory, to be restored when that is cheaper than computing them again."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import count
-from typing import NamedTuple
 
 from ..backend import Backend
 from ..tasks import CacheKey
 from .prefix_tree import PrefixTree
+from .tier import Piece, Read, Span
 
 # Until a copy has been timed.
 _ASSUMED_BYTES_PER_SECOND = 1e9
 
 
-class Snapshot(NamedTuple):
-    tokens: list[int]
+@dataclass(slots=True, eq=False)
+class Snapshot(Piece):
     state: object
-    size: int
 
 
 class HostCache:
@@ -34,13 +34,22 @@ class HostCache:
     def copy_seconds(self, size: int) -> float:
         return size * self._seconds_per_byte
 
-    def find(self, cache_key: CacheKey, tokens: list[int], limit: int) -> tuple[Snapshot, int] | None:
-        """The snapshot with the longest usable prefix, and that prefix's length."""
+    def find(self, cache_key: CacheKey, tokens: list[int], have: int, limit: int) -> list[Span[Snapshot]]:
         match = self._index.match(cache_key, tokens, limit, self._usable)
         if match.holder is None:
-            return None
+            return []
         snapshot = self._snapshots[match.holder] = self._snapshots.pop(match.holder)
-        return snapshot, match.length
+        return [Span(snapshot, match.length)] if match.length > have else []
+
+    def read(self, piece: Snapshot) -> Read:
+        return Read(piece.state, done=True)
+
+    def release(self, read: Read) -> None:
+        """A read holds nothing of its own."""
+
+    def discard(self, piece: Snapshot) -> None:
+        for key in [key for key, snapshot in self._snapshots.items() if snapshot is piece]:
+            self._drop(key)
 
     def save(self, seq: int, cache_key: CacheKey, tokens: list[int], recompute_seconds: float) -> None:
         """Saves `seq` if writing it and reading it back beats `recompute_seconds`."""
@@ -60,7 +69,7 @@ class HostCache:
             return
         self._learn((self._clock() - started) / max(size, 1))
         key = next(self._keys)
-        self._snapshots[key] = Snapshot(tokens, state, size)
+        self._snapshots[key] = Snapshot(0, len(tokens), size, state)
         self.size += size
         known = self._index.match(cache_key, tokens, len(tokens), lambda key, length: True)
         if known.holder is not None:

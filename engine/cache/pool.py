@@ -6,17 +6,23 @@ idle entries: finished or paused sequences, and checkpoints. Every idle entry ca
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from callboard.protocols.events import CacheStatus
 
 from ..backend import Backend
 from ..costs import StepCosts
 from ..tasks import CacheKey
+from .disk import DiskCache, Store
 from .host import HostCache
 from .prefix_tree import Match, PrefixTree
+from .restore import Restore
+from .tier import Span, Tier
 
 # A snapshot holds a whole sequence, which is too much to spend on saving fewer tokens than this.
 MIN_TOKENS_TO_SAVE = 16
+# A restore is given up once computing would have been as quick, but a disk may need a moment to start.
+MIN_PATIENCE_SECONDS = 2.0
 
 
 @dataclass(slots=True)
@@ -27,13 +33,29 @@ class _Idle:
 
 class Pool:
     def __init__(
-        self, backend: Backend, slots: int, host_limit: int, costs: StepCosts, clock: Callable[[], float]
+        self,
+        backend: Backend,
+        slots: int,
+        host_limit: int,
+        costs: StepCosts,
+        clock: Callable[[], float],
+        store: Store | None = None,
+        wake: Callable[..., None] = lambda after=0.0: None,
     ) -> None:
+        """`wake` asks for a step, at once or after some seconds."""
         self._backend = backend
         self._traits = backend.traits
         self._slots = slots
         self._costs = costs
         self._host = HostCache(backend, host_limit, clock)
+        self._clock = clock
+        self._wake = wake
+        self.disk = DiskCache(store, backend, clock, wake) if store else None
+        self._tiers: list[Tier[Any]] = [self._host, self.disk] if self.disk else [self._host]
+        # Pieces pass through a sequence of their own on their way to and from the disk.
+        self._ids_kept_free = int(self.disk is not None)
+        self.restores: dict[int, Restore] = {}
+        """By slot, those that still wait for their tier."""
         self._uses = 0
         self._start_empty()
 
@@ -59,6 +81,7 @@ class Pool:
             active=tree.pinned,
             cached=tree.cells - tree.pinned,
             host_bytes=self._host.size,
+            disk_bytes=self.disk.size if self.disk else 0,
         )
 
     def find(self, cache_key: CacheKey, tokens: list[int], limit: int) -> Match:
@@ -67,27 +90,36 @@ class Pool:
     def attach(self, slot: int, cache_key: CacheKey, tokens: list[int], limit: int, room: int) -> int:
         """Gives the slot the longest known prefix of up to `limit` tokens, and returns its length.
 
-        A restored prefix shares no cells, so it is used only if the whole sequence fits in `room`.
+        If a longer one has yet to come from a tier, the slot is left in `restores`.
         """
         self._being_trimmed = None
         match = self.find(cache_key, tokens, limit)
-        if saved := self._host.find(cache_key, tokens, limit):
-            snapshot, length = saved
-            recompute = self._costs.prefill_seconds(length - match.length, length)
-            fits = max(len(snapshot.tokens), len(tokens)) <= room
-            if fits and self._host.copy_seconds(snapshot.size) < recompute:
-                self.make_room(len(snapshot.tokens))
-                if self._backend.restore(slot, snapshot.state):
-                    if length < len(snapshot.tokens):
-                        self._backend.truncate(slot, length)
-                    self.tree.extend(slot, cache_key, tokens[:length])
-                    return length
-                match = self.find(cache_key, tokens, limit)
-        if match.holder is not None:
-            self._share(match.holder, slot, match.length)
-            if match.holder in self.idle and match.length > self.tree.leaves[match.holder].start:
-                self._touch_if_mostly_reused(match.holder, match.length)
-        return match.length
+        self._share_match(slot, match)
+        most_saved = 0.0
+        for tier in self._tiers:
+            spans = tier.find(cache_key, tokens, match.length, limit)
+            # A first piece replaces what the slot shares, so the whole sequence needs cells of its own.
+            if not spans or (spans[0].piece.start == 0 and max(spans[0].piece.end, len(tokens)) > room):
+                continue
+            recompute = self._costs.prefill_seconds(spans[-1].end - match.length, spans[-1].end)
+            saved = recompute - tier.copy_seconds(sum(span.piece.size for span in spans))
+            if saved > most_saved:
+                most_saved, deadline = saved, self._clock() + max(recompute, MIN_PATIENCE_SECONDS)
+                self.restores[slot] = Restore(tier, spans, cache_key, tokens[:limit], deadline)
+        return self.continue_restore(slot) if slot in self.restores else match.length
+
+    def continue_restore(self, slot: int) -> int:
+        """Puts in the pieces that have come, and returns the slot's length."""
+        restore, before = self.restores[slot], self.tree.length(slot)
+        while arrival := restore.take():
+            if not self._put_in(slot, restore, *arrival):
+                restore.stop()
+        length, left = self.tree.length(slot), restore.deadline - self._clock()
+        if restore.spans and (left > 0 or length > before):
+            self._wake(max(left, MIN_PATIENCE_SECONDS / 2))
+        else:
+            self._stop_restore(slot)
+        return length
 
     def checkpoint(self, slot: int) -> None:
         """Keeps what the slot now holds as an idle entry."""
@@ -97,6 +129,8 @@ class Pool:
         self._uses += 1
         self._being_trimmed = None
         length = leaf.end
+        if self.disk and not self._traits.trims:
+            self.disk.offer(leaf.cache_key, self.tree.tokens(slot))
         for holder in leaf.holders:
             if holder in self.idle and (self._traits.trims or self.tree.length(holder) == length):
                 self.idle[holder].used_at = self._uses
@@ -105,7 +139,7 @@ class Pool:
             path = set(self.tree.path(slot))
             for superseded in [seq for seq in self.idle if self.tree.leaves[seq] in path]:
                 self._drop(superseded)
-        if not self.free_ids:
+        if len(self.free_ids) <= self._ids_kept_free:
             self._evict(max(self.idle, key=self._staleness), None)
         seq = self.free_ids.pop()
         self._share(slot, seq, length)
@@ -113,6 +147,7 @@ class Pool:
 
     def release(self, slot: int) -> None:
         """Empties the slot. Its cells stay cached."""
+        self._stop_restore(slot)
         self.checkpoint(slot)
         self._truncate(slot, 0)
 
@@ -129,8 +164,57 @@ class Pool:
             self._evict(self._being_trimmed, missing)
 
     def reset(self) -> None:
+        for slot in list(self.restores):
+            self._stop_restore(slot)
         self._backend.clear()
         self._start_empty()
+
+    def exchange_with_disk(self) -> None:
+        if self.disk:
+            self.disk.update()
+            self.disk.save(self.tree, self.free_ids[-1])
+
+    def _put_in(self, slot: int, restore: Restore, span: Span[Any], state: object) -> bool:
+        piece, cache_key, tokens = span.piece, restore.cache_key, restore.tokens
+        if state is None:
+            restore.tier.discard(piece)
+            return False
+        if piece.start == 0:
+            self._truncate(slot, 0)
+        have = self.tree.length(slot)
+        fits = piece.end - piece.start <= self.spare
+        if fits and self._restore(slot, have, span, state):
+            self.tree.extend(slot, cache_key, tokens[have : span.end])
+            return True
+        if fits:
+            restore.tier.discard(piece)
+        if not have:
+            self._share_match(slot, self.find(cache_key, tokens, len(tokens)))
+        return False
+
+    def _restore(self, slot: int, have: int, span: Span[Any], state: object) -> bool:
+        """The library restores only into an empty sequence, so a later piece goes through a spare one."""
+        backend, piece = self._backend, span.piece
+        self.make_room(piece.end - piece.start)
+        target = self.free_ids[-1] if have else slot
+        if not backend.restore(target, state):
+            return False
+        if have:
+            backend.copy_range(target, slot, have, span.end)
+            backend.truncate(target, 0)
+        elif span.end < piece.end:
+            backend.truncate(slot, span.end)
+        return True
+
+    def _stop_restore(self, slot: int) -> None:
+        if restore := self.restores.pop(slot, None):
+            restore.stop()
+
+    def _share_match(self, slot: int, match: Match) -> None:
+        if match.holder is not None:
+            self._share(match.holder, slot, match.length)
+            if match.holder in self.idle and match.length > self.tree.leaves[match.holder].start:
+                self._touch_if_mostly_reused(match.holder, match.length)
 
     def _touch_if_mostly_reused(self, seq: int, length: int) -> None:
         # Sharing a system prompt is no sign that the rest of an entry is in use.

@@ -6,7 +6,7 @@ exactly at the end of a node, and a node is merged with an only child that has t
 last node is what it does not have in common with any branch or shorter holder.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -37,7 +37,7 @@ class Match(NamedTuple):
     """The longest prefix in the tree, usable or not."""
 
 
-def common_length(first: list[int], second: list[int]) -> int:
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
     """Bisects, because comparing slices runs in C."""
     low, high = 0, min(len(first), len(second))
     while low < high:

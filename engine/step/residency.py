@@ -3,12 +3,15 @@
 A sequence is attached when all that it knows fits beside what the others were promised, with headroom to
 grow. When growth overruns the pool all the same, one is detached: its cells become cache, and it waits in its
 slot until it fits again. That takes another's end and not just the next step, so nothing thrashes.
+
+A prefix that is on the disk comes while its sequence is attached, so its cells are promised and others can wait for it.
 """
 
 from bisect import insort
 from collections.abc import Callable, Iterable
 
 from ..backend import Traits
+from ..cache.disk import PIECE_TOKENS
 from ..cache.pool import Pool
 from ..cache.prefix_tree import common_length
 from ..policy import Policy
@@ -33,6 +36,11 @@ class Residency:
         self._on_detach = on_detach
         self.attached: list[Sequence] = []
         self.detachments = 0
+        self.stalled = False
+        """Whether the latest step found nothing to do until the disk answers."""
+        self._restoring: list[Sequence] = []
+        # How much the disk has been offered of each prompt that is being computed.
+        self._offered: dict[Sequence, int] = {}
         # The gaps and headroom of the attached. Holds until the next step or detachment.
         self._reserved: int | None = None
 
@@ -41,14 +49,25 @@ class Residency:
         """Cells that are neither in use nor promised."""
         return self._memory.spare - sum([len(other.tokens) - other.computed for other in self.attached])
 
+    @property
+    def runnable(self) -> list[Sequence]:
+        """The attached sequences that can be in a batch."""
+        return (
+            [each for each in self.attached if each.state != "restoring"]
+            if self._restoring
+            else self.attached
+        )
+
     def settle(self, seated: Iterable[Sequence]) -> list[Sequence]:
-        """Makes the attached sequences fit, then attaches what else does. Returns the newcomers."""
+        """Makes the attached sequences fit, then attaches what else does. Returns those that can now begin."""
         self._reserved = None
         waiting = [sequence for sequence in seated if not sequence.attached]
+        self._offer_computed_prompts()
+        self._memory.exchange_with_disk()
+        newcomers = [sequence for sequence in self._restoring.copy() if self._continue_restore(sequence)]
         while self.room < 0:
             self._detach_one(self.attached)
         waiting.sort(key=lambda sequence: (sequence.parent.rank, sequence.number))
-        newcomers: list[Sequence] = []
         refused: list[Sequence] = []
         for sequence in waiting:
             if refused and (refused[0].bypassed >= MAX_BYPASSES or len(refused) >= MAX_REFUSALS):
@@ -61,10 +80,12 @@ class Residency:
             newcomers.append(sequence)
             if refused:
                 refused[0].bypassed += 1
-        return [sequence for sequence in newcomers if sequence.attached]
+        self.stalled = 0 < len(self._restoring) == len(self.attached)
+        return [sequence for sequence in newcomers if sequence.attached and sequence.state != "restoring"]
 
     def detach(self, sequence: Sequence) -> None:
         if sequence.attached:
+            self._offer(sequence)
             self._memory.release(sequence.slot)
             self._mark_detached(sequence)
         sequence.leader = None
@@ -74,8 +95,48 @@ class Residency:
         for sequence in self.attached.copy():
             self._mark_detached(sequence)
 
+    def offer_all(self) -> None:
+        """Before the engine closes."""
+        for sequence in self.attached:
+            self._offer(sequence)
+
+    def _offer_computed_prompts(self) -> None:
+        """Piece by piece, so that no step has a long prompt to copy."""
+        for sequence, offered in list(self._offered.items()):
+            whole_pieces = sequence.computed // PIECE_TOKENS * PIECE_TOKENS
+            if sequence.computed >= len(sequence.parent.task.prompt):
+                del self._offered[sequence]
+                self._offer(sequence)
+            elif whole_pieces > offered:
+                self._offered[sequence] = whole_pieces
+                self._offer(sequence, whole_pieces)
+
+    def _offer(self, sequence: Sequence, end: int | None = None) -> None:
+        """The pool itself offers the checkpoints of memory that cannot be cut."""
+        if self._memory.disk and self._traits.trims:
+            task, end = sequence.parent.task, end or sequence.computed
+            # The next turn will begin with this answer, but a short one is not worth a file.
+            if end < len(task.prompt) + MIN_TOKENS_TO_SHARE:
+                end = min(end, len(task.prompt))
+            self._memory.disk.offer(task.cache_key, sequence.tokens[:end])
+
+    def _continue_restore(self, sequence: Sequence) -> bool:
+        """Returns whether it has ended."""
+        sequence.computed = self._memory.continue_restore(sequence.slot)
+        if sequence.slot in self._memory.restores:
+            return False
+        self._restoring.remove(sequence)
+        sequence.change("restored")
+        if not self._traits.trims:
+            self._memory.checkpoint(sequence.slot)
+            sequence.checkpoints = [each for each in sequence.checkpoints if each > sequence.computed]
+        return True
+
     def _mark_detached(self, sequence: Sequence) -> None:
         self.attached.remove(sequence)
+        self._offered.pop(sequence, None)
+        if sequence.state == "restoring":
+            self._restoring.remove(sequence)
         self._reserved = None
         sequence.change("detach")
         sequence.computed = sequence.steps_left_out = 0
@@ -122,7 +183,15 @@ class Residency:
         sequence.computed = self._memory.attach(sequence.slot, cache_key, sequence.tokens, limit, room)
         sequence.change("attach")
         sequence.bypassed = 0
-        sequence.checkpoints = [] if self._traits.trims else _checkpoints(sequence, match.seen)
+        if sequence.slot in self._memory.restores:
+            sequence.change("restore")
+            self._restoring.append(sequence)
+        disk = self._memory.disk
+        if not self._traits.trims:
+            seen_on_disk = disk.seen(cache_key, sequence.tokens[:limit]) if disk else 0
+            sequence.checkpoints = _checkpoints(sequence, max(match.seen, seen_on_disk))
+        elif disk:
+            self._offered[sequence] = sequence.computed
         self.attached.append(sequence)
         if self._reserved is not None:
             self._reserved += sequence.gap + self._headroom([sequence])

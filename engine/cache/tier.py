@@ -1,0 +1,52 @@
+"""What the pool asks of the places behind it: host memory, and the disk."""
+
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+from ..tasks import CacheKey
+
+
+@dataclass(slots=True, eq=False)
+class Read:
+    """A piece's state on its way. Another thread may fill it in, and sets `done` last."""
+
+    state: Any = None
+    """Still None when done, if the piece was lost."""
+    done: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Piece:
+    """Saved cells, from position `start` to `end`."""
+
+    start: int
+    end: int
+    size: int
+
+
+P = TypeVar("P", bound=Piece)
+
+
+class Span(NamedTuple, Generic[P]):
+    """A piece, and the position up to which a prompt agrees with it."""
+
+    piece: P
+    end: int
+
+
+class Tier(Protocol[P]):
+    """No call waits."""
+
+    def find(self, cache_key: CacheKey, tokens: list[int], have: int, limit: int) -> list[Span[P]]:
+        """What takes a prefix of `have` tokens furthest towards `limit`, in order."""
+
+    def copy_seconds(self, size: int) -> float: ...
+
+    def read(self, piece: P) -> Read | None:
+        """None while too much else is being read."""
+
+    def release(self, read: Read) -> None:
+        """The read has been used, or is no longer wanted."""
+
+    def discard(self, piece: P) -> None:
+        """The piece could not be read or restored."""

@@ -1,0 +1,106 @@
+"""Opens a model's part of the cache folder, under a key of all that the library does not check."""
+
+import json
+import os
+import platform
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import llama_cpp
+
+from callboard.protocols.errors import ModelError
+
+from ..disk.folder import Folder, folder_in
+from ..disk.identity import Files
+from ..disk.store import DiskStore
+from ..log import get_logger
+from ..models.gguf_files import shards_of
+from ..settings import Settings
+from ..step.generating import GeneratingStepper
+from .context import LlamaContext
+from .library import llama
+from .model import Model
+
+log = get_logger(__name__)
+
+DEFAULT_CACHE_DISK = 8192
+# Together they stay below what the process's exit waits for the decode thread.
+_FLUSH_SECONDS = 7.0
+_CLOSE_SECONDS = 1.0
+_FLUSH_POLL_SECONDS = 0.002
+
+
+@dataclass(slots=True)
+class Sources:
+    """The files that shape a state."""
+
+    weights: Files
+    projector: Files | None = None
+    adapters: dict[str, Files] = field(default_factory=dict)
+
+
+def files_of(path: Path) -> Files:
+    """Call this before the GGUF file is loaded."""
+    return Files(path.with_name(name) for name in shards_of(path.name))
+
+
+@contextmanager
+def open_store(
+    settings: Settings, name: str, model: Model, context: LlamaContext, sources: Sources
+) -> Iterator[DiskStore | None]:
+    store = _new_store(settings, name, model, context, sources)
+    try:
+        yield store
+    finally:
+        if store:
+            store.close(time.monotonic() + _CLOSE_SECONDS)
+
+
+def flush(stepper: GeneratingStepper) -> None:
+    """After the last step, stores what has been computed."""
+    if disk := stepper.memory.disk:
+        deadline = time.monotonic() + _FLUSH_SECONDS
+        stepper.residency.offer_all()
+        stepper.memory.exchange_with_disk()
+        while disk.unsaved and time.monotonic() < deadline:
+            time.sleep(_FLUSH_POLL_SECONDS)
+            stepper.memory.exchange_with_disk()
+
+
+def _new_store(
+    settings: Settings, name: str, model: Model, context: LlamaContext, sources: Sources
+) -> DiskStore | None:
+    if not settings.cache_dir:
+        return None
+    path = folder_in(settings.cache_dir)
+    if os.path.isfile(path.parent):
+        raise ModelError(f"cache_dir must be a folder, and {path.parent} is a file")
+    folder = Folder(path)
+    try:
+        key = {
+            "library": [llama_cpp.__version__, Files([Path(llama._lib._name)]).digest(folder)],
+            "processor": [platform.machine(), model.on_gpu],
+            "weights": sources.weights.digest(folder),
+            "projector": sources.projector.digest(folder) if sources.projector else None,
+            "cache_type": settings.cache_type,
+            "flash_attention": settings.flash_attention,
+            "long_rope": _beyond_original_length(model, context),
+        }
+        adapters = {adapter: files.digest(folder) for adapter, files in sources.adapters.items()}
+    except OSError as error:
+        folder.close()
+        log.warning("the disk cache is off, because the model cannot be identified", reason=str(error))
+        return None
+    limit = (settings.cache_disk or DEFAULT_CACHE_DISK) * 2**20
+    return DiskStore(folder, json.dumps(key), adapters, name.encode(errors="replace").decode(), limit)
+
+
+def _beyond_original_length(model: Model, context: LlamaContext) -> bool:
+    """The one way in which a context's size shapes a state: Phi-3 and its like then rotate keys by other factors."""
+    original = model.metadata(
+        f"{model.metadata('general.architecture')}.rope.scaling.original_context_length"
+    )
+    return original is not None and bool(llama.llama_n_ctx(context.pointer) > int(original))
