@@ -1,0 +1,129 @@
+"""A world with a disk that is slow, loses pieces, fails writes and hangs."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+from unittest import mock
+
+from callboard.engine.cache import disk
+from callboard.engine.cache.disk import Added, Removed, Written
+from callboard.engine.step.gate import Gate
+from callboard.engine.step.generating import GeneratingStepper
+
+from . import world
+from .checks import require
+from .library import Held, Misuse
+from .machine import Machine
+
+
+@dataclass(slots=True)
+class Range(Held):
+    """A sequence that need not begin at position 0."""
+
+    offset: int = 0
+
+
+class RangeMachine(Machine):
+    def copy_range(self, source, target, start, end):
+        held, offset = self.sequences[source], getattr(self.sequences[source], "offset", 0)
+        cells = held.cells[start - offset : end - offset]
+        if not self.traits.trims or start < offset or len(cells) != end - start:
+            raise Misuse(f"sequence {source} has no range from {start} to {end}")
+        if self.length(target) not in (0, start):
+            raise Misuse(f"sequence {target} does not end at {start}")
+        self.calls["join"] += bool(self.length(target))
+        self.sequences.setdefault(target, Range(offset=start, damaged=held.damaged)).cells += cells
+
+
+class SimulatedStore:
+    """Reads take their turns, and so do writes."""
+
+    limit = math.inf
+
+    def __init__(self, owner, seconds, faults):
+        self._world, self.seconds, self.faults = owner, seconds, faults
+        self.pieces = {}
+        self.written = []
+        self._news = []
+        self._free_at = {"read": 0.0, "write": 0.0}
+        self._in_flight = {"read": [], "write": []}
+
+    @property
+    def size(self):
+        return sum(piece.size for piece, _ in self.pieces.values())
+
+    def root(self, cache_key):
+        require(isinstance(cache_key.salt, str), "salts", "a private prompt came near the disk")
+        return repr(cache_key).encode()
+
+    def take_news(self):
+        news, self._news = self._news, []
+        return news
+
+    def read(self, piece, read):
+        def finish():
+            if piece.name in self.pieces and not self._fails():
+                read.state = self.pieces[piece.name][1]
+            read.done = True
+
+        self._later("read", piece, finish)
+
+    def write(self, piece, state):
+        def finish():
+            if failed := self._fails():
+                self.remove(piece.name)
+            else:
+                self.pieces[piece.name] = piece, replace(state)
+                self.written.append(piece)
+                self._news.append(Added(piece))
+            self._news.append(Written(piece.size, failed))
+            if self.pieces and self._fails():
+                # Another process evicts one.
+                self.remove(self._world.random.choice(list(self.pieces)))
+
+        self._later("write", piece, finish)
+
+    def use(self, names):
+        pass
+
+    def remove(self, name):
+        self.pieces.pop(name, None)
+        self._news.append(Removed(name))
+
+    def _fails(self):
+        return self._world.random.random() < self.faults
+
+    def _later(self, queue, piece, finish):
+        owner, in_flight = self._world, self._in_flight[queue]
+        require(sum(in_flight) <= disk.MAX_BYTES_IN_FLIGHT, "bytes", queue)
+        in_flight.append(piece.size)
+        self._free_at[queue] = max(self._free_at[queue], owner.now) + self.seconds * owner.random.uniform(0.5, 1)
+        owner.schedule(self._free_at[queue], lambda: (in_flight.pop(0), finish(), self.on_news()))
+
+
+class DiskWorld(world.World):
+    def __init__(self, config=None, seed=0, seconds=0.005, faults=0.0, **settings):
+        self.store = SimulatedStore(self, seconds, faults)
+        super().__init__(config, seed, **settings)
+
+    def restart(self):
+        """Leaves only the disk."""
+        self.stepper.memory.reset()
+        for cache_key in {leaf.cache_key for leaf in self.stepper.memory._host._index.leaves.values()}:
+            self.stepper.memory.forget(cache_key)
+        return self
+
+    def _build(self, config):
+        config.cache_ids = max(2, config.cache_ids)
+        stepper = partial(GeneratingStepper, store=self.store)
+        with (
+            mock.patch.multiple(world, Machine=RangeMachine, GeneratingStepper=stepper),
+            mock.patch.object(Gate, "wake", lambda gate, after=0.0: self._wake(after)),
+        ):
+            super()._build(config)
+
+    def _wake(self, after=0.0):
+        if after:
+            self.schedule(self.now + after, self._wake)
+        else:
+            self._unread_commands = True
