@@ -5,7 +5,9 @@ from collections.abc import Callable
 from callboard.protocols.events import CacheStatus, FinishReason, Progress
 
 from ..backend import Backend
+from ..cache.disk import Store
 from ..cache.pool import Pool
+from ..messages import Posted
 from ..tasks import Task, Writer
 from .batching import Batcher, Part
 from .residency import Residency
@@ -21,14 +23,27 @@ class GeneratingStepper(Stepper):
         settings: StepperSettings,
         clock: Callable[[], float],
         drafter: Drafter | None = None,
+        store: Store | None = None,
     ) -> None:
         super().__init__(backend, settings, clock)
         traits = backend.traits
-        self.memory = Pool(backend, settings.slots, settings.host_cache_bytes, self.costs, clock)
+        self.memory = Pool(
+            backend, settings.slots, settings.host_cache_bytes, self.costs, clock, store, self.gate.wake
+        )
         self._speculator = Speculator(drafter, traits, self.costs) if drafter and traits.rewinds else None
         on_detach = self._speculator.forget if self._speculator else lambda slot: None
         self.residency = Residency(self.memory, traits, settings.policy, on_detach)
         self._batcher = Batcher(traits, self.costs, settings.step_budget)
+
+    @property
+    def busy(self) -> bool:
+        """While all wait for the disk, the thread sleeps until the gate is woken."""
+        return super().busy and not self.residency.stalled
+
+    def step(self) -> Posted:
+        # What they waited for may have come, so this step needs its turn on the cores.
+        self.residency.stalled = False
+        return super().step()
 
     def _plan(self) -> list[Part]:
         residency = self.residency
@@ -37,7 +52,7 @@ class GeneratingStepper(Stepper):
         # Callers are told of one kind of pause, whether slots or cells ran out.
         self.roster.pauses += residency.detachments
         residency.detachments = 0
-        return self._batch(residency.attached)
+        return self._batch(residency.runnable)
 
     def _batch(self, ready: list[Sequence], others_wait: bool = False) -> list[Part]:
         residency = self.residency

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from callboard.protocols.events import Step, StepPart
 
 from ..backend import Adapters, Backend, Encoder, Outcome, Row
+from ..cache.disk import Store
 from ..tasks import Task
 from .batching import Part
 from .encoding import Encodings
@@ -33,8 +34,9 @@ class KeyedStepper(GeneratingStepper):
         drafter: Drafter | None = None,
         encoder: Encoder | None = None,
         adapters: Adapters | None = None,
+        store: Store | None = None,
     ) -> None:
-        super().__init__(backend, settings, clock, drafter)
+        super().__init__(backend, settings, clock, drafter, store)
         self.encodings = Encodings(encoder) if encoder else None
         self._adapters = adapters
         self._rota = Rota(adapters.switch_seconds if adapters else 0.0, settings.step_budget)
