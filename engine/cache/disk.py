@@ -84,6 +84,8 @@ class DiskCache:
         self._writing = 0
         self._reading: dict[Read, int] = {}
         self._released: list[Read] = []
+        # The store's first news came before anyone listened.
+        wake()
 
     @property
     def size(self) -> int:

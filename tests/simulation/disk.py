@@ -97,7 +97,9 @@ class SimulatedStore:
         owner, in_flight = self._world, self._in_flight[queue]
         require(sum(in_flight) <= disk.MAX_BYTES_IN_FLIGHT, "bytes", queue)
         in_flight.append(piece.size)
-        self._free_at[queue] = max(self._free_at[queue], owner.now) + self.seconds * owner.random.uniform(0.5, 1)
+        self._free_at[queue] = max(self._free_at[queue], owner.now) + self.seconds * owner.random.uniform(
+            0.5, 1
+        )
         owner.schedule(self._free_at[queue], lambda: (in_flight.pop(0), finish(), self.on_news()))
 
 

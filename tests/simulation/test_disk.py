@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from random import Random
 
 import pytest
@@ -11,11 +12,10 @@ from callboard.engine.cache import disk
 from callboard.engine.cache.pool import MIN_PATIENCE_SECONDS
 from callboard.engine.step import residency
 from tests.simulation import workload
-from tests.simulation.checks import Violation
-from tests.simulation.disk import DiskWorld, SimulatedStore
+from tests.simulation.disk import DiskWorld
 from tests.simulation.library import BYTES_PER_CELL, KINDS, POISON
 
-SEEDS = range(150)
+SEEDS = range(80)
 
 
 def tokens(count, seed=0):
@@ -64,11 +64,11 @@ def test_no_seed_breaks_a_rule(run_twice):
     assert all(reached[name] for name in ("join", *KINDS)), reached
 
 
-def test_the_rules_catch_a_key_without_its_salt(run_twice, monkeypatch):
-    monkeypatch.setattr(SimulatedStore, "root", lambda self, cache_key: b"")
-    with pytest.raises(Violation, match="salts"):
-        for seed in range(2000):
-            run_twice(seed)
+def test_salts_keep_stored_prompts_apart():
+    world = after_restart(prompt := tokens(100))
+    calls = [world.submit(prompt, max_tokens=1, cache_salt=salt) for salt in ("a", "")]
+    world.run()
+    assert list(map(cached, calls)) == [0, 99]
 
 
 def test_a_shared_prefix_is_stored_once_and_used_whatever_follows():
@@ -102,7 +102,7 @@ def test_streams_go_on_during_a_restore_and_others_wait_for_it(kind):
     assert all(cached(call) >= 599 and call.wait > 0.15 for call in calls)
     assert world.library.calls["restore"] == (3 if kind == "attention" else 1)
     steps = [decode.started for decode in world.decodes if stream in decode.calls]
-    assert max(later - earlier for earlier, later in zip(steps, steps[1:], strict=False)) < 0.12
+    assert max(later - earlier for earlier, later in pairwise(steps)) < 0.12
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 from callboard import ModelError
+from callboard.engine.cache.disk_index import pack
 from callboard.engine.disk import identity, store
 from callboard.engine.disk.folder import INDEX_NAME, Folder, folder_in
 from callboard.engine.disk.summary import summarize
@@ -30,11 +31,18 @@ OPTIONS = {"max_tokens": 4, "temperature": 0, "ignore_eos": True, "logprobs": 0}
 async def cached(engine, prompt=PROMPT, **options):
     """How much came from a cache, once the answer has proved right."""
     reply = await engine.complete(prompt, **OPTIONS, **options)
-    cold = await engine.complete(prompt, **OPTIONS, cache_prompt=False)
-    assert reply.choices[0].tokens == cold.choices[0].tokens
-    logprobs = [[entry.logprob for entry in each.choices[0].logprobs] for each in (reply, cold)]
-    assert logprobs[0] == pytest.approx(logprobs[1], abs=0.003)
+    if reply.usage.cached_tokens:
+        cold = await engine.complete(prompt, **OPTIONS, **{**options, "cache_prompt": False})
+        assert reply.choices[0].tokens == cold.choices[0].tokens
+        logprobs = [[entry.logprob for entry in each.choices[0].logprobs] for each in (reply, cold)]
+        assert logprobs[0] == pytest.approx(logprobs[1], abs=0.003)
     return reply.usage.cached_tokens
+
+
+@pytest.fixture(scope="module")
+def anyio_backend():
+    """The disk is the decode thread's business, so only the test that watches the loop runs on both."""
+    return "asyncio"
 
 
 @pytest.fixture
@@ -44,7 +52,10 @@ def cache_dir(tmp_path):
 
 @pytest.fixture
 def start(tiny, cache_dir):
-    return lambda model=None, **settings: exact_engine(model or tiny(), cache_dir=cache_dir, **settings)
+    def start(model=None, **settings):
+        return exact_engine(model or tiny(), cache_dir=cache_dir, **{"ctx_size": 1024, **settings})
+
+    return start
 
 
 @pytest.fixture
@@ -65,8 +76,17 @@ async def test_restored_logits_equal_computed_ones(tiny, start, architecture):
     async def logits():
         seen = []
         async with start(tiny(architecture), speculation=False) as engine:
-            record = {"logits_processor": lambda tokens, row: seen.append(np.array(row)) or row}
-            reply = await engine.complete(PROMPT, **OPTIONS, **record)
+            backend = stepper_of(engine).backend
+            decode = backend.decode
+
+            def record(rows):
+                result = decode(rows)
+                if rows[0].outputs:
+                    seen.append(backend.logits(len(rows[0].tokens) - 1).copy())
+                return result
+
+            backend.decode = record
+            reply = await engine.complete(PROMPT, **OPTIONS)
         return reply.usage.cached_tokens, np.array(seen)
 
     (first, computed), (second, restored) = await logits(), await logits()
@@ -93,7 +113,10 @@ async def test_the_longest_prefix_is_used_and_a_shared_one_is_stored_once(run, c
     assert (name, tokens) == (tiny().name, 650)
     assert size >= sum(path.stat().st_size for path in files(cache_dir))
     # The second joins pieces onto cells that the pool has by then.
-    assert await run([*PROMPT[:300], 66], [*PROMPT[:400], *[65] * 30, 66], slots=2, ctx_size=1024) == [300, 430]
+    assert await run([*PROMPT[:300], 66], [*PROMPT[:400], *[65] * 30, 66], slots=2, ctx_size=768) == [
+        300,
+        430,
+    ]
 
 
 async def test_salts_and_opting_out_hold(start, cache_dir):
@@ -138,7 +161,7 @@ def flip(path, at):
 
 def change_a_token(cache_dir):
     with closing(sqlite3.connect(folder_in(cache_dir) / INDEX_NAME)) as index, index:
-        index.execute("UPDATE pieces SET keys = CAST(x'61' || substr(keys, 2) AS BLOB) WHERE start = 512")
+        index.execute("UPDATE pieces SET keys = ? WHERE start = 512", [pack([65, *PROMPT[513:]])])
 
 
 def swap(first, second):
@@ -159,8 +182,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_damage_is_a_miss_and_is_repaired(run, cache_dir, damage, anyio_backend):
+async def test_damage_is_a_miss_and_is_repaired(run, cache_dir, damage):
     most, inflict = DAMAGE[damage]
     await run()
     inflict(cache_dir)
@@ -184,7 +206,9 @@ async def test_a_read_only_index_is_still_read(run, monkeypatch):
     await run()
     connect = sqlite3.connect
     monkeypatch.setattr(
-        sqlite3, "connect", lambda path, *more, **named: connect(f"{path.as_uri()}?mode=ro", *more, uri=True, **named)
+        sqlite3,
+        "connect",
+        lambda path, *more, **named: connect(f"{path.as_uri()}?mode=ro", *more, uri=True, **named),
     )
     for _ in range(2):
         assert await run(letters(300, 1), PROMPT) == [0, 599]
@@ -207,9 +231,9 @@ async def test_the_files_are_their_owners_alone(run, cache_dir):
 
 async def test_the_limit_holds_and_one_off_prompts_go_first(run, cache_dir):
     favourite = letters(100, 99)
-    await run(*[favourite] * 4, *[letters(100, seed) for seed in range(14)], cache_disk=1)
+    await run(*[favourite] * 6, *[letters(100, seed) for seed in range(8)], cache_disk=1)
     assert 2**19 < sum(path.stat().st_size for path in folder_in(cache_dir).iterdir()) <= 2**20
-    assert await run(favourite, letters(100, 13), letters(100, 0), cache_disk=1) == [99, 99, 0]
+    assert await run(favourite, letters(100, 7), letters(100, 0), cache_disk=1) == [99, 99, 0]
 
 
 async def test_two_engines_find_each_others_prompts(start, monkeypatch):
@@ -225,7 +249,8 @@ def stored(engine):
     return sorted(stepper_of(engine).memory.disk._index._pieces.copy().values(), key=lambda piece: piece.end)
 
 
-async def test_nothing_waits_for_a_slow_read_or_write(run, start):
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
+async def test_nothing_waits_for_a_slow_read_or_write(run, start, anyio_backend):
     await run()
     async with start() as engine:
         folder, replies = stepper_of(engine).memory.disk._store._folder, []
@@ -266,10 +291,8 @@ anyio.run(main)
 """
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("end", "code", "expected"), [("exits", 0, 599), ("killed", -signal.SIGKILL, 256)])
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_a_script_that_never_closes_its_engine(run, tiny, cache_dir, end, code, expected, anyio_backend):
+async def test_a_script_that_never_closes_its_engine(run, tiny, cache_dir, end, code, expected):
     command = [sys.executable, "-c", SCRIPT, tiny(), cache_dir, end]
     with anyio.fail_after(PATIENCE):
         assert (await anyio.run_process(command, check=False, stdin=subprocess.DEVNULL)).returncode == code
