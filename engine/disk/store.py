@@ -1,4 +1,4 @@
-"""The disk tier's two threads. One reads pieces, so that no restore waits for a write or a lock. The other has the index."""
+"""The disk tier's two threads. One has the index. The other reads, so that no restore waits for a write or a lock."""
 
 import hashlib
 import json
