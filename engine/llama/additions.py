@@ -11,6 +11,7 @@ from ..models.projectors import resolve_projector
 from ..settings import ProgressCallback, Settings
 from ..vocabulary import Vocabulary
 from .context import ContextPlan
+from .disk_cache import Sources, files_of
 from .library import llama
 from .model import Model
 from .projector import Projector, open_projector
@@ -30,6 +31,7 @@ def load_projector(
     plan: ContextPlan,
     settings: Settings,
     progress: ProgressCallback,
+    sources: Sources,
     cleanup: ExitStack,
 ) -> Projector | None:
     """A projector that nobody asked for does not keep its model from serving text."""
@@ -40,6 +42,7 @@ def load_projector(
         return None
     try:
         path = resolve_projector(settings.model, settings.projector, progress)
+        sources.projector = files_of(path) if path else None
         return cleanup.enter_context(open_projector(path, model, vocabulary, plan)) if path else None
     except ModelError as error:
         if settings.projector is not None:

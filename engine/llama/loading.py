@@ -18,7 +18,7 @@ from ..cores.turns import CoreTurn
 from ..log import get_logger
 from ..prepare.layouts import FIM_ROLES
 from ..prepare.preparer import Preparer
-from ..settings import ModelSource, ProgressCallback, Settings
+from ..settings import ProgressCallback, Settings
 from ..step.generating import GeneratingStepper
 from ..step.keyed import KeyedStepper
 from ..step.ngrams import NgramDrafter
@@ -26,7 +26,7 @@ from ..step.pooling import PoolingStepper
 from ..step.runtime import Runtime
 from ..step.speculation import Drafter
 from ..step.stepper import Stepper, StepperSettings
-from . import sizing
+from . import disk_cache, sizing
 from .adapters import LlamaAdapters
 from .additions import find_adapters, load_projector
 from .context import ContextPlan, LlamaContext, open_context
@@ -44,7 +44,9 @@ log = get_logger(__name__)
 @contextmanager
 def load(settings: Settings, progress: ProgressCallback) -> Iterator[Runtime]:
     with ExitStack() as cleanup:
-        model = _open(settings.model, settings, progress, cleanup)
+        path = find_model(settings.model, progress)
+        sources = disk_cache.Sources(disk_cache.files_of(path))
+        model = _open(path, settings, progress, cleanup)
         vocabulary = LlamaVocabulary(model)
         if settings.chat_template is not None:
             ChatFormatter(vocabulary, settings.chat_template)
@@ -55,10 +57,13 @@ def load(settings: Settings, progress: ProgressCallback) -> Iterator[Runtime]:
                 f"{model.path} does not generate text, so it has no use for a draft model, a projector or an adapter"
             )
         adapter_paths = find_adapters(model, settings, progress)
+        sources.adapters = {name: disk_cache.files_of(file) for name, file in adapter_paths.items()}
         slots = settings.slots or (sizing.DEFAULT_SLOTS if generates else sizing.DEFAULT_POOLING_SLOTS)
         context, plan = _open_context(model, kind, settings, slots, cleanup)
         projector = (
-            load_projector(model, vocabulary, plan, settings, progress, cleanup) if generates else None
+            load_projector(model, vocabulary, plan, settings, progress, sources, cleanup)
+            if generates
+            else None
         )
         info = _describe(model, vocabulary, kind, plan, settings, slots, vision=projector is not None)
         stepper: Stepper
@@ -67,14 +72,16 @@ def load(settings: Settings, progress: ProgressCallback) -> Iterator[Runtime]:
             drafter = _drafter(vocabulary, plan, settings, slots, progress, cleanup)
             contexts += [drafter.context] if isinstance(drafter, ModelDrafter) else []
             planning = StepperSettings.of(settings, slots, sizing.host_cache(settings))
+            store = cleanup.enter_context(disk_cache.open_store(settings, info.name, model, context, sources))
             if projector or adapter_paths:
                 encoder = (
                     cleanup.enter_context(closing(LlamaEncoder(projector, context))) if projector else None
                 )
                 adapters = LlamaAdapters(adapter_paths, model, context) if adapter_paths else None
-                stepper = KeyedStepper(context, planning, time.monotonic, drafter, encoder, adapters)
+                stepper = KeyedStepper(context, planning, time.monotonic, drafter, encoder, adapters, store)
             else:
-                stepper = GeneratingStepper(context, planning, time.monotonic, drafter)
+                stepper = GeneratingStepper(context, planning, time.monotonic, drafter, store)
+            cleanup.callback(disk_cache.flush, stepper)
         else:
             stepper = PoolingStepper(context, StepperSettings.of(settings, slots), time.monotonic)
         if not model.on_gpu:
@@ -89,8 +96,8 @@ def load(settings: Settings, progress: ProgressCallback) -> Iterator[Runtime]:
         yield Runtime(info, preparer, stepper)
 
 
-def _open(source: ModelSource, settings: Settings, progress: ProgressCallback, cleanup: ExitStack) -> Model:
-    path, repack = find_model(source, progress), settings.repack is not False
+def _open(path: Path, settings: Settings, progress: ProgressCallback, cleanup: ExitStack) -> Model:
+    repack = settings.repack is not False
     return cleanup.enter_context(
         open_model(path, settings.gpu_layers, progress, mmap=settings.mmap, repack=repack)
     )
@@ -119,7 +126,7 @@ def _drafter(
 ) -> Drafter | None:
     if settings.draft_model is None:
         return NgramDrafter(vocabulary.end_of_generation) if settings.speculation else None
-    model = _open(settings.draft_model, settings, progress, cleanup)
+    model = _open(find_model(settings.draft_model, progress), settings, progress, cleanup)
     check_vocabularies(vocabulary, LlamaVocabulary(model))
     kind = sizing.examine(model, settings)
     if kind.pooling is not None:

@@ -20,7 +20,9 @@ from callboard.engine.disk import identity, store
 from callboard.engine.disk.folder import INDEX_NAME, Folder, folder_in
 from callboard.engine.disk.summary import summarize
 from tests.support.probes import PATIENCE, Stop, exact_engine, letters, stepper_of, until
+from tests.support.tiny_adapters import write_adapter, write_base
 from tests.support.tiny_models import ARCHITECTURES
+from tests.support.tiny_projectors import IDEFICS_TOKENS, drawing, image_part, write_tiny_projector
 
 pytestmark = pytest.mark.anyio
 
@@ -151,6 +153,34 @@ async def test_another_cache_type_or_library_misses_and_displaces_nothing(run, s
         patch.setattr(llama_cpp, "__version__", "9.9.9")
         assert await run() == [0]
     assert await run() == [599]
+
+
+async def test_an_adapter_is_known_by_its_content(start, tmp_path, monkeypatch):
+    monkeypatch.setenv("CALLBOARD_CACHE", str(tmp_path / "models"))
+    base = write_base(tmp_path / "base")
+    for seed in (1, 2):
+        write_adapter(tmp_path / f"lora{seed}", seed=seed)
+    async with start(base, adapters={"sql": tmp_path / "lora1"}) as engine:
+        await cached(engine, letters(70), adapter="sql")
+    async with start(base, adapters={"sql": tmp_path / "lora2", "renamed": tmp_path / "lora1"}) as engine:
+        assert [await cached(engine, letters(70), adapter=name) for name in ("sql", None, "renamed")] == [
+            0,
+            0,
+            69,
+        ]
+
+
+async def test_a_picture_is_restored_under_its_own_projector_only(start, tiny, tmp_path):
+    async def ask(colour, gain):
+        projector = write_tiny_projector(tmp_path / "projector.gguf", "idefics3", gain=gain)
+        messages = [{"role": "user", "content": [image_part(drawing(colour)), "What is in this picture?"]}]
+        async with start(tiny(extra_controls=IDEFICS_TOKENS), projector=projector) as engine:
+            reply = await engine.chat(messages, **OPTIONS)
+        return reply.usage.cached_tokens, reply.usage.prompt_tokens, reply.choices[0].logprobs[0].logprob
+
+    _, length, logprob = await ask("red", 1.0)
+    assert await ask("red", 1.0) == (length - 1, length, pytest.approx(logprob, abs=0.003))
+    assert (await ask("blue", 1.0))[0] == (await ask("red", 2.0))[0] == 0
 
 
 def flip(path, at):
