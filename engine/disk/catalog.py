@@ -1,8 +1,8 @@
 """One model's pieces in a folder that others may share: adding them, noticing the others' changes, and evicting.
 
-The least useful piece goes first. Its worth is how often it was used, on top of the lowest worth in the folder at its
-last use. That floor rises as pieces are evicted, so a batch of one-off prompts does not displace a system prompt,
-and a former favourite does not stay for ever. Only a piece that no other continues can go.
+The least useful piece goes first. Its worth is how often it was used, on top of the floor at its last use. The floor
+is the highest worth that has been evicted. So a batch of one-off prompts does not displace a system prompt, and a
+former favourite does not stay for ever. Only a piece that no other continues can go.
 """
 
 import time
@@ -16,9 +16,8 @@ from ..cache.disk_index import StoredPiece
 from .folder import Folder
 
 _MAX_COUNTED_USES = 8
-_FLOOR = "(SELECT coalesce(min(worth), 0) FROM pieces)"
 _LEAST_USEFUL = """
-SELECT name FROM pieces AS piece
+SELECT name, worth FROM pieces AS piece
 WHERE name != ? AND NOT EXISTS (SELECT 1 FROM pieces WHERE parent = piece.name)
 ORDER BY worth, used LIMIT 1
 """
@@ -58,21 +57,20 @@ class Catalog:
         with self._change() as index:
             if piece.name in self or (piece.start and piece.parent not in self):
                 return
-            (floor,) = index.execute(f"SELECT {_FLOOR}").fetchone()
             if not self._make_room(index, piece.footprint, piece.parent):
                 return
             self._folder.write(piece, state)
             place = (piece.name, self._model, self._label, piece.parent, piece.start)
             index.execute(
                 "INSERT INTO pieces VALUES (?, ?, ?, ?, ?, ?, ?, 1, ?, ?, ?)",
-                (*place, piece.size, piece.footprint, floor + 1, time.time(), piece.keys),
+                (*place, piece.size, piece.footprint, _floor(index) + 1, time.time(), piece.keys),
             )
         self._folder_size += piece.footprint
         self._note(piece)
 
     def use(self, uses: Counter[bytes]) -> None:
         with self._change() as index:
-            (floor,) = index.execute(f"SELECT {_FLOOR}").fetchone()
+            floor = _floor(index)
             index.executemany(
                 "UPDATE pieces SET uses = uses + ?1, worth = ?2 + min(uses + ?1, ?3), used = ?4 WHERE name = ?5",
                 [(count, floor, _MAX_COUNTED_USES, time.time(), name) for name, count in uses.items()],
@@ -115,6 +113,7 @@ class Catalog:
                 return False
             if not self._delete(index, victim[0]):
                 raise ValueError("the index cannot find one of its own rows")
+            index.execute("UPDATE evictions SET floor = max(floor, ?)", [victim[1]])
         return True
 
     def _delete(self, index: Connection, name: bytes) -> bool:
@@ -135,3 +134,7 @@ class Catalog:
     def _forget(self, name: bytes) -> None:
         self.size -= self._footprints.pop(name)
         self._tell(Removed(name))
+
+
+def _floor(index: Connection) -> int:
+    return int(index.execute("SELECT floor FROM evictions").fetchone()[0])

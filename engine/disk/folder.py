@@ -32,6 +32,7 @@ CREATE TABLE IF NOT EXISTS pieces (
 CREATE INDEX IF NOT EXISTS by_model ON pieces (model, name, footprint);
 CREATE INDEX IF NOT EXISTS by_parent ON pieces (parent);
 CREATE INDEX IF NOT EXISTS by_worth ON pieces (worth, used);
+CREATE TABLE IF NOT EXISTS evictions AS SELECT 0 AS floor;
 CREATE TABLE IF NOT EXISTS files (path BLOB PRIMARY KEY, stamp TEXT, digest TEXT);
 PRAGMA user_version = 1;
 COMMIT;

@@ -264,6 +264,8 @@ async def test_the_limit_holds_and_one_off_prompts_go_first(run, cache_dir):
     await run(*[favourite] * 6, *[letters(100, seed) for seed in range(8)], cache_disk=1)
     assert 2**19 < sum(path.stat().st_size for path in folder_in(cache_dir).iterdir()) <= 2**20
     assert await run(favourite, letters(100, 7), letters(100, 0), cache_disk=1) == [99, 99, 0]
+    await run(*[letters(100, seed) for seed in range(100, 135)], cache_disk=1)
+    assert await run(favourite, cache_disk=1) == [0]
 
 
 async def test_two_engines_find_each_others_prompts(start, monkeypatch):
