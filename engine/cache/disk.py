@@ -50,9 +50,11 @@ class Store(Protocol):
     """One model's part of a cache folder. No call waits, and none raises."""
 
     limit: int
-    size: int
     on_news: Callable[[], None]
     """Called from any thread when there is news, or a read is done."""
+
+    @property
+    def size(self) -> int: ...
 
     def root(self, cache_key: CacheKey) -> bytes:
         """A digest of all that has to be equal, beside the tokens, for a stored state to be right."""
