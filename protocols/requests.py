@@ -80,6 +80,7 @@ class Generation(Scheduled, frozen=True, kw_only=True):
     min_p: Probability | None = None
     typical_p: Probability | None = None
     logit_bias: dict[int, Offset] = field(default_factory=dict)
+    text_bias: Annotated[dict[Name, Offset], Meta(max_length=1024)] = field(default_factory=dict)
     repeat_penalty: Annotated[float, Meta(ge=1e-6, le=1e6)] | None = None
     repeat_last_n: CountOrAll | None = None
     frequency_penalty: Offset | None = None
@@ -155,6 +156,7 @@ class Tokenize(Tagged, frozen=True, kw_only=True):
 
     id: RequestId
     model: Name = ""
+    tenant: Name = ""
     input: str | Chat
     add_special: bool = False
     parse_special: bool = True
@@ -165,6 +167,7 @@ class Detokenize(Tagged, frozen=True, kw_only=True):
 
     id: RequestId
     model: Name = ""
+    tenant: Name = ""
     tokens: list[int]
 
 

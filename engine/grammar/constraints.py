@@ -2,7 +2,10 @@
 
 import re
 import threading
+from collections import OrderedDict
+from collections.abc import Callable
 from functools import cached_property
+from hashlib import sha256
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -12,12 +15,17 @@ from callboard.protocols.errors import CallboardError, InvalidRequestError
 from callboard.protocols.requests import Generation
 
 from ..chat import ChatPrompt
-from ..chat.control import ControlTokens
+from ..chat.formats import Layout
 from ..vocabulary import Vocabulary
-from .grammars import Grammar, grammar_for
+from .grammars import KINDS, Grammar, grammar_for, is_constrained
+from .spelling import Speller
 
 # Verbose errors would quote the output so far, which must stay out of logs.
 _LIMITS = LLParserLimits(verbose_errors=False, step_max_items=400_000)
+_CACHE_BYTES = 96 * 2**20
+# llguidance does not tell a matcher's size. These are a little more than ordinary grammars take.
+_BYTES_EACH = 256 * 1024
+_BYTES_PER_CHARACTER = 128
 _LOCATION = re.compile(r"^(at )?\d+\(\d+\): |^ *\d+ \|.*", re.MULTILINE)
 # For each byte of a bit mask, the ceilings of its eight logits.
 _CEILINGS = np.where(
@@ -36,15 +44,22 @@ def _reason(matcher: LLMatcher) -> str:
     return " ".join([line.strip()[:200] for line in lines if line.strip(" ^|")][:6])
 
 
+def _warnings(matcher: LLMatcher) -> list[str]:
+    # `oneOf` is read as `anyOf` on purpose, and checked at the end.
+    return [warning for warning in matcher.get_grammar_warnings() if "oneOf" not in warning]
+
+
 class Constraint:
     """Where one choice stands in its grammar. For one thread at a time."""
 
-    def __init__(self, matcher: LLMatcher, end_tokens: frozenset[int]) -> None:
+    def __init__(self, matcher: LLMatcher, grammar: Grammar, end_tokens: frozenset[int]) -> None:
         self._matcher = matcher
+        self.grammar = grammar
         self._end_tokens = end_tokens
+        self.size = _BYTES_EACH + _BYTES_PER_CHARACTER * len(grammar.source)
 
     def copy(self) -> "Constraint":
-        return Constraint(self._matcher.deep_copy(), self._end_tokens)
+        return Constraint(self._matcher.deep_copy(), self.grammar, self._end_tokens)
 
     @property
     def finished(self) -> bool:
@@ -63,6 +78,9 @@ class Constraint:
         if not self._matcher.consume_token(token):
             self._check()
 
+    def allows(self, tokens: list[int]) -> bool:
+        return self._matcher.validate_tokens(tokens) == len(tokens)
+
     def forced(self) -> list[int]:
         """The next tokens that the grammar leaves no choice about. Each is still to be accepted."""
         return self._matcher.compute_ff_tokens()
@@ -72,46 +90,6 @@ class Constraint:
             raise CallboardError(f"The constraint could not be followed: {_reason(self._matcher)}")
 
 
-class _Tokens:
-    """A vocabulary as llguidance takes it. It calls this to spell the text that a grammar forces."""
-
-    bos_token_id = None
-
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
-        self.tokens = list(vocabulary.pieces)
-        self.eos_token_id = min(vocabulary.end_of_generation, default=0)
-        self.special_token_ids = sorted(vocabulary.control | vocabulary.end_of_generation)
-        self._special = frozenset(self.special_token_ids)
-        # SentencePiece puts a space before a text. After a line break it does not.
-        self._lead = "\n" if vocabulary.adds_space else ""
-        self._lead_length = len(vocabulary.tokenize(self._lead)) if self._lead else 0
-
-    def __call__(self, data: bytes) -> list[int]:
-        """Never raises, and always spells `data` exactly: anything else makes the library print a panic."""
-        try:
-            tokens = self._vocabulary.tokenize(self._lead + data.decode())[self._lead_length :]
-        except Exception:
-            return self._longest_first(data)
-        exact = b"".join(self.tokens[token] for token in tokens) == data
-        return tokens if exact and self._special.isdisjoint(tokens) else self._longest_first(data)
-
-    @cached_property
-    def _ids(self) -> dict[bytes, int]:
-        return {piece: token for token, piece in enumerate(self.tokens) if token not in self._special}
-
-    def _longest_first(self, data: bytes) -> list[int]:
-        tokens, start = [], 0
-        while start < len(data):
-            ends = range(min(len(data), start + 32), start, -1)
-            end = next((end for end in ends if data[start:end] in self._ids), None)
-            if end is None:
-                break
-            tokens.append(self._ids[data[start:end]])
-            start = end
-        return tokens
-
-
 class ConstraintCompiler:
     """Safe to use from any thread."""
 
@@ -119,40 +97,52 @@ class ConstraintCompiler:
         self._vocabulary = vocabulary
         self._lock = threading.Lock()
         self._tokenizer: LLTokenizer | None = None
+        self._kept_lock = threading.Lock()
+        self._kept: OrderedDict[bytes, Constraint] = OrderedDict()
 
-    def compile(self, request: Generation, chat: ChatPrompt | None) -> Constraint | None:
-        """The request's constraint, if it has one."""
-        grammar = grammar_for(request, chat.layout if chat else None, lambda: self._control)
-        if grammar is None:
+    def compile(self, request: Generation, chat: ChatPrompt | None) -> Callable[[], Constraint] | None:
+        """Makes each choice's constraint, if the request has one.
+
+        A waiting request holds nothing compiled. If its constraint has left the cache, it is compiled again.
+        """
+        layout = chat.layout if chat else Layout()
+        if not is_constrained(request, layout):
             return None
-        if request.ignore_eos:
-            raise InvalidRequestError(
-                f"ignore_eos cannot be combined with {grammar.subject}, which ends the output"
-            )
-        return Constraint(self._matcher(grammar), self._vocabulary.end_of_generation)
+        key = sha256(repr([layout, *(getattr(request, kind) for kind in KINDS)]).encode()).digest()
+        self._start(key, request, layout)
+        return lambda: self._start(key, request, layout).copy()
 
     def prepare(self) -> None:
         """Does the work of the first `compile` ahead of time. It holds the GIL for some tenths of a second."""
         self._shared_tokenizer()
 
-    def spell(self, text: str) -> list[int]:
-        """The tokens of exactly this text, with no space before it."""
-        return self._tokens(text.encode())
-
-    def spell_markers(self, text: str) -> list[int]:
-        """Like `spell`, for a template's text, in which the names of control tokens count."""
-        tokens = []
-        for index, part in enumerate(self._control.split(text)):
-            tokens += [self._control.ids[part]] if index % 2 else self.spell(part)
-        return tokens
-
     @cached_property
-    def _tokens(self) -> _Tokens:
-        return _Tokens(self._vocabulary)
+    def speller(self) -> Speller:
+        return Speller(self._vocabulary)
 
-    @cached_property
-    def _control(self) -> ControlTokens:
-        return ControlTokens(self._vocabulary)
+    def _start(self, key: bytes, request: Generation, layout: Layout) -> Constraint:
+        with self._kept_lock:
+            if key in self._kept:
+                self._kept.move_to_end(key)
+                return self._kept[key]
+        start = self._compiled(request, layout)
+        with self._kept_lock:
+            self._kept[key] = start
+            while len(self._kept) > 1 and sum(each.size for each in self._kept.values()) > _CACHE_BYTES:
+                self._kept.popitem(last=False)
+        return start
+
+    def _compiled(self, request: Generation, layout: Layout) -> Constraint:
+        grammar = grammar_for(request, layout, self.speller.control)
+        try:
+            matcher = self._matcher(grammar)
+        except InvalidRequestError:
+            if not layout.tools:
+                raise
+            # Trying each tool by itself finds those at fault.
+            grammar = grammar_for(request, layout, self.speller.control, self._matcher)
+            matcher = self._matcher(grammar)
+        return Constraint(matcher, grammar, self._vocabulary.end_of_generation)
 
     def _matcher(self, grammar: Grammar) -> LLMatcher:
         matcher = LLMatcher(self._shared_tokenizer(), grammar.source, log_level=0, limits=_LIMITS)
@@ -162,7 +152,7 @@ class ConstraintCompiler:
             trial.consume_tokens(trial.compute_ff_tokens())
             trial.compute_bitmask()
             matcher = trial if trial.is_error() else matcher
-        problem = _reason(matcher) if matcher.is_error() else "; ".join(matcher.get_grammar_warnings())
+        problem = _reason(matcher) if matcher.is_error() else "; ".join(_warnings(matcher))
         if problem:
             raise InvalidRequestError(f"Cannot enforce {grammar.subject}: {problem}")
         return matcher
@@ -174,6 +164,6 @@ class ConstraintCompiler:
                 if not ends:
                     raise InvalidRequestError("Constraints need a model with an end token", "unsupported")
                 # Each of these calls holds the GIL, so they are two short ones and not one long one.
-                plain = LLTokenizer(TokenizerWrapper(self._tokens), eos_token=ends, slices=[])
+                plain = LLTokenizer(TokenizerWrapper(self.speller), eos_token=ends, slices=[])
                 self._tokenizer = plain.with_slices(LLTokenizer.json_slices())
             return self._tokenizer

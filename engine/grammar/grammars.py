@@ -1,21 +1,48 @@
-"""Writes the grammar of a whole output: room for reasoning, then the constrained answer or tool calls."""
+"""Chooses the grammar of a whole output, and what is left to check when it ends."""
 
 import json
-import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from llguidance import regex_to_lark
 
-from callboard.protocols.errors import InvalidRequestError
+from callboard.protocols.errors import CallboardError, InvalidRequestError
+from callboard.protocols.events import ToolCall
 from callboard.protocols.requests import Generation, JsonObject
 
 from ..chat.control import ControlTokens
-from ..chat.formats import ANALYSIS, FINAL_HEADER, Layout, ReasoningFormat
+from ..chat.formats import Layout
 from .gbnf import gbnf_to_lark
-from .schemas import MAX_PATTERN_LENGTH, prepared_schema
+from .schemas import MAX_PATTERN_LENGTH, Schema, prepared_schema
+from .turns import Turn, quoted
 
-_KINDS = ("json_schema", "grammar", "regex", "choice")
+KINDS = ("json_schema", "grammar", "regex", "choice")
+
+_ANY_ARGUMENTS = {"json_schema": prepared_schema({"type": "object"}, "").for_grammar}
+
+
+@dataclass(frozen=True)
+class Checks:
+    """The schemas that the grammar does not hold the output to in full."""
+
+    answer: Schema | None = None
+    tools: dict[str, Schema | str] = field(default_factory=dict)
+    """A string says why a tool's schema cannot be used at all."""
+
+    def __bool__(self) -> bool:
+        return bool(self.answer or self.tools)
+
+    def passed_by(self, text: str, calls: Sequence[ToolCall]) -> bool:
+        # Imported late, like all of jsonschema.
+        from .checking import fits
+
+        outputs = [(call.arguments, self.tools.get(call.name)) for call in calls] or [(text, self.answer)]
+        for output, schema in outputs:
+            if isinstance(schema, str):
+                raise CallboardError(schema)
+            if schema and not fits(output, schema.whole, schema.subject):
+                return False
+        return True
 
 
 @dataclass(frozen=True)
@@ -23,51 +50,99 @@ class Grammar:
     subject: str
     """What the caller asked for, as an error should name it."""
     source: str
+    checks: Checks = Checks()
+    free_text: bool = False
+    """Whether it only governs calls, so that the text may end anywhere."""
 
 
-def grammar_for(
-    request: Generation, layout: Layout | None, control: Callable[[], ControlTokens]
-) -> Grammar | None:
-    kinds = [kind for kind in _KINDS if getattr(request, kind) is not None]
-    layout = layout or Layout()
+def is_constrained(request: Generation, layout: Layout) -> bool:
+    kinds = [kind for kind in KINDS if getattr(request, kind) is not None]
     if len(kinds) > 1:
         raise InvalidRequestError(f"{' and '.join(kinds)} cannot be combined: give at most one constraint")
     if layout.must_call and kinds not in ([], ["json_schema"]):
         raise InvalidRequestError(f"{kinds[0]} cannot be combined with a tool_choice that forces a call")
     if not kinds and not layout.must_call:
-        return None
-    answer = None if layout.must_call else _answer(request)
-    subject = "tool_choice" if answer is None else kinds[0]
-    if answer is not None and (not layout.markers or (layout.tools and subject != "json_schema")):
-        return _grammar(subject, [answer])
-    if layout.tools:
-        subject = "the tools' parameters" if answer is None else "json_schema and the tools' parameters"
-    return _grammar(subject, _Turn(layout, control()).grammars(answer))
+        return bool(layout.strict or layout.barred) and not request.ignore_eos
+    if request.ignore_eos:
+        subject = kinds[0] if kinds else "tool_choice"
+        raise InvalidRequestError(f"ignore_eos cannot be combined with {subject}, which ends the output")
+    return True
 
 
-def _grammar(subject: str, grammars: list[JsonObject]) -> Grammar:
+def grammar_for(
+    request: Generation,
+    layout: Layout,
+    control: ControlTokens,
+    try_out: Callable[[Grammar], object] | None = None,
+) -> Grammar:
+    """With `try_out`, which raises for a grammar that cannot be used, a tool that it fails for takes any object."""
+    kind = (
+        None
+        if layout.must_call
+        else next((each for each in KINDS if getattr(request, each) is not None), None)
+    )
+    parts, to_check = [], None
+    if kind is not None:
+        answer, to_check = _answer(request)
+        if not layout.markers or (layout.tools and kind != "json_schema"):
+            return _grammar(kind, [answer], Checks(to_check))
+        parts.append({"name": "answer", **answer})
+    free = kind is None and not layout.must_call
+    checks = Checks(to_check)
+    for index, name in enumerate(layout.tools):
+        arguments = _ANY_ARGUMENTS
+        if not free or name in layout.strict:
+            arguments, checks.tools[name], exact = _arguments(name, layout, try_out)
+            # From free text the parser also takes calls in spellings that the grammar does not see as calls.
+            if exact and not free:
+                del checks.tools[name]
+        parts.append({"name": f"tool_{index}", **arguments})
+    turn = Turn(layout, control)
+    lark = turn.free() if free else turn.shaped(answers=kind is not None)
+    subject = (
+        " and ".join(filter(None, [kind, "the tools' parameters" if layout.tools else None])) or "tool_choice"
+    )
+    return _grammar(subject, [{"lark_grammar": lark}, *parts], checks, free)
+
+
+def _arguments(
+    name: str, layout: Layout, try_out: Callable[[Grammar], object] | None
+) -> tuple[JsonObject, Schema | str, bool]:
+    """A tool's grammar, its schema, and whether the first enforces all of the second."""
+    schema = None
+    try:
+        schema = prepared_schema({"type": "object", **layout.tools[name]}, f"the parameters of {name!r}")
+        arguments = {"json_schema": schema.for_grammar}
+        if try_out:
+            try_out(_grammar(schema.subject, [arguments], Checks()))
+    except InvalidRequestError as error:
+        if len(layout.tools) == 1:
+            raise
+        return _ANY_ARGUMENTS, schema or str(error), False
+    return arguments, schema, not schema.loosened
+
+
+def _grammar(subject: str, grammars: list[JsonObject], checks: Checks, free_text: bool = False) -> Grammar:
     try:
         source = json.dumps({"grammars": grammars}, ensure_ascii=False, allow_nan=False)
         source.encode()
     except (TypeError, ValueError) as error:
         raise InvalidRequestError(f"Cannot enforce {subject}: not valid JSON text: {error}") from None
-    return Grammar(subject, source)
+    return Grammar(subject, source, checks, free_text)
 
 
-def _text(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
-
-
-def _answer(request: Generation) -> JsonObject:
+def _answer(request: Generation) -> tuple[JsonObject, Schema | None]:
+    """The answer's grammar, and the schema to check it against if that is needed."""
     if request.json_schema is not None:
-        return {"json_schema": prepared_schema(request.json_schema, "json_schema")}
+        schema = prepared_schema(request.json_schema, "json_schema")
+        return {"json_schema": schema.for_grammar}, schema if schema.loosened else None
     if request.grammar is not None:
-        return {"lark_grammar": gbnf_to_lark(request.grammar)}
+        return {"lark_grammar": gbnf_to_lark(request.grammar)}, None
     if request.regex is not None:
-        return {"lark_grammar": f"start: {_regex(request.regex)}"}
+        return {"lark_grammar": f"start: {_regex(request.regex)}"}, None
     if not request.choice:
         raise InvalidRequestError("choice must not be empty")
-    return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(_text, request.choice))}"}
+    return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(quoted, request.choice))}"}, None
 
 
 def _regex(pattern: str) -> str:
@@ -79,69 +154,3 @@ def _regex(pattern: str) -> str:
         return f"/{regex_to_lark(pattern, 'dw')}/" if pattern else '""'
     except ValueError as error:
         raise InvalidRequestError(f"regex is not valid: {error}") from None
-
-
-class _Turn:
-    """Writes the Lark grammar of an assistant's turn, in the format of the model's template."""
-
-    def __init__(self, layout: Layout, control: ControlTokens) -> None:
-        self._layout = layout
-        self._control = control
-        self._rules: list[str] = []
-
-    def grammars(self, answer: JsonObject | None) -> list[JsonObject]:
-        layout = self._layout
-        parts, bodies = [], []
-        if answer is not None:
-            header = FINAL_HEADER if layout.channels and layout.start != "answer" else ""
-            bodies.append(f"{self._spelt(header)} @answer")
-            parts.append({"name": "answer", **answer})
-        if layout.tools:
-            # On channels a call is a message of its own, so one that is being continued must end first.
-            ending = ANALYSIS.closer + ANALYSIS.gap if layout.channels and layout.start == "answer" else ""
-            bodies.append(f"{self._spelt(ending)} {self._calls()}")
-        for index, (name, parameters) in enumerate(layout.tools.items()):
-            schema = prepared_schema({"type": "object", **parameters}, f"the parameters of {name!r}")
-            parts.append({"name": f"tool_{index}", "json_schema": schema})
-        thought = self._thought(layout.reasoning) if layout.reasoning and layout.start != "answer" else ""
-        start = f"start: {thought} ({' | '.join(bodies)})"
-        return [{"lark_grammar": "\n".join([start, *self._rules])}, *parts]
-
-    def _spelt(self, text: str) -> str:
-        """Fixed text, with control tokens where the vocabulary has them."""
-        return " ".join(
-            f"<[{self._control.ids[part]}]>" if index % 2 else _text(part)
-            for index, part in enumerate(self._control.split(text))
-            if part
-        )
-
-    def _thought(self, form: ReasoningFormat) -> str:
-        closer = regex_to_lark(re.escape(form.closer))
-        if form.closer in self._control.ids:
-            # The parser reads text, so the closer must not be spelt out in ordinary tokens either.
-            self._rules.append(f"THOUGHT: /(?s:.*)/ & ~/(?s:.*){closer}(?s:.*)/")
-            rest = f"THOUGHT {self._spelt(form.closer + form.gap)}"
-        else:
-            self._rules.append(f"thought[lazy]: /(?s:.*){closer}/")
-            rest = f"thought {self._spelt(form.gap)}"
-        if self._layout.start == "reasoning":
-            return rest
-        if len(self._control.split(form.opener)) > 1:
-            return f"({self._spelt(form.opener)} {rest})?"
-        # Lazy, or an answer that may hold any text would swallow the opener.
-        self._rules.append(f"opener[lazy]: /{regex_to_lark(re.escape(form.opener))}/")
-        return f"(opener {rest})?"
-
-    def _calls(self) -> str:
-        form = self._layout.calls
-        before, between, after = form.spelling
-        # In a list, the opener and the bracket come only once.
-        again = before[before.index("{") :] if form.ending else before
-        choices = (
-            f"{self._spelt(name + between)} @tool_{index}" for index, name in enumerate(self._layout.tools)
-        )
-        self._rules.append(f"call: ({' | '.join(choices)}) {self._spelt(after)}")
-        more = ""
-        if self._layout.parallel and form.separator is not None:
-            more = f"({self._spelt(form.separator + again)} call)*"
-        return f"{self._spelt(before)} call {more} {self._spelt(form.ending)}"

@@ -1,6 +1,8 @@
 """Readies a JSON Schema for llguidance, and turns away what would crash or stall it."""
 
 from collections.abc import Iterator
+from copy import deepcopy
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
@@ -8,18 +10,27 @@ from callboard.protocols.errors import InvalidRequestError
 from callboard.protocols.requests import JsonObject
 
 from .nesting import greatest_depth
+from .relaxing import MAX_OPTIONAL, Relaxer
 
 MAX_PATTERN_LENGTH = 4096
 
 # One space after each separator is what models have seen most. Free spacing lets them run on for ever.
-_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_NESTED = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_OPTIONS = {
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "coerce_one_of": True,
+}
+_NESTED = (
+    *("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf", "not"),
+    *("if", "then", "else", "contains", "propertyNames", "unevaluatedItems", "unevaluatedProperties"),
+)
+_BY_NAME = ("properties", "patternProperties", "dependentSchemas", "dependencies")
 _KEEP_OPEN = {"additionalProperties", "patternProperties", "minProperties", "enum", "const"}
 _IDLE: dict[str, tuple[object, ...]] = {"uniqueItems": (False,), "propertyNames": ({}, {"type": "string"})}
 _MAX_JSON_DEPTH = 64
 _MAX_DEPTH = 128
 _MAX_KEYS = 2000
-_MAX_OPTIONAL = 400
 _MAX_BOUND = 10**18
 
 
@@ -27,26 +38,68 @@ class _Refusal(Exception):
     """Says what is wrong, to follow the schema's name."""
 
 
-def prepared_schema(schema: JsonObject, subject: str) -> JsonObject:
-    """A copy that allows nothing that `schema` does not."""
+@dataclass(frozen=True)
+class Schema:
+    subject: str
+    for_grammar: JsonObject
+    whole: JsonObject
+    """What the caller wrote, in the latest draft's words."""
+    loosened: bool
+    """Whether `for_grammar` allows more than `whole`, so that an answer has to be checked."""
+
+
+def prepared_schema(schema: JsonObject, subject: str) -> Schema:
     try:
-        root: JsonObject = _copied(schema, 0)
-        nodes = _reachable(root)
-        if (
-            len({key for node in nodes for key in _keys(node, "properties") | _keys(node, "required")})
-            > _MAX_KEYS
-        ):
-            raise _Refusal(f"it names more than {_MAX_KEYS} properties")
+        whole: JsonObject = _copied(schema, 0)
+        nodes = _reachable(whole)
+        _check_sizes(nodes)
+        whole = _with_own_definitions(whole, nodes)
         for node in nodes:
-            _check_size(node)
-            _narrow_bounds(node)
             _drop_idle_keywords(node)
-    except _Refusal as refusal:
+            _modernise(node)
+        root, loosened = _for_grammar(whole)
+        if loosened:
+            _check_patterns(_reachable(whole))
+    except (_Refusal, ValueError) as refusal:
         raise InvalidRequestError(f"Cannot enforce {subject}: {refusal}") from None
+    return Schema(subject, root | {"x-guidance": _OPTIONS}, whole, loosened)
+
+
+def _with_own_definitions(root: JsonObject, nodes: list[JsonObject]) -> JsonObject:
+    """Points every `$ref` into a new `$defs`. zod's point anywhere, also into keywords that are to be rewritten."""
+    referring = [node for node in nodes if node.get("$ref", "#") != "#"]
+    targets = {node["$ref"]: _resolved(root, node["$ref"]) for node in referring}
+    names = {pointer: str(number) for number, pointer in enumerate(targets)}
+    for node in referring:
+        node["$ref"] = f"#/$defs/{names[node['$ref']]}"
+    for node in nodes:
+        for keyword in ("$defs", "definitions", "$schema", "$id", "id"):
+            node.pop(keyword, None)
+    root["$defs"] = {names[pointer]: target for pointer, target in targets.items()}
+    return root
+
+
+def _for_grammar(whole: JsonObject) -> tuple[JsonObject, bool]:
+    root = deepcopy(whole)
+    nodes, definitions = _reachable(root), root["$defs"]
     if not any(map(_combines, nodes)):
         for node in filter(_lists_its_keys, nodes):
             node["additionalProperties"] = False
-    return root | {"x-guidance": _OPTIONS}
+    for node in nodes:
+        _narrow_bounds(node)
+
+    def resolve(node: object) -> JsonObject:
+        if isinstance(node, dict) and isinstance(node.get("$ref"), str):
+            node = _resolved(root, node["$ref"])
+        return node if isinstance(node, dict) else {}
+
+    def define(node: object) -> JsonObject:
+        definitions[name := str(len(definitions))] = node
+        return {"$ref": f"#/$defs/{name}"}
+
+    relaxer = Relaxer(resolve, define)
+    relaxer.relax(nodes)
+    return root, relaxer.loosened
 
 
 def _copied(value: Any, depth: int) -> Any:
@@ -69,7 +122,7 @@ def _subschemas(node: object, depth: int = 1) -> Iterator[tuple[JsonObject, int]
         for key, value in node.items():
             if key in _NESTED:
                 yield from _subschemas(value, depth + 1)
-            elif key in ("properties", "patternProperties") and isinstance(value, dict):
+            elif key in _BY_NAME and isinstance(value, dict):
                 yield from _subschemas(list(value.values()), depth + 1)
 
 
@@ -120,12 +173,53 @@ def _keys(node: JsonObject, keyword: str) -> set[str]:
     return set(map(str, node[keyword])) if isinstance(node.get(keyword), dict | list) else set()
 
 
-def _check_size(node: JsonObject) -> None:
-    if len(_keys(node, "properties") - _keys(node, "required")) > _MAX_OPTIONAL:
-        raise _Refusal(f"an object has more than {_MAX_OPTIONAL} optional properties")
-    for pattern in (node.get("pattern"), *_keys(node, "patternProperties")):
-        if isinstance(pattern, str) and len(pattern) > MAX_PATTERN_LENGTH:
+def _patterns(node: JsonObject) -> list[str]:
+    return [
+        each for each in (node.get("pattern"), *_keys(node, "patternProperties")) if isinstance(each, str)
+    ]
+
+
+def _check_sizes(nodes: list[JsonObject]) -> None:
+    if (
+        len({key for node in nodes for key in _keys(node, "properties") | _keys(node, "required")})
+        > _MAX_KEYS
+    ):
+        raise _Refusal(f"it names more than {_MAX_KEYS} properties")
+    for node in nodes:
+        if len(_keys(node, "properties") - _keys(node, "required")) > MAX_OPTIONAL:
+            raise _Refusal(f"an object has more than {MAX_OPTIONAL} optional properties")
+        if any(len(pattern) > MAX_PATTERN_LENGTH for pattern in _patterns(node)):
             raise _Refusal(f"a pattern is longer than {MAX_PATTERN_LENGTH} characters")
+    # jsonschema would match these patterns by itself, with no deadline.
+    if all(
+        any(keyword in node for node in nodes) for keyword in ("patternProperties", "unevaluatedProperties")
+    ):
+        raise _Refusal("unevaluatedProperties is not supported together with patternProperties")
+
+
+def _check_patterns(nodes: list[JsonObject]) -> None:
+    # Imported here, on a worker, because jsonschema is slow to import and most programs never need it.
+    from .checking import compiled
+
+    for pattern in {pattern for node in nodes for pattern in _patterns(node)}:
+        try:
+            compiled(pattern)
+        except ValueError as error:
+            raise _Refusal(f"the pattern {pattern[:100]!r} cannot be used: {error}") from None
+
+
+def _modernise(node: JsonObject) -> None:
+    """Drafts 4 and 7, which zod writes, have other words for a few things."""
+    if isinstance(node.get("items"), list):
+        node["prefixItems"], node["items"] = node["items"], node.pop("additionalItems", True)
+    for exclusive, inclusive in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+        if isinstance(node.get(exclusive), bool) and node.pop(exclusive) and inclusive in node:
+            node[exclusive] = node.pop(inclusive)
+    if isinstance(node.get("dependencies"), dict):
+        node["dependentSchemas"] = {
+            key: {"required": needs} if isinstance(needs, list) else needs
+            for key, needs in node.pop("dependencies").items()
+        }
 
 
 def _narrow_bounds(node: JsonObject) -> None:
@@ -147,11 +241,19 @@ def _combines(node: JsonObject) -> bool:
     shaped = "properties" in node or "required" in node
     several = isinstance(node.get("allOf"), list) and len(node["allOf"]) > 1
     exclusive = "oneOf" in node and "discriminator" not in node
-    return several or exclusive or len(node.keys() & {"allOf", "anyOf", "oneOf", "$ref"}) + shaped > 1
+    conditional = bool(node.keys() & {"if", "dependentSchemas"})
+    return (
+        several
+        or exclusive
+        or conditional
+        or len(node.keys() & {"allOf", "anyOf", "oneOf", "$ref"}) + shaped > 1
+    )
 
 
 def _lists_its_keys(node: JsonObject) -> bool:
     """JSON Schema allows unlisted keys by default, but nobody wants a model to invent them."""
+    if "patternProperties" in node and not node.keys() & {"properties", "additionalProperties", "required"}:
+        return True
     if not isinstance(node.get("properties"), dict) or node.keys() & _KEEP_OPEN:
         return False
     return _keys(node, "required") <= _keys(node, "properties")

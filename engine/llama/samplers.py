@@ -11,9 +11,9 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from callboard.protocols.errors import InvalidRequestError
 from callboard.protocols.requests import Generation
 
+from ..output.repetition import Dry
 from ..output.sampling import (
     Bias,
     Logits,
@@ -59,6 +59,7 @@ class LlamaSamplers:
         self._defaults = defaults
         self._max_length = max_length
         self._suppressed = vocabulary.suppressed_tokens()
+        self.pieces = vocabulary.pieces
         self.vocab_size = len(vocabulary.pieces)
         self.picks_without_numpy = 0
         records = np.zeros(self.vocab_size, _CANDIDATE)
@@ -70,33 +71,11 @@ class LlamaSamplers:
         offsets = request.logit_bias | dict.fromkeys(banned, -math.inf)
         seed = secrets.randbits(32) if request.seed in (None, -1) else request.seed
         bias = Bias(offsets) if offsets else None
-        return partial(LlamaSampler, self, settings, bias, self._dry(settings), seed or 0)
+        return partial(LlamaSampler, self, settings, bias, seed or 0)
 
     def window(self, last_n: int) -> int:
-        """The library allocates a window up front, so it is never longer than the context."""
+        """A window is allocated up front, so it is never longer than the context."""
         return self._max_length if last_n < 0 else min(last_n, self._max_length)
-
-    def _dry(self, settings: SamplingSettings) -> _Native | None:
-        """Creating this sampler reads the whole vocabulary, so it is done once here, and cloned."""
-        if not settings.dry_multiplier or not settings.dry_penalty_last_n:
-            return None
-        for breaker in settings.dry_sequence_breakers:
-            # The library tokenises what follows a breaker's first byte.
-            if len(breaker.encode()) > 1 and not self._vocabulary.spells_every_part(breaker):
-                raise InvalidRequestError(
-                    f"`dry_sequence_breakers` has {breaker!r}, which the model's vocabulary cannot spell"
-                )
-        breakers = [breaker.encode() for breaker in settings.dry_sequence_breakers if breaker]
-        pointer = llama.llama_sampler_init_dry(
-            self._vocabulary.pointer,
-            settings.dry_multiplier,
-            settings.dry_base,
-            min(settings.dry_allowed_length, self._max_length),
-            self.window(settings.dry_penalty_last_n),
-            (ctypes.c_char_p * len(breakers))(*breakers),
-            len(breakers),
-        )
-        return _Native(ctypes.cast(pointer, ctypes.c_void_p).value or 0)
 
 
 class LlamaSampler:
@@ -105,7 +84,6 @@ class LlamaSampler:
         owner: LlamaSamplers,
         settings: SamplingSettings,
         bias: Bias | None,
-        dry: _Native | None,
         seed: int,
         prompt: list[int],
         number: int,
@@ -114,23 +92,21 @@ class LlamaSampler:
         self._context = owner.context
         self._settings = settings
         self._bias = bias
-        self._penalties = None
+        self._penalties: list[Penalties | Dry] = []
         if Penalties.needed(settings):
-            self._penalties = Penalties(settings, owner.window(settings.repeat_last_n), prompt)
+            self._penalties.append(Penalties(settings, owner.window(settings.repeat_last_n), prompt))
+        if Dry.needed(settings):
+            self._penalties.append(
+                Dry(settings, owner.window(settings.dry_penalty_last_n), prompt, owner.pieces)
+            )
         greedy = self._greedy = settings.temperature < _MIN_TEMPERATURE
         self._uses_top_k = 0 < settings.top_k < owner.vocab_size
         # These take the logarithm of every probability, so they must not see a banned token's zero.
         self._needs_finite = not greedy and bool(settings.mirostat or settings.typical_p < 1)
         # The library's top-p sorts the whole vocabulary when no top-k comes before it.
-        self._own_nucleus = settings.top_p < 1 and not (
-            greedy or self._uses_top_k or self._needs_finite or dry
-        )
-        self._can_narrow = not dry and (greedy or (self._uses_top_k and not self._needs_finite))
+        self._own_nucleus = settings.top_p < 1 and not (greedy or self._uses_top_k or self._needs_finite)
+        self._can_narrow = greedy or (self._uses_top_k and not self._needs_finite)
         self._chain = _Native(library.chain_init(llama.llama_sampler_chain_params(no_perf=True)))
-        if dry:
-            library.chain_add(self._chain.pointer, library.sampler_clone(dry.pointer))
-            for token in prompt[-owner.window(settings.dry_penalty_last_n) :]:
-                library.sampler_accept(self._chain.pointer, token)
         seed = (seed + number * _SEED_STRIDE) % _SEEDS
         for name, *arguments in [("greedy",)] if greedy else self._stages(seed, owner.vocab_size):
             library.chain_add(self._chain.pointer, library.sampler_constructor(name)(*arguments))
@@ -146,8 +122,8 @@ class LlamaSampler:
         logits = self.logits(row)
         if self._bias:
             self._bias.apply(logits)
-        if self._penalties:
-            self._penalties.apply(logits)
+        for penalty in self._penalties:
+            penalty.apply(logits)
         if self._own_nucleus:
             token = self._pick_among(nucleus(logits, self._settings.top_p, self._settings.min_p), logits)
         elif self._needs_finite:
@@ -160,14 +136,18 @@ class LlamaSampler:
             self._owner.picks_without_numpy -= 1
             token = library.sampler_sample(self._chain.pointer, self._context.pointer, native_row)
         check_finite(logits[token])
-        if self._penalties:
-            self._penalties.accept(token)
+        for penalty in self._penalties:
+            penalty.accept(token)
         return token
 
     def accept(self, token: int) -> None:
         library.sampler_accept(self._chain.pointer, token)
-        if self._penalties:
-            self._penalties.accept(token)
+        for penalty in self._penalties:
+            penalty.accept(token)
+
+    def interrupt(self, tokens: list[int]) -> None:
+        for token in tokens:
+            self.accept(token)
 
     def _pick_narrowly(self, logits: Logits) -> int:
         started = time.perf_counter()

@@ -78,6 +78,9 @@ class Sampler(Protocol):
     def accept(self, token: int) -> None:
         """Remembers a token that was forced."""
 
+    def interrupt(self, tokens: list[int]) -> None:
+        """Remembers the tokens that close a thought which has run out of budget."""
+
 
 class Samplers(Protocol):
     def prepare(self, request: Generation) -> Callable[[list[int], int], Sampler]:

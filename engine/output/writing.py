@@ -1,9 +1,10 @@
-"""One choice's way from logits to deltas: constrain, sample, detokenise, stop and parse."""
+"""One choice's way from logits to deltas: constrain, sample, detokenise, parse and stop."""
 
 import math
 from codecs import getincrementaldecoder
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from callboard.protocols.errors import CallboardError
 from callboard.protocols.events import Delta, FinishReason, Logprob, ToolCall
@@ -24,6 +25,12 @@ MAX_FORCED_TOKENS = 32
 _Utf8Decoder = getincrementaldecoder("utf-8")
 
 
+class ReasoningBudget(NamedTuple):
+    tokens: int
+    closing: list[int]
+    """What is written for the model to end its thought."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class WriterFactory:
     """What the choices of one prompt have in common."""
@@ -37,9 +44,14 @@ class WriterFactory:
     new_sampler: Callable[[list[int], int], Sampler]
     stop: list[str]
     hidden_tokens: frozenset[int]
+    shown_tokens: frozenset[int] = frozenset()
+    """The exceptions to `hidden_tokens`, which all requests share."""
+    stop_tokens: frozenset[int] = frozenset()
+    min_tokens: int = 0
+    budget: ReasoningBudget | None = None
     logprobs: Logprobs | None = None
     echo: str | None = None
-    constraint: Constraint | None = None
+    new_constraint: Callable[[], Constraint] | None = None
     new_parser: Callable[[], OutputParser] | None = None
     callbacks: Callbacks = field(default_factory=Callbacks)
     prompt_scores: list[Logprob] = field(default_factory=list)
@@ -58,11 +70,17 @@ class ChoiceWriter:
         self._factory = factory
         self._index = factory.first_index + number
         self._sampler = factory.new_sampler(factory.prompt, number)
-        self._constraint = factory.constraint.copy() if factory.constraint else None
+        self._constraint = factory.new_constraint() if factory.new_constraint else None
         self._parser = factory.new_parser() if factory.new_parser else None
         self._stops = StopMatcher(factory.stop) if factory.stop else None
         self._decoder = _Utf8Decoder("replace")
         self._written = 0
+        self._closing: list[int] = []
+        self._cut_short = False
+        # All of the output, if it is to be checked at its end.
+        self._output: list[Parsed] | None = (
+            [] if self._constraint and self._constraint.grammar.checks else None
+        )
         self._text = factory.echo or ""
         self._reasoning = ""
         self._tool_calls: list[ToolCall] = []
@@ -87,31 +105,36 @@ class ChoiceWriter:
         self._logprobs.append(factory.prompt_scores[position - 1])
 
     def sample(self, row: int) -> list[int]:
-        logprobs = self._factory.logprobs
-        raw = self._sampler.logits(row).copy() if logprobs else None
-        if self._processor or self._constraint:
-            self._restrict(self._sampler.logits(row))
-        token = self._sampler.pick(row)
-        if logprobs and raw is not None:
-            self._logprobs.append(logprobs.read(raw, token))
+        factory = self._factory
+        raw = self._sampler.logits(row).copy() if factory.logprobs else None
+        if self._closing or self._close_thought():
+            token = self._closing.pop(0)
+        else:
+            if self._processor or self._constraint or self._written < factory.min_tokens:
+                self._restrict(self._sampler.logits(row))
+            token = self._sampler.pick(row)
+            self._count_reasoning()
+        if factory.logprobs and raw is not None:
+            self._logprobs.append(factory.logprobs.read(raw, token))
         self._write(token)
         # A forced token is never predicted, so it would have no logprob.
-        if self._constraint and not logprobs and not self.finish_reason:
-            return [token, *self._force(self._constraint)]
+        if (self._closing or self._constraint) and not factory.logprobs and not self.finish_reason:
+            return [token, *self._force()]
         return [token]
 
     def end(self, reason: FinishReason) -> None:
         self.finish_reason = reason
-        if self.stop_string is None:
-            self._take_text(self._decoder.decode(b"", final=True))
+        self._take_text(self._decoder.decode(b"", final=True))
+        if self._parser and self.stop_string is None:
+            self._take(self._parser.finish(cut_off=reason != "stop" or self._cut_short))
         if self._stops:
-            self._emit(self._stops.release())
-        if self._parser:
-            self._add(self._parser.finish())
-        if reason == "stop" and self._constraint and self.stop_string is not None:
-            # "stop" promises output that meets the constraint, which a stop string has just cut short.
+            self._add(Parsed(self._stops.release()))
+        if reason == "length" and self.stop_string is not None:
+            self.finish_reason = "stop"
+        if self.finish_reason == "stop" and not self._meets_constraint():
+            # "stop" promises output that meets the constraint.
             self.finish_reason = "length"
-        elif reason == "stop" and self._parser and self._parser.called_tools:
+        elif self.finish_reason == "stop" and self._parser and self._parser.called_tools:
             self.finish_reason = "tool_calls"
 
     def drain(self) -> Delta | None:
@@ -132,17 +155,41 @@ class ChoiceWriter:
         return delta
 
     def _restrict(self, logits: Logits) -> None:
+        factory = self._factory
         if self._processor:
             self._processor.apply(logits)
         if self._constraint:
             self._constraint.mask(logits)
+        if self._written < factory.min_tokens:
+            ends = [*factory.vocabulary.end_of_generation, *factory.stop_tokens]
+            before, logits[ends] = logits[ends], -math.inf
+            if logits.max() == -math.inf:
+                logits[ends] = before
         if self._processor and logits.max() == -math.inf:
             raise CallboardError("`logits_processor` left no token that may be written")
 
-    def _force(self, constraint: Constraint) -> list[int]:
+    def _count_reasoning(self) -> None:
+        if self._parser and self._parser.thinking:
+            self.reasoning_tokens += 1
+
+    def _close_thought(self) -> bool:
+        """Begins to, if the budget is spent and no character is half written."""
+        budget = self._factory.budget
+        if not (budget and self.reasoning_tokens >= budget.tokens and self._parser and self._parser.thinking):
+            return False
+        if self._decoder.getstate()[0] or (self._constraint and not self._constraint.allows(budget.closing)):
+            return False
+        self._closing = list(budget.closing)
+        self._sampler.interrupt(budget.closing)
+        return bool(self._closing)
+
+    def _force(self) -> list[int]:
+        closing, self._closing = self._closing, []
         written = []
-        for token in constraint.forced()[:MAX_FORCED_TOKENS]:
-            self._sampler.accept(token)
+        for token in closing or (self._constraint.forced()[:MAX_FORCED_TOKENS] if self._constraint else []):
+            if not closing:
+                self._sampler.accept(token)
+                self._count_reasoning()
             self._write(token)
             written.append(token)
             if self.finish_reason:
@@ -155,34 +202,51 @@ class ChoiceWriter:
         self._written += 1
         if self._processor:
             self._processor.accept(token)
-        if token not in factory.hidden_tokens:
+        ends = token in factory.vocabulary.end_of_generation
+        self._cut_short = token in factory.stop_tokens and not ends
+        if not self._cut_short and (token not in factory.hidden_tokens or token in factory.shown_tokens):
             self._take_text(self._decoder.decode(factory.vocabulary.pieces[token]))
-        if token in factory.vocabulary.end_of_generation or self.stop_string is not None:
+        if ends or self._cut_short or self.stop_string is not None:
             self.end("stop")
             return
         if self._constraint:
             self._constraint.accept(token)
         if self._constraint and self._constraint.finished:
             self.end("stop")
-        elif self._stop_condition and self._stop_condition.is_met():
-            self.end("length" if self._constraint else "stop")
+        elif self._stop_condition and self._written >= factory.min_tokens and self._stop_condition.is_met():
+            self._cut_short = True
+            self.end("stop")
         elif self._written >= factory.max_tokens:
             self.end("length")
 
     def _take_text(self, text: str) -> None:
-        if self._stops:
-            text, self.stop_string = self._stops.feed(text)
-        self._emit(text)
+        if text and self.stop_string is None:
+            self._take(self._parser.feed(text) if self._parser else Parsed(text))
 
-    def _emit(self, text: str) -> None:
-        if not self._parser:
-            self._add(Parsed(text))
-        elif text:
-            self._add(self._parser.feed(text))
+    def _take(self, parsed: Parsed) -> None:
+        """Stop strings see only the answer's text."""
+        if self._stops and self._written > self._factory.min_tokens:
+            text, self.stop_string = self._stops.feed(parsed.text)
+            text += self._stops.release() if parsed.tool_calls else ""
+            parsed = Parsed(text, parsed.reasoning, parsed.tool_calls)
+        self._add(parsed)
 
     def _add(self, parsed: Parsed) -> None:
         self._text += parsed.text
-        if self._stop_condition:
-            self._stop_condition.add(parsed.text)
         self._reasoning += parsed.reasoning
         self._tool_calls += parsed.tool_calls
+        if self._stop_condition:
+            self._stop_condition.add(parsed.text)
+        if self._output is not None:
+            self._output.append(parsed)
+
+    def _meets_constraint(self) -> bool:
+        if not self._constraint:
+            return True
+        grammar = self._constraint.grammar
+        if (self._cut_short or self.stop_string is not None) and not grammar.free_text:
+            return False
+        if self._output is None:
+            return True
+        calls = join_tool_calls(call for part in self._output for call in part.tool_calls)
+        return grammar.checks.passed_by("".join([part.text for part in self._output]), calls)

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from callboard.protocols.errors import InvalidRequestError
 from callboard.protocols.events import ModelInfo
 from callboard.protocols.requests import Chat, Complete, Generation
@@ -12,7 +14,7 @@ from ..grammar.constraints import ConstraintCompiler
 from ..output.labels import LabelFactory, label_tokens
 from ..output.logprobs import Logprobs
 from ..output.sampling import Samplers
-from ..output.writing import WriterFactory
+from ..output.writing import ReasoningBudget, WriterFactory
 from ..tasks import Callbacks
 from ..vocabulary import Vocabulary
 from .checks import PromptChecks
@@ -24,6 +26,7 @@ class Writers:
     ) -> None:
         self._max_length = info.max_length
         self._vocabulary = vocabulary
+        self._hidden_tokens = vocabulary.control | vocabulary.end_of_generation
         self._samplers = samplers
         self._checks = checks
         self._constraints = ConstraintCompiler(vocabulary)
@@ -39,11 +42,15 @@ class Writers:
             assert chat
             return self._for_labels(request, request.labels, chat)
         self._checks.check_ids(list(request.logit_bias), "`logit_bias`")
+        self._checks.check_ids(request.stop_token_ids, "`stop_token_ids`")
         stop = [string for string in request.stop if string]
+        stop_tokens = frozenset(request.stop_token_ids)
         echo = isinstance(request, Complete) and request.echo
-        new_sampler, constraint = self._samplers.prepare(request), self._constraints.compile(request, chat)
-        hidden_tokens = self._hidden_tokens(stop, chat)
+        new_sampler = self._samplers.prepare(self._with_text_bias(request))
+        new_constraint = self._constraints.compile(request, chat)
+        shown_tokens = self._shown_tokens(stop, chat)
         logprobs = None if request.logprobs is None else Logprobs(self._vocabulary.pieces, request.logprobs)
+        budget = self._budget(request, chat.layout) if chat and isinstance(request, Chat) else None
 
         def for_prompt(prompt: list[int], first_index: int, max_tokens: int) -> WriterFactory:
             return WriterFactory(
@@ -51,10 +58,14 @@ class Writers:
                 request_id=request.id,
                 new_sampler=new_sampler,
                 stop=stop,
-                hidden_tokens=hidden_tokens,
+                stop_tokens=stop_tokens,
+                min_tokens=request.min_tokens,
+                hidden_tokens=self._hidden_tokens,
+                shown_tokens=shown_tokens,
+                budget=budget,
                 logprobs=logprobs,
                 callbacks=callbacks,
-                constraint=constraint,
+                new_constraint=new_constraint,
                 new_parser=chat.new_parser if chat else None,
                 first_index=first_index,
                 prompt=_without_pictures(prompt),
@@ -73,8 +84,10 @@ class Writers:
         lead = _up_to_the_answer(chat.layout)
         # SentencePiece models begin an answer with a space, unless white space or the caller's text is before it.
         joined = chat.layout.continued or (chat.text + lead)[-1].isspace()
-        spellings = label_tokens(labels, self._constraints.spell if joined else self._vocabulary.tokenize)
-        lead_tokens = self._constraints.spell_markers(lead)
+        spellings = label_tokens(
+            labels, self._constraints.speller.spell if joined else self._vocabulary.tokenize
+        )
+        lead_tokens = self._constraints.speller.spell_markers(lead)
         longest = len(lead_tokens) + max(map(len, spellings))
         new_sampler = self._samplers.prepare(request)
         logprobs = Logprobs(self._vocabulary.pieces, request.logprobs or 0)
@@ -99,16 +112,27 @@ class Writers:
     def _without_bos(self, prompt: list[int]) -> list[int]:
         return prompt["bos" in self._vocabulary.adds and prompt[0] == self._vocabulary.roles.get("bos") :]
 
-    def _hidden_tokens(self, stop: list[str], chat: ChatPrompt | None) -> frozenset[int]:
+    def _with_text_bias(self, request: Generation) -> Generation:
+        """As in llama-server, a text's bias goes to each of its tokens."""
+        offsets = dict(request.logit_bias)
+        for text, offset in request.text_bias.items():
+            for token in set(self._vocabulary.tokenize(text)):
+                offsets[token] = offsets.get(token, 0) + offset
+        return replace(request, logit_bias=offsets)
+
+    def _budget(self, request: Chat, layout: Layout) -> ReasoningBudget | None:
+        if request.reasoning_budget is None or layout.reasoning is None:
+            return None
+        closing = layout.reasoning.closer + layout.reasoning.gap
+        # Left to choose a channel, the model might begin another thought.
+        closing += FINAL_HEADER if layout.channels and not layout.tools else ""
+        return ReasoningBudget(request.reasoning_budget, self._constraints.speller.spell_markers(closing))
+
+    def _shown_tokens(self, stop: list[str], chat: ChatPrompt | None) -> frozenset[int]:
         """Control tokens have no text, unless the parser or a stop string is looking for them."""
-        vocabulary = self._vocabulary
-        hidden = (vocabulary.control | vocabulary.end_of_generation) - (
-            chat.visible_tokens if chat else frozenset()
-        )
-        wanted = {string.encode() for string in stop}
-        return (
-            frozenset(token for token in hidden if vocabulary.pieces[token] not in wanted) if stop else hidden
-        )
+        wanted, pieces = {string.encode() for string in stop}, self._vocabulary.pieces
+        named = [token for token in self._hidden_tokens if pieces[token] in wanted] if stop else []
+        return frozenset(named).union(chat.visible_tokens if chat else ())
 
 
 def _without_pictures(prompt: list[int]) -> list[int]:

@@ -51,6 +51,9 @@ class ScriptedBackend:
     def copy(self, source: int, target: int, length: int) -> None:
         pass
 
+    def copy_range(self, source: int, target: int, start: int, end: int) -> None:
+        pass
+
     def truncate(self, seq: int, length: int) -> None:
         pass
 

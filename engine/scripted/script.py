@@ -24,7 +24,9 @@ class Script:
     def prepare(self, request: Generation) -> Callable[[list[int], int], Sampler]:
         if isinstance(request, Chat) and request.labels is not None:
             return self._one_reply_for_all()
-        return lambda prompt, number: Recital(self._reply(prompt), repeats=request.ignore_eos)
+        return lambda prompt, number: Recital(
+            self._reply(prompt), repeats=request.ignore_eos, least=request.min_tokens
+        )
 
     def _one_reply_for_all(self) -> Callable[[list[int], int], Sampler]:
         """Every label is scored against the same reply."""
@@ -66,8 +68,9 @@ def _as_function(replies: Replies) -> Callable[[str], str]:
 class Recital:
     """One choice's reply. Under a constraint it gives way on whitespace, and fails on anything else."""
 
-    def __init__(self, reply: bytes, *, repeats: bool) -> None:
+    def __init__(self, reply: bytes, *, repeats: bool, least: int = 0) -> None:
         self._reply = (reply or b" ") if repeats else reply
+        self._least = least
         self._repeats = repeats
         self._position = 0
         self._added_space = False
@@ -90,6 +93,11 @@ class Recital:
     def accept(self, token: int) -> None:
         self._advance(lambda candidate: candidate == token)
 
+    def interrupt(self, tokens: list[int]) -> None:
+        closer = bytes(tokens).strip()
+        found = self._reply.find(closer, max(0, self._position - len(closer)))
+        self._position, self._logits = len(self._reply) if found < 0 else found + len(closer), None
+
     def _wanted(self) -> int:
         if self._repeats:
             self._position %= len(self._reply)
@@ -102,6 +110,9 @@ class Recital:
             self._position, self._added_space = self._position + 1, False
             return wanted
         space = next(filter(allowed, _SPACES), None)
+        if wanted == END and space is not None and self._position < self._least:
+            self._position += 1
+            return space
         if space is None or self._added_space:
             raise CallboardError(
                 f"the scripted reply breaks the request's constraint at byte {self._position}"

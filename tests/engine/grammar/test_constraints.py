@@ -28,7 +28,8 @@ PLACE = WEATHER["function"]["parameters"]
 
 
 def compiled(source=None, **options):
-    return COMPILER.compile(request(**options), prompt_for(source, **options))
+    new_constraint = COMPILER.compile(request(**options), prompt_for(source, **options))
+    return new_constraint and new_constraint()
 
 
 def allowed(constraint):
@@ -48,12 +49,12 @@ def follows(constraint, text):
     return END in allowed(constraint)
 
 
-def wander(constraint, seed):
+def wander(constraint, seed, most=5000):
     """What a model that picks at random writes. It likes closers, so that it comes to an end."""
     random = np.random.default_rng(seed)
     liked = VOCABULARY.spell('</think>[/THINK]<|end|>]}"', control=True)
     tokens = []
-    while not constraint.finished:
+    while not constraint.finished and len(tokens) < most:
         step = constraint.forced()
         if not step:
             logits = random.gumbel(size=len(VOCABULARY.pieces)).astype(np.float32)
@@ -137,7 +138,7 @@ def test_the_language_is_exactly_the_one_given(options, good, bad):
 @pytest.mark.parametrize("adds_space", [False, True])
 def test_forced_tokens_are_spelt_as_the_tokenizer_would(adds_space):
     compiler = ConstraintCompiler(SmallVocabulary(adds_space=adds_space))
-    constraint = compiler.compile(request(json_schema=PLACE), None)
+    constraint = compiler.compile(request(json_schema=PLACE), None)()
     # The quote that follows is forced too, but the model may want it as part of a longer token.
     assert [VOCABULARY.pieces[token] for token in constraint.forced()] == [b'{"', b"city", b'":']
     for token in constraint.forced():
@@ -259,11 +260,9 @@ def nested(depth):
         ({"regex": "a{1000000000}"}, "too complex"),
         ({"regex": "a?" * 100_000}, "longer than"),
         ({"json_schema": {"type": "strin"}}, "strin"),
-        (
-            {"json_schema": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}},
-            "uniqueItems",
-        ),
-        ({"json_schema": {"type": "string", "format": "colour"}}, "colour"),
+        ({"json_schema": {"pattern": "(?=a"}}, "brackets do not match"),
+        ({"json_schema": {"pattern": "(?!b)(a{9999}){9999}"}}, "too complex"),
+        ({"json_schema": {"$dynamicRef": "#a", "x-guidance": {"lenient": True}}}, "$dynamicRef"),
         ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 2}}, "Unsatisfiable"),
         ({"json_schema": {"minimum": float("nan")}}, "not valid JSON"),
         ({"json_schema": {"$ref": "other.json"}}, "local pointer"),
@@ -275,7 +274,7 @@ def nested(depth):
         ({"json_schema": {"required": list(map(str, range(30_000)))}}, "more than 2000 properties"),
         (
             {"tools": [{"function": {"name": "f", "parameters": {"not": {}}}}], "tool_choice": "required"},
-            '"not"',
+            "the parameters of 'f'",
         ),
         ({"grammar": 'root ::= "a"\nb ::= [z-a]'}, "line 2"),
         ({"grammar": 'root ::= "a'}, "left open"),

@@ -104,8 +104,8 @@ async def test_a_tagged_union(engine):
 
 
 async def test_a_bad_constraint_is_refused(engine):
-    with pytest.raises(InvalidRequestError, match="uniqueItems"):
-        await engine.chat(ASK, json_schema={"type": "array", "uniqueItems": True})
+    with pytest.raises(InvalidRequestError, match="strin"):
+        await engine.chat(ASK, json_schema={"type": "strin"})
 
 
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "weather"}}])

@@ -1,0 +1,128 @@
+"""Checks a finished answer against the parts of its schema that no grammar holds. Runs on the decode thread."""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+from typing import Any
+
+import regex
+from jsonschema import Draft202012Validator, ValidationError, validators
+from referencing import Registry
+
+from callboard.protocols.errors import CallboardError
+from callboard.protocols.requests import JsonObject
+
+from .patterns import Pattern
+
+# A pattern can backtrack, and nested alternatives can multiply, for longer than the other streams can wait.
+_MAX_SECONDS = 0.5
+_MAX_PATTERN_SIZE = 50_000
+
+Keyword = Callable[[Any, Any, Any, JsonObject], Iterator[ValidationError]]
+
+
+def compiled(source: str) -> regex.Pattern[str]:
+    """Raises `ValueError`."""
+    pattern = Pattern(source)
+    if pattern.size() > _MAX_PATTERN_SIZE:
+        raise ValueError("it is too complex")
+    try:
+        return regex.compile(pattern.exact(), regex.VERSION0, cache_pattern=False)
+    except (regex.error, OverflowError) as error:
+        raise ValueError(str(error)) from None
+
+
+def fits(text: str, schema: JsonObject, subject: str) -> bool:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    try:
+        return _Check().passes(value, schema)
+    except TimeoutError:
+        raise CallboardError(f"Checking the output against {subject} took too long") from None
+    # The schema is the caller's, and may be malformed in a part that only this check reads.
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
+        raise CallboardError(f"The output could not be checked against {subject}: {cause}") from None
+
+
+class _Check:
+    """jsonschema's validator with a deadline. Its own patterns cannot be interrupted, so these replace them."""
+
+    def __init__(self) -> None:
+        self._deadline = time.thread_time() + _MAX_SECONDS
+        self._patterns: dict[str, regex.Pattern[str]] = {}
+
+    def passes(self, value: object, schema: JsonObject) -> bool:
+        keywords: dict[str, Any] = {
+            **Draft202012Validator.VALIDATORS,
+            "pattern": self._pattern,
+            "patternProperties": self._pattern_properties,
+            "additionalProperties": self._additional_properties,
+            "multipleOf": _multiple_of,
+            "uniqueItems": _unique_items,
+        }
+        kind = validators.create({}, {name: self._timed(keyword) for name, keyword in keywords.items()})
+        # The default registry would fetch a URL that the schema names.
+        return bool(kind(schema, registry=Registry()).is_valid(value))
+
+    def _timed(self, keyword: Keyword) -> Keyword:
+        def timed(validator: Any, rule: Any, value: Any, schema: JsonObject) -> Iterator[ValidationError]:
+            self._seconds_left()
+            return keyword(validator, rule, value, schema)
+
+        return timed
+
+    def _seconds_left(self) -> float:
+        if (left := self._deadline - time.thread_time()) <= 0:
+            raise TimeoutError
+        return left
+
+    def _matches(self, source: str, text: str) -> bool:
+        if source not in self._patterns:
+            self._patterns[source] = compiled(source)
+        return bool(self._patterns[source].search(text, concurrent=True, timeout=self._seconds_left()))
+
+    def _pattern(
+        self, validator: Any, source: str, value: Any, schema: JsonObject
+    ) -> Iterator[ValidationError]:
+        if isinstance(value, str) and not self._matches(source, value):
+            yield ValidationError("pattern")
+
+    def _pattern_properties(
+        self, validator: Any, rules: JsonObject, value: Any, schema: JsonObject
+    ) -> Iterator[ValidationError]:
+        for key in value if isinstance(value, dict) else ():
+            for source, rule in rules.items():
+                if self._matches(source, key):
+                    yield from validator.descend(value[key], rule)
+
+    def _additional_properties(
+        self, validator: Any, rule: Any, value: Any, schema: JsonObject
+    ) -> Iterator[ValidationError]:
+        listed, sources = schema.get("properties", {}), schema.get("patternProperties", {})
+        for key in value if isinstance(value, dict) else ():
+            if key not in listed and not any(self._matches(source, key) for source in sources):
+                yield from validator.descend(value[key], rule)
+
+
+def _multiple_of(validator: Any, step: float, value: Any, schema: JsonObject) -> Iterator[ValidationError]:
+    """By the digits as written: in floating point, 0.21 is no multiple of 0.07."""
+    if validator.is_type(value, "number") and Fraction(repr(value)) % Fraction(repr(step)):
+        yield ValidationError("multipleOf")
+
+
+def _unique_items(validator: Any, unique: bool, value: Any, schema: JsonObject) -> Iterator[ValidationError]:
+    """jsonschema compares every pair of objects."""
+    if unique and isinstance(value, list) and len(set(map(_hashable, value))) < len(value):
+        yield ValidationError("uniqueItems")
+
+
+def _hashable(value: object) -> object:
+    if isinstance(value, dict):
+        return frozenset((key, _hashable(item)) for key, item in value.items())
+    if isinstance(value, list):
+        return tuple(map(_hashable, value))
+    return (bool, value) if isinstance(value, bool) else value
