@@ -59,7 +59,7 @@ PAIR = {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"type":
         (keyed({"pattern": "^-?[0-9]+$"}), [{"-1": None, "2": None}], [{"a": None}], []),
         (keyed({"format": "date"}), [{"2024-01-31": None}], [{"a": None}], []),
         (keyed({"pattern": "^(?!b)", "maxLength": 2}), [{"a": None}], [], [{"b": None}, {"aaa": None}]),
-        (PAIR | {"minProperties": 1}, [{"b": 1}], [{"c": 1}], [{}]),
+        (PAIR | {"minProperties": 1}, [{"b": 1}], [{"a": "x"}], [{}]),
         (PAIR | {"dependencies": {"a": ["b"]}}, [{"a": 1, "b": 1}], [], [{"a": 1}]),
         (PAIR | {"if": {"required": ["a"]}, "then": {"required": ["b"]}}, [{"b": 1}], [], [{"a": 1}]),
         ({"oneOf": [{"type": "string"}, {"type": "string", "minLength": 2}]}, ["a"], [1], ["ab"]),
@@ -125,7 +125,12 @@ def test_a_check_that_would_take_for_ever_is_given_up(schema, monkeypatch):
         compiled(json_schema=schema).grammar.checks.passed_by(json.dumps("a" * 80 + "!"), [])
 
 
-KEYWORDS = ["type", "enum", "const", "items", "prefixItems", "uniqueItems", "maxItems", "properties", "patternProperties", "propertyNames", "required", "additionalProperties", "anyOf", "oneOf", "allOf", "not", "discriminator", "propertyName", "dependencies", "pattern", "format", "multipleOf", "minimum", "exclusiveMinimum", "minLength", "minProperties", "$ref"]
+KEYWORDS = [
+    *("type", "enum", "const", "items", "prefixItems", "uniqueItems", "maxItems", "properties", "required"),
+    *("patternProperties", "propertyNames", "additionalProperties", "anyOf", "oneOf", "allOf", "not", "$ref"),
+    *("discriminator", "propertyName", "dependencies", "pattern", "format", "multipleOf", "minimum"),
+    *("exclusiveMinimum", "minLength", "minProperties"),
+]
 NONSENSE = st.recursive(
     st.sampled_from([None, True, False, 0, 2, 0.07, "", "#", "#/items", "string", "(", "(?!a)", "date"]),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYWORDS), inner, max_size=4),

@@ -75,7 +75,7 @@ async def test_a_tool_with_a_bad_schema_fails_only_when_it_is_called(bad):
 
 @pytest.mark.anyio
 async def test_an_answer_that_fails_its_check_does_not_end_with_stop():
-    async with ScriptedEngine(["[1, 2]", "<think>[]</think>[1, 1]"]) as engine:
+    async with ScriptedEngine(["[1, 2]", "<think>[]</think>\n\n[1, 1]"]) as engine:
         schema = {"type": "array", "uniqueItems": True}
         assert (await engine.chat([USER], json_schema=schema)).finish_reason == "stop"
         reply = await engine.chat([USER], json_schema=schema)
