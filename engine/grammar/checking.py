@@ -19,7 +19,7 @@ from .patterns import Pattern
 _MAX_SECONDS = 0.5
 _MAX_PATTERN_SIZE = 50_000
 
-Keyword = Callable[[Any, Any, Any, JsonObject], Iterator[ValidationError]]
+Keyword = Callable[[Any, Any, Any, Any], Iterator[ValidationError]]
 
 
 def compiled(source: str) -> regex.Pattern[str]:
