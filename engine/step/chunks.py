@@ -75,9 +75,10 @@ class ChunkSizer:
         if size == best or size not in sizes:
             return False
         tokens = size + at.beside
-        if self._costs.has_measured(tokens, 0) and not self._costs.was_surprised(tokens):
-            # It was measured nearer the start, which flatters it. If it loses even so, there is nothing to learn.
-            return self._badness(size, at) < self._badness(best, at)
+        # A measurement from nearer the start flatters a size. If it loses even so, there is nothing to learn.
+        flattered = self._costs.has_measured(tokens, 0) and not self._costs.was_surprised(tokens)
+        if flattered and self._badness(size, at) > self._badness(best, at):
+            return False
         if size == self._usual(at):
             return True
         if size < best:
