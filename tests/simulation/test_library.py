@@ -143,7 +143,7 @@ def new_twins(tmp_path_factory):
         model = cleanup.enter_context(open_model(path, 0, lambda *progress: None))
         settings = Settings(threads=1, ctx_size=CELLS, cache_type="f32")
         found = sizing.examine(model, settings)
-        plan = sizing.plan_generation(model, found, settings, slots=2)
+        plan = next(sizing.plans(model, found, settings, slots=2))
         sizes = {"sequence_ids": IDS, "max_batch": BATCH, "max_outputs": IDS, "efficient_batch": BATCH}
         sizes["fill_limit"] = plan.traits.fill_limit
         plan = replace(plan, traits=replace(plan.traits, cells=CELLS, **sizes))

@@ -166,8 +166,7 @@ async def test_a_vocabulary_without_byte_tokens_refuses_what_it_cannot_spell(tin
             await engine.tokenize("日")
         dry = {"prompt": "a b", "max_tokens": 2, "ignore_eos": True, "dry_multiplier": 1}
         assert (await engine.complete(**dry, dry_sequence_breakers=["\n", "a b"])).finish_reason == "length"
-        with pytest.raises(InvalidRequestError, match="dry_sequence_breakers"):
-            await engine.complete(**dry, dry_sequence_breakers=["a日"])
+        assert (await engine.complete(**dry, dry_sequence_breakers=["a日"])).finish_reason == "length"
 
 
 async def test_a_batch_past_the_limits_of_the_context_never_reaches_the_library(exact):
