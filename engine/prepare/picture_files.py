@@ -68,9 +68,9 @@ class PictureFile:
         """Upright, at this size, and on white where it was transparent."""
         stored = self._upright(size)
         with self._opened() as image:
-            # A JPEG can be decoded at a fraction of its size, which is several times quicker.
-            image.draft(None, stored)
-            result = _as_rgb(image).resize(stored, Image.Resampling.LANCZOS, reducing_gap=2)
+            # A JPEG can be decoded at a fraction of its size, which is several times quicker. A little short will do.
+            image.draft(None, (stored[0] * 7 // 8, stored[1] * 7 // 8))
+            result = _as_rgb(image).resize(stored, Image.Resampling.BICUBIC, reducing_gap=2)
         if self._orientation in _TURNS:
             result = result.transpose(_TURNS[self._orientation])
         return Pixels(*size, result.tobytes())
