@@ -200,4 +200,12 @@ def test_every_limit_is_a_described_flag():
 
 def test_help_lists_the_commands():
     listed = CliRunner().invoke(main, ["--help"]).output.partition("Commands:")[2]
-    assert [line.split()[0] for line in listed.strip().splitlines()] == ["serve", "chat", "bench", "schema"]
+    assert [line.split()[0] for line in listed.strip().splitlines()] == [
+        "serve",
+        "chat",
+        "pull",
+        "list",
+        "rm",
+        "bench",
+        "schema",
+    ]
