@@ -1,28 +1,29 @@
-"""Answers a JSON Lines file at low priority: python examples/batch_job.py INPUT [MODEL] > OUTPUT
+"""Answers a JSON Lines file at low priority: python examples/batch_job.py INPUT [MODEL] [--output FILE]
 
-Each line is an object with a "prompt". It is printed again, in order, with an "answer" or an "error".
+Each line is an object with a "prompt". It is written again, in order, with an "answer" or an "error".
+Rows that FILE already has are skipped, so the same command resumes a job that was stopped.
 MODEL may be a running server's address, whose other callers then go first.
 """
 
 import argparse
-import asyncio
 import json
+import os
 import re
 import sys
-from collections import deque
-from itertools import islice
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
+from typing import TextIO
 
 from tqdm import tqdm
 
-from callboard import CallboardError, Client, Engine, InvalidRequestError
+from callboard import CallboardError, InvalidRequestError, SyncClient, SyncEngine
 
 LOW_PRIORITY = 10
 
 
-def read_rows(path: Path) -> list[dict]:
+def parse_rows(data: bytes) -> list[dict]:
     """Checks the whole file first, so that a bad line does not stop the job after an hour."""
-    data = path.read_bytes()
     rows = []
     # Not `splitlines`, which also splits at characters that a JSON string may hold.
     for number, line in enumerate(re.split(r"\r\n?|\n", data.decode(json.detect_encoding(data))), 1):
@@ -34,47 +35,70 @@ def read_rows(path: Path) -> list[dict]:
             raise ValueError(f"line {number}, column {error.colno}, is not JSON: {error.msg}") from None
         if not isinstance(rows[-1], dict) or not isinstance(rows[-1].get("prompt"), str):
             raise ValueError(f'line {number} is not an object with a "prompt" string')
-    if not rows:
-        raise ValueError("the file is empty")
     return rows
 
 
-async def answer(engine: Engine | Client, row: dict, max_tokens: int) -> dict:
+def resume(output: Path, rows: list[dict]) -> int:
+    """Returns how many rows are done, and removes a last line that a crash left unfinished."""
+    data = output.read_bytes() if output.exists() else b""
+    whole, newline, rest = data.rpartition(b"\n")
+    done = parse_rows(whole)
+    # A cut line agrees with the next row as far as both go. Anything else is somebody's data.
+    expected = json.dumps(rows[len(done)]).encode()[:-1] + b"," if len(done) < len(rows) else b"\n"
+    if not (expected.startswith(rest) or rest.startswith(expected)):
+        raise ValueError("its last line is not from this job: is it the output, in UTF-8?")
+    for number, row in enumerate(done):
+        if (
+            number >= len(rows)
+            or row["prompt"] != rows[number]["prompt"]
+            or not {"answer", "error"} & set(row)
+        ):
+            raise ValueError(f"row {number + 1} is not the answer to that row of the input")
+    if rest:
+        os.truncate(output, len(whole + newline))
+    return len(done)
+
+
+def answer(engine: SyncEngine | SyncClient, max_tokens: int, row: dict) -> dict:
     messages = [{"role": "user", "content": row["prompt"]}]
     try:
-        reply = await engine.chat(messages, max_tokens=max_tokens, temperature=0, priority=LOW_PRIORITY)
+        reply = engine.chat(messages, max_tokens=max_tokens, temperature=0, priority=LOW_PRIORITY)
     except InvalidRequestError as error:
         return row | {"error": str(error)}
     return row | {"answer": reply.text, "finish_reason": reply.finish_reason}
 
 
-async def run(engine: Engine | Client, rows: list[dict], max_tokens: int) -> None:
-    async with engine, asyncio.TaskGroup() as tasks:
-        # Enough requests to keep every slot busy, and few enough to leave room in the queue.
-        ahead = 4 * engine.model.slots
-        started = (tasks.create_task(answer(engine, row, max_tokens)) for row in rows)
-        window = deque(islice(started, ahead))
-        for _ in tqdm(rows, unit="row"):
-            print(json.dumps(await window.popleft()), flush=True)
-            window.extend(islice(started, 1))
+def run(model: str, max_tokens: int, rows: list[dict], done: int, file: TextIO) -> None:
+    remote = model.startswith(("http://", "https://", "tcp://", "unix:"))
+    engine = SyncClient(model) if remote else SyncEngine(model, progress=True)
+    with engine, engine.map(partial(answer, engine, max_tokens), rows[done:]) as results:
+        for row in tqdm(results, initial=done, total=len(rows), unit="row"):
+            print(json.dumps(row), file=file, flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("input", type=Path)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--output", type=Path, help="By default, standard output.")
     parser.add_argument("--max-tokens", type=int, default=256)
     arguments = parser.parse_args()
+    path, output = arguments.input, arguments.output
     try:
-        rows = read_rows(arguments.input)
+        if not (rows := parse_rows(path.read_bytes())):
+            raise ValueError("the file is empty")
+        done = resume(path := output, rows) if output else 0
+        opened = output.open("a") if output else nullcontext(sys.stdout)
     except (OSError, ValueError) as error:
-        sys.exit(f"{arguments.input}: {error}")
-    remote = arguments.model.startswith(("http://", "https://", "tcp://", "unix:"))
+        sys.exit(f"{path}: {error}")
     try:
-        asyncio.run(run((Client if remote else Engine)(arguments.model), rows, arguments.max_tokens))
-    except* CallboardError as errors:
-        print(errors.exceptions[0], file=sys.stderr)
-        raise SystemExit(1) from None
+        with opened as file:
+            run(arguments.model, arguments.max_tokens, rows, done, file)
+    except CallboardError as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        print(f"\nStopped. To resume, run it again with --output {output or 'FILE'}", file=sys.stderr)
+        sys.exit(130)
 
 
 if __name__ == "__main__":

@@ -3,13 +3,13 @@
 POST /sentiment is the app's own route. The chat page and the HTTP API are under /llm/, on the same model.
 """
 
-import asyncio
 import sys
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import Literal, get_args
 
-import anycorn
+import uvicorn
 from fastapi import FastAPI, HTTPException
+from fastapi.responses import HTMLResponse
 from pydantic import BaseModel
 
 from callboard import CallboardError, Engine, InvalidRequestError, create_app
@@ -23,6 +23,9 @@ EXAMPLES = [
     {"role": "user", "content": "A great evening."},
     {"role": "assistant", "content": "positive"},
 ]
+HOME = """<!doctype html><title>Sentiment</title>
+<p>Post <code>{"text": "A great evening."}</code> to <code>/sentiment</code>,
+or <a href="llm/">open the chat page</a>."""
 
 
 class Review(BaseModel):
@@ -36,6 +39,10 @@ def build_app(engine: Engine) -> FastAPI:
             yield
 
     app = FastAPI(lifespan=lifespan)
+
+    @app.get("/", response_class=HTMLResponse)
+    async def home() -> str:
+        return HOME
 
     @app.post("/sentiment")
     async def sentiment(review: Review) -> Sentiment:
@@ -53,12 +60,9 @@ def build_app(engine: Engine) -> FastAPI:
     return app
 
 
-async def main(model: str = "HuggingFaceTB/SmolLM2-360M-Instruct", port: str = "8000") -> None:
-    # The first start downloads the model.
-    config = anycorn.Config.from_mapping(bind=f"127.0.0.1:{port}", startup_timeout=3600)
-    await anycorn.serve(build_app(Engine(model)), config)
+def main(model: str = "HuggingFaceTB/SmolLM2-360M-Instruct", port: str = "8000") -> None:
+    uvicorn.run(build_app(Engine(model, progress=True)), port=int(port))
 
 
 if __name__ == "__main__":
-    with suppress(KeyboardInterrupt):
-        asyncio.run(main(*sys.argv[1:3]))
+    main(*sys.argv[1:3])

@@ -2,6 +2,7 @@
 
 Each visitor has a WebSocket, a conversation and a channel to the one engine. The page sends {"say": "..."} or
 {"stop": true}. It gets {"text": "..."} for each piece of the answer, then {"end": reason} or {"error": "..."}.
+When old turns have to make room, the answer is preceded by {"forgot": turns}.
 """
 
 import secrets
@@ -9,9 +10,9 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-import anycorn
 import anyio
 import msgspec
+import uvicorn
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.middleware.trustedhost import TrustedHostMiddleware
@@ -20,7 +21,7 @@ from starlette.routing import Route, WebSocketRoute
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from callboard import Channel, Engine
-from callboard.protocols import Chat, Delta, Done, Failed, Finished
+from callboard.protocols import Accepted, Chat, Delta, Done, Failed, Finished
 
 SYSTEM = {"role": "system", "content": "You are a friendly assistant. Keep your answers short."}
 MAX_TOKENS = 512
@@ -40,7 +41,6 @@ class Visitor:
         # The engine shares its time fairly between tenants. With accounts, use the account's id.
         self.name = secrets.token_hex(8)
         self.history: list[dict[str, str]] = []
-        self.sent_history = self.history
         self.question: dict[str, str] | None = None
 
     async def listen(self) -> None:
@@ -57,31 +57,35 @@ class Visitor:
                 await self.socket.send_json({"error": "Wait for the answer, or stop it."})
             else:
                 self.question = {"role": "user", "content": command.say}
-                await self.ask(self.history)
+                await self.ask()
 
-    async def ask(self, history: list[dict[str, str]]) -> None:
-        # The engine finds the earlier turns in its cache, and computes only what is new.
-        self.sent_history = history
-        messages = [SYSTEM, *history, self.question]
-        await self.channel.send(Chat(id="answer", messages=messages, max_tokens=MAX_TOKENS, tenant=self.name))
+    async def ask(self) -> None:
+        # The engine finds the earlier turns in its cache, and computes only what is new. With `truncate` it
+        # keeps room for the whole answer, and drops old turns many at a time, so that the cache stays warm.
+        messages = [SYSTEM, *self.history, self.question]
+        await self.channel.send(
+            Chat(id="answer", messages=messages, max_tokens=MAX_TOKENS, truncate=True, tenant=self.name)
+        )
 
     async def relay(self) -> None:
         """From the engine to the page, until the engine closes."""
         pieces, reason = [], None
         async for event in self.channel:
             match event:
+                case Accepted(dropped_messages=dropped) if dropped:
+                    del self.history[:dropped]
+                    await self.socket.send_json({"forgot": dropped // 2})
                 case Delta(text=text):
                     pieces.append(text)
                     await self.socket.send_json({"text": text})
                 case Finished():
                     reason = event.finish_reason
                 case Done():
-                    answer = {"role": "assistant", "content": "".join(pieces)}
-                    self.history = [*self.sent_history, self.question, answer]
+                    # A model that is shown an empty answer goes on giving them.
+                    if (answer := "".join(pieces)).strip():
+                        self.history += [self.question, {"role": "assistant", "content": answer}]
                     self.question, pieces = None, []
                     await self.socket.send_json({"end": reason})
-                case Failed(code="context_overflow") if self.sent_history:
-                    await self.ask(self.sent_history[2:])  # Without the oldest turn.
                 case Failed():
                     self.question, pieces = None, []
                     await self.socket.send_json({"error": event.message})
@@ -115,8 +119,8 @@ def create_app(engine: Engine) -> Starlette:
 
 
 async def main(model: str = "HuggingFaceTB/SmolLM2-360M-Instruct", port: str = "8000") -> None:
-    async with Engine(model) as engine:
-        await anycorn.serve(create_app(engine), anycorn.Config.from_mapping(bind=f"127.0.0.1:{port}"))
+    async with Engine(model, progress=True) as engine:
+        await uvicorn.Server(uvicorn.Config(create_app(engine), port=int(port))).serve()
 
 
 if __name__ == "__main__":

@@ -12,11 +12,17 @@ from contextlib import contextmanager
 
 import httpx
 import pytest
+from fastapi.testclient import TestClient
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
+from callboard import Hooks, OverloadedError, SyncClient
 from callboard.testing import ScriptedEngine
 from tests.conftest import CHAT_MODEL, ROOT
+from tests.support.browsing import browser  # noqa: F401
 from tests.support.serving import START_SECONDS
 from tests.support.sites import recording, site
 
@@ -78,8 +84,8 @@ def exchange(link, **command):
     """Sends a command, and returns the text and the event that ends it."""
     link.send(json.dumps(command))
     text = ""
-    while "text" in (event := json.loads(link.recv(60))):
-        text += event["text"]
+    while not {"end", "error"} & set(event := json.loads(link.recv(60))):
+        text += event.get("text", "")
     return text, event
 
 
@@ -109,17 +115,49 @@ def test_chat_server_cancels_for_a_visitor_who_leaves():
         wait_until(lambda: engine.status().phase == "idle")
 
 
-def test_chat_server_forgets_the_oldest_turns_when_the_context_is_full():
-    engine, prompts = recording("Yes", ctx_size=256)
+def test_chat_server_chats_past_the_contexts_end_with_whole_answers_and_a_warm_cache():
+    usages = []
+
+    class Noting(Hooks):
+        def on_end(self, request, outcome):
+            usages.append(outcome.usage)
+
+    engine, prompts = recording("Yes. " * 10, ctx_size=2048, hooks=Noting())
     with site(engine, app=CHAT_SERVER["create_app"](engine)) as url, visitor(url) as link:
-        for letter in "ABC":
-            assert exchange(link, say=letter * 50) == ("Yes", {"end": "stop"})
-        assert [letter * 50 in prompts[-1] for letter in "ABC"] == [False, True, True]
-        assert "maximum context length" in exchange(link, say="D" * 300)[1]["error"]
+        for number in range(40):
+            assert exchange(link, say=f"Question {number}: " + "x" * 50) == ("Yes. " * 10, {"end": "stop"})
+        assert [text in prompts[-1] for text in ("friendly", "Question 20:", "Question 38:")] == [
+            True,
+            False,
+            True,
+        ]
+        assert sum(each.cached_tokens for each in usages) > 0.75 * sum(each.prompt_tokens for each in usages)
+        assert "maximum context length" in exchange(link, say="D" * 3000)[1]["error"]
         exchange(link, say="E")
-        assert "C" * 50 in prompts[-1]
+        assert "Question 39:" in prompts[-1] and "DDD" not in prompts[-1]
 
 
+def test_chat_servers_page_marks_answers_and_lets_a_reader_scroll(browser):  # noqa: F811
+    engine = ScriptedEngine("line\n" * 200, token_delay=0.005, ctx_size=1100)
+    with site(engine, app=CHAT_SERVER["create_app"](engine)) as url, browser.new_page() as page:
+
+        def say(text):
+            page.fill("input", text)
+            page.click("#send")
+
+        page.goto(url)
+        say("One")
+        page.wait_for_function("scrollY > 100")
+        page.evaluate("scrollTo(0, 0)")
+        page.wait_for_selector(".note:text('cut short')")
+        assert page.evaluate("scrollY") == 0
+        say("Two")
+        page.wait_for_selector(".note:text('forgotten')")
+        page.click("#stop")
+        page.wait_for_selector(".note:text('Stopped')")
+
+
+@pytest.mark.slow
 def test_chat_server_on_the_real_model():
     with running("chat_server/server.py") as url, visitor(url) as link:
         assert "<form>" in httpx.get(url).text
@@ -128,13 +166,41 @@ def test_chat_server_on_the_real_model():
         assert "end" in exchange(link, stop=True)[1]
 
 
+@pytest.mark.slow
 def test_fastapi_app():
     with running("fastapi_app.py") as url, httpx.Client(base_url=url, timeout=60) as client:
         assert client.post("/sentiment", json={"text": "Wonderful, I loved it!"}).json() == "positive"
         assert client.post("/sentiment", json={"text": "Awful, I hated it."}).json() == "negative"
         assert client.post("/sentiment", json={"text": "long " * 20_000}).status_code == 400
+        assert "/sentiment" in client.get("/").text
         assert "Callboard" in client.get("/llm/").text
         assert client.post("/llm/v1/completions", json={"prompt": "a", "max_tokens": 1}).is_success
+
+
+def test_fastapi_app_serves_a_second_test_client():
+    app = runpy.run_path(str(EXAMPLES / "fastapi_app.py"))["build_app"](ScriptedEngine("positive"))
+    for _ in range(2):
+        with TestClient(app, base_url="http://localhost") as client:
+            assert client.post("/sentiment", json={"text": "Good."}).json() == "positive"
+            assert client.post("/llm/v1/completions", json={"prompt": "a"}).is_success
+
+
+def test_quota_and_tracing():
+    provider, exported = TracerProvider(shutdown_on_exit=False), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exported))
+    hooks = runpy.run_path(str(EXAMPLES / "quota_and_tracing.py"))["Metered"](provider.get_tracer("test"), 10)
+    with (
+        site(ScriptedEngine("x" * 50, hooks=hooks), authenticate={"r": "red", "b": "blue"}.get) as url,
+        SyncClient(url, api_key="r") as red,
+        SyncClient(url, api_key="b") as blue,
+    ):
+        assert red.complete("a", tenant="blue", request_id="first").text == "x" * 10
+        with pytest.raises(OverloadedError, match="red has used up"):
+            red.complete("a")
+        assert (blue.complete("a", max_tokens=2).text, red.tokenize("a")) == ("xx", [97])
+    first, second = (span.attributes for span in exported.get_finished_spans())
+    assert (first["tenant"], first["request.id"], first["gen_ai.usage.output_tokens"]) == ("red", "first", 10)
+    assert (second["tenant"], hooks.spans) == ("blue", {})
 
 
 @pytest.mark.slow
@@ -169,6 +235,39 @@ def test_batch_job_keeps_order_and_reports_rows_that_fail(tmp_path, encoding):
     assert [row["answer"] for row in rows] == prompts[:-1]
     assert "maximum context length" in last["error"]
     assert priorities == {10}
+
+
+@pytest.mark.slow
+def test_batch_job_stops_cleanly_and_resumes(tmp_path):
+    prompts, output = [f"row {number}" for number in range(40)], tmp_path / "out.jsonl"
+    (path := tmp_path / "in.jsonl").write_text(
+        "".join(json.dumps({"prompt": each}) + "\n" for each in prompts)
+    )
+    engine = ScriptedEngine(lambda prompt: "x" * 30_000 if "row 9<" in prompt else "Yes", token_delay=0.002)
+    with site(engine) as url:
+        arguments = command("batch_job.py", path, url, "--output", output, "--max-tokens", 30_000)
+        with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as job:
+            wait_until(lambda: output.exists() and output.read_text().count("\n") == 9)
+            job.send_signal(signal.SIGINT)
+            said = job.communicate(timeout=60)[1]
+        assert (job.returncode, "Traceback" in said, "To resume" in said) == (130, False, True)
+    output.write_text(output.read_text() + '{"prompt": "row 9", "ans')
+    with site(ScriptedEngine("No")) as url:
+        assert run("batch_job.py", path, url, "--output", output).returncode == 0
+    rows = [json.loads(line) for line in output.read_text().splitlines()]
+    assert [(row["prompt"], row["answer"]) for row in rows] == list(
+        zip(prompts, ["Yes"] * 9 + ["No"] * 31, strict=True)
+    )
+
+
+@pytest.mark.parametrize(
+    "other", [b'{"prompt": "a"}', b'{"prompt": "a"}\n', b'{"prompt": "b", "answer": ""}\n', b"notes"]
+)
+def test_batch_job_leaves_a_file_that_is_not_its_output(tmp_path, other):
+    (output := tmp_path / "out").write_bytes(other)
+    with pytest.raises(ValueError):
+        runpy.run_path(str(EXAMPLES / "batch_job.py"))["resume"](output, [{"prompt": "a"}])
+    assert output.read_bytes() == other
 
 
 @pytest.mark.parametrize("line", ['{"prompt": ', '{"text": "a"}'])
