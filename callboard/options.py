@@ -56,6 +56,7 @@ class GenerationOptions(PromptOptions, Generic[Parsed], total=False):
     min_p: float | None
     typical_p: float | None
     logit_bias: dict[int, float] | None
+    text_bias: dict[str, float] | None
     repeat_penalty: float | None
     repeat_last_n: int | None
     frequency_penalty: float | None

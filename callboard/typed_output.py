@@ -15,6 +15,8 @@ from callboard.protocols.errors import InvalidOutputError, InvalidRequestError
 from callboard.protocols.replies import Reply
 from callboard.protocols.requests import Complete, JsonObject
 
+# msgspec takes no years, months or weeks.
+_DURATION = r"^P(\d+D|(\d+D)?T(\d+H(\d+M)?(\d+S)?|\d+M(\d+S)?|\d+S))$"
 _INTEGER_KEYS = {"propertyNames": {"pattern": "^(0|-?[1-9][0-9]*)$"}}
 
 
@@ -142,6 +144,9 @@ def _add_formats(kind: kinds.Type, schema: Any, unvisited: JsonObject) -> None:
             schema.setdefault("format", "date-time")
         case kinds.TimeType(tz=None) if is_string:
             schema.setdefault("format", "time")
+        case kinds.TimeDeltaType() if is_string:
+            schema.pop("format", None)
+            schema.setdefault("pattern", _DURATION)
         case kinds.Metadata():
             inner = [(kind.type, schema)]
         case kinds.UnionType():

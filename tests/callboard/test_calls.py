@@ -136,6 +136,20 @@ async def test_a_dropped_engine_is_freed_once_its_channels_are_gone():
     await until(freed.is_set)
 
 
+async def test_a_client_knows_several_models_and_their_status():
+    writer, embedder = ScriptedEngine("x", token_delay=3600, slots=2), ScriptedEngine(task="embed", slots=3)
+    async with writer, embedder, serving([writer, embedder]) as doors, Client(doors.unix) as client:
+        first, second = (model.name for model in client.models)
+        assert (client.model.name, len(await client.embed("a"))) == (first, 256)
+        async with client.stream(prompt="a", model=first):
+            await until(lambda: client.status().phase == "decoding")
+            assert (client.status(second).model, len(client.status(second).slots)) == (second, 3)
+        with pytest.raises(InvalidRequestError, match="cannot generate"):
+            await client.complete("a", model=second)
+        with pytest.raises(InvalidRequestError, match="no model 'other'"):
+            client.status("other")
+
+
 async def test_a_dropped_client_disconnects():
     async with ScriptedEngine() as engine, serving(engine) as doors:
         client = Client(doors.unix)

@@ -6,9 +6,11 @@ import os
 import pytest
 from PIL import Image
 
-from callboard import InvalidRequestError
+from callboard import Client, Engine, InvalidRequestError
 from callboard.pictures import with_data_urls
 from callboard.protocols import Chat
+from tests.support.serving import serving
+from tests.support.tiny_projectors import write_tiny_projector
 
 pytestmark = pytest.mark.anyio
 
@@ -46,6 +48,17 @@ async def test_every_form_becomes_a_data_url_and_the_messages_stay_as_they_are(t
     assert [part["image_url"].get("detail") for part in parts] == [None, None, "low", "high"]
     picture, text = await sent({"content": "Look", "images": [path]})
     assert (picture, text) == (parts[0], "Look")
+
+
+async def test_a_model_sees_the_same_picture_from_python_and_from_a_client(tiny, tmp_path):
+    write_tiny_projector(projector := tmp_path / "projector.gguf", "gemma3")
+    engine = Engine(tiny(), projector=projector, threads=1)
+    async with engine, serving(engine) as doors, Client(doors.unix) as client:
+        messages = [{"role": "user", "content": [png(), "What?"]}]
+        first, again = [(await each.chat(messages, max_tokens=1)).usage for each in (engine, client)]
+        assert again.cached_tokens == first.prompt_tokens - 1
+        text_alone = await client.count_tokens([{"role": "user", "content": "What?"}])
+        assert text_alone < await client.count_tokens(messages) == first.prompt_tokens
 
 
 async def test_a_string_is_never_opened(tmp_path):

@@ -52,6 +52,14 @@ async def test_rich_types_come_back_typed_and_the_model_cannot_write_what_they_r
                 await engine.chat(ASK, response_format=list[kind])
 
 
+async def test_a_duration_has_only_units_that_parse():
+    async with ScriptedEngine(['"P1DT30M"', '"P1Y"']) as engine:
+        reply = await engine.chat(ASK, response_format=datetime.timedelta)
+        assert reply.parsed == datetime.timedelta(days=1, minutes=30)
+        with pytest.raises(CallboardError, match="breaks the request's constraint"):
+            await engine.chat(ASK, response_format=datetime.timedelta)
+
+
 async def test_a_rejected_answer_carries_the_reply():
     def even(number):
         return {0: number}[number % 2]

@@ -139,12 +139,12 @@ def test_chat_server_chats_past_the_contexts_end_with_whole_answers_and_a_warm_c
 
 def test_chat_servers_page_marks_answers_and_lets_a_reader_scroll(browser):  # noqa: F811
     engine = ScriptedEngine("line\n" * 200, token_delay=0.005, ctx_size=1100)
+
+    def say(text):
+        page.fill("input", text)
+        page.click("#send")
+
     with site(engine, app=CHAT_SERVER["create_app"](engine)) as url, browser.new_page() as page:
-
-        def say(text):
-            page.fill("input", text)
-            page.click("#send")
-
         page.goto(url)
         say("One")
         page.wait_for_function("scrollY > 100")
@@ -153,6 +153,10 @@ def test_chat_servers_page_marks_answers_and_lets_a_reader_scroll(browser):  # n
         assert page.evaluate("scrollY") == 0
         say("Two")
         page.wait_for_selector(".note:text('forgotten')")
+    engine = ScriptedEngine("never", token_delay=3600)
+    with site(engine, app=CHAT_SERVER["create_app"](engine)) as url, browser.new_page() as page:
+        page.goto(url)
+        say("Three")
         page.click("#stop")
         page.wait_for_selector(".note:text('Stopped')")
 
