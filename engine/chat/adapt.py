@@ -2,49 +2,68 @@
 
 import hashlib
 import json
-from itertools import groupby
+from collections import deque
+from itertools import count, groupby
 
 from callboard.protocols.requests import JsonObject
 
 from .formats import GENERIC, GPT_OSS, CallFormat
+from .order import alternate, joined, leading_systems, pair_results, with_a_user, without_blanks
+from .template import Template
 
 _INSTRUCTIONS = """\
 You can call these functions:
 {tools}
 
-Results come back in <tool_response> tags. If you need no function, just answer. To call one, reply with only this:
-<tool_call>
-{{"name": "function_name", "arguments": {{"parameter": "value"}}}}
-</tool_call>"""
+{results}If you need no function, just answer. To call one, reply with only this:
+{call}"""
 
 
 def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _joined(messages: list[JsonObject], role: str) -> JsonObject:
-    return {"role": role, "content": "\n\n".join(filter(None, (each["content"] for each in messages)))}
+def fitted(
+    messages: list[JsonObject], tools: list[JsonObject], template: Template, form: CallFormat
+) -> JsonObject:
+    """The template's `messages` and `tools`."""
+    messages = pair_results(messages)
+    messages = _calls_as_text(messages) if form is GENERIC else _fit_calls(messages, template, form)
+    listed = form is not GENERIC and template.shows_tools
+    if tools and not listed:
+        messages = _with_instructions(messages, tools, form)
+    messages = _fit_system(messages, first=template.shows_first_system, later=template.shows_later_system)
+    if template.needs_user:
+        messages = with_a_user(messages)
+    if template.needs_alternation:
+        messages = alternate(messages)
+    if template.needs_words:
+        messages = without_blanks(messages)
+    messages = [_with_reasoning(message, template) for message in messages]
+    return {"messages": messages} | ({"tools": tools} if tools and listed else {})
 
 
-def fit_tools(messages: list[JsonObject], tools: list[JsonObject], form: CallFormat) -> list[JsonObject]:
-    if form is GENERIC:
-        return _with_instructions(_calls_as_text(messages), tools)
+def _fit_calls(messages: list[JsonObject], template: Template, form: CallFormat) -> list[JsonObject]:
     if form.short_ids:
         messages = [_with_short_ids(message) for message in messages]
-    if form.separator is None:
-        messages = _one_call_a_turn(messages)
-    return [_with_thinking(message) for message in messages] if form is GPT_OSS else messages
+    if form.numbered_ids:
+        messages = _with_numbered_ids(messages)
+    if form.python and not template.shows_calls:
+        messages = [_with_python_calls(message, form) for message in messages]
+    return _one_call_a_turn(messages) if form.separator is None else messages
 
 
-def _with_instructions(messages: list[JsonObject], tools: list[JsonObject]) -> list[JsonObject]:
-    if not tools:
-        return messages
-    listing = "\n".join(_json(tool["function"]) for tool in tools)
+def _with_instructions(
+    messages: list[JsonObject], tools: list[JsonObject], form: CallFormat
+) -> list[JsonObject]:
+    before, between, after = form.spelling
+    instructions = _INSTRUCTIONS.format(
+        tools="\n".join(_json(tool["function"]) for tool in tools),
+        results="Results come back in <tool_response> tags. " if form is GENERIC else "",
+        call=f'{before}function_name{between}{{"parameter": "value"}}{after}{form.ending}',
+    )
     own = messages[:1] if messages[0]["role"] == "system" else []
-    return [
-        _joined([*own, {"content": _INSTRUCTIONS.format(tools=listing)}], "system"),
-        *messages[len(own) :],
-    ]
+    return [joined([*own, {"content": instructions}], "system"), *messages[len(own) :]]
 
 
 def _calls_as_text(messages: list[JsonObject]) -> list[JsonObject]:
@@ -54,7 +73,7 @@ def _calls_as_text(messages: list[JsonObject]) -> list[JsonObject]:
         run = list(group)
         texts = [_as_text(message) for message in run]
         has_results = incoming and any(message["role"] == "tool" for message in run)
-        result += [_joined(texts, "user")] if has_results else texts
+        result += [joined(texts, "user")] if has_results else texts
     return result
 
 
@@ -82,38 +101,67 @@ def _with_short_ids(message: JsonObject) -> JsonObject:
 def _one_call_a_turn(messages: list[JsonObject]) -> list[JsonObject]:
     """Parallel calls become turns of their own, each just before its result."""
     result: list[JsonObject] = []
-    waiting: dict[str, JsonObject] = {}
+    waiting: deque[JsonObject] = deque()
     for message in messages:
-        if message["role"] != "tool":
-            result += waiting.values()
-            waiting = {}
-        elif message["tool_call_id"] in waiting:
-            result.append(waiting.pop(message["tool_call_id"]))
-        if len(calls := message.get("tool_calls", ())) > 1:
-            for call in calls:
-                turn = {"role": "assistant", "content": ""} if waiting else message
-                waiting[call["id"]] = turn | {"tool_calls": [call]}
+        if "tool_calls" in message:
+            first, *rest = message["tool_calls"]
+            waiting.append(message | {"tool_calls": [first]})
+            waiting.extend({"role": "assistant", "content": "", "tool_calls": [call]} for call in rest)
         else:
-            result.append(message)
-    return [*result, *waiting.values()]
+            result += [waiting.popleft(), message] if message["role"] == "tool" else [message]
+    return result
 
 
-def _with_thinking(message: JsonObject) -> JsonObject:
-    """gpt-oss has its own name for reasoning, and beside a call it takes that or content, not both."""
-    if "reasoning_content" not in message or ("tool_calls" in message and message["content"]):
+def _with_numbered_ids(messages: list[JsonObject]) -> list[JsonObject]:
+    """Kimi writes a call's id in place of its name, so it must see no other kind of id."""
+    result = []
+    numbers = count()
+    waiting: deque[str] = deque()
+    for message in messages:
+        if "tool_calls" in message:
+            waiting.extend(
+                f"functions.{call['function']['name']}:{next(numbers)}" for call in message["tool_calls"]
+            )
+            calls = [call | {"id": new} for call, new in zip(message["tool_calls"], waiting, strict=True)]
+            result.append(message | {"tool_calls": calls})
+        else:
+            result.append(
+                message | {"tool_call_id": waiting.popleft()} if message["role"] == "tool" else message
+            )
+    return result
+
+
+def _with_python_calls(message: JsonObject, form: CallFormat) -> JsonObject:
+    if "tool_calls" not in message:
         return message
-    return message | {"thinking": message["reasoning_content"]}
+    message, calls = dict(message), []
+    for call in message.pop("tool_calls"):
+        arguments = call["function"]["arguments"].items()
+        listed = (
+            f"{key}={_json(value) if isinstance(value, str) else repr(value)}" for key, value in arguments
+        )
+        calls.append(f"{call['function']['name']}({', '.join(listed)})")
+    return message | {"content": f"{message['content']}{form.spelling[0]}{', '.join(calls)}{form.ending}"}
 
 
-def fit_system(messages: list[JsonObject], *, first: bool, later: bool) -> list[JsonObject]:
+def _with_reasoning(message: JsonObject, template: Template) -> JsonObject:
+    if "reasoning_content" not in message:
+        return message | {"reasoning_content": ""} if template.needs_reasoning else message
+    # Beside a call, gpt-oss takes reasoning or content, and refuses both.
+    if template.calls is GPT_OSS and "tool_calls" in message and message["content"]:
+        return message
+    return message | {template.reasoning_field: message["reasoning_content"]}
+
+
+def _fit_system(messages: list[JsonObject], *, first: bool, later: bool) -> list[JsonObject]:
     """Moves the system messages that the template would refuse or drop into the turn beside them."""
     if first and later:
         return messages
-    lead = next((index for index, each in enumerate(messages) if each["role"] != "system"), len(messages))
-    result = [_joined(messages[:lead], "system")] if first and lead else []
+    lead = leading_systems(messages)
+    result = [joined(messages[:lead], "system")] if first and lead else []
     rest = messages[lead:] if first else messages
     for incoming, group in groupby(rest, lambda message: message["role"] in ("user", "system")):
         run = list(group)
         has_system = incoming and any(message["role"] == "system" for message in run)
-        result += [_joined(run, "user")] if has_system else run
+        result += [joined(run, "user")] if has_system else run
     return result

@@ -1,22 +1,36 @@
 """Turns a call's arguments, as models write them, into JSON while they stream.
 
-What comes out is valid whatever went in, unless the output ends midway. Then it is left unfinished, so that
-nobody runs half a command by mistake.
+A slip with one plain meaning is mended. Where the output ends midway, or could mean two things, the JSON is left
+unfinished, so that nobody runs half a command, or another one, by mistake.
 """
 
 import json
 import re
+from collections.abc import Sequence
 
-from callboard.protocols.requests import JsonObject
-
-from .formats import RAW_QUOTE, Tags
-from .scanner import Reading, Scanner, Sink, discard
+from .formats import RAW_QUOTE
+from .scanner import Reading, Scanner, Sink
 
 _QUOTES = ('"', "'", RAW_QUOTE)
+_CLOSING = ("}", "]", ")")
 _LITERAL = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
 _HEX_ESCAPE = re.compile(r"u[0-9a-fA-F]{4}")
+_PYTHON_ESCAPE = re.compile(r"x[0-9a-fA-F]{2}|U00(0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|[0-3][0-7]{2}|[0av\n]")
 _MAX_DEPTH = 128
+
+# Models forget to escape quotes, so a quote ends its string only before what can follow one. See `Scanner.ahead`.
+_QUOTED_KEY = r"""(?P<q>["'])(\\.|(?!(?P=q))[^\\])*?(\\?\0|(?P=q)\s*[:\0])"""
+_AFTER_MEMBER = re.compile(rf"[\s,]*([}}\0]|<\||{_QUOTED_KEY})|\s*,\s*[^\s:,\"']+\s*[:\0]", re.DOTALL)
+_AFTER_ITEM = re.compile(r"""\s*[]}),\0]|\s+["']""")
+_AFTER_KEYWORD = re.compile(r"[\s,]*(\0|\)\s*([]<\0]|,\s*[\w.:/-]*[(\]\0]))|\s*,\s*[\w-]+\s*[=\0]")
+_AFTER_KEY = re.compile("")
+_KEYWORD_OR_NOT = re.compile(r"\s*([\w-]*)\s*([^\w\s-]|(?<=\s)\w)")
+_NEXT_CHARACTER = re.compile(r"\s*(\S)")
+
+
+class UnclearError(Exception):
+    """What the model wrote has no one meaning."""
 
 
 def quoted(text: str) -> str:
@@ -24,151 +38,182 @@ def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
 
-def _literal(word: str) -> str:
+def escaping(out: Sink) -> Sink:
+    return lambda text: out(quoted(text)[1:-1])
+
+
+def _literal(word: str) -> str | None:
     word = _PYTHON_LITERALS.get(word, word)
-    return word if _LITERAL.fullmatch(word) else quoted(word)
+    return word if _LITERAL.fullmatch(word) else None
 
 
 class JsonReader:
-    """Reads JSON, and forgives Gemma's and Python's spellings and a missing bracket before one of `stops`."""
+    """Reads JSON, and Gemma's and Python's spellings. One of `stops` closes all that is open."""
 
-    def __init__(self, scanner: Scanner, stops: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, scanner: Scanner, stops: tuple[str, ...] = (), *, python: bool = False, bare_words: bool = True
+    ) -> None:
         self._scanner = scanner
         self._stops = stops
+        self._python = python
+        self._bare_words = bare_words
 
-    def value(self, out: Sink, depth: int = 0) -> Reading[None]:
+    def value(self, out: Sink, depth: int = 0, after: re.Pattern[str] = _AFTER_MEMBER) -> Reading[None]:
         yield from self._scanner.spaces()
-        brackets = ("{", "[") if depth < _MAX_DEPTH else ()
-        start = yield from self._scanner.accept(*brackets, *_QUOTES)
-        if start in brackets:
-            yield from self._container(start, out, depth)
+        start = yield from self._scanner.accept("{", "[", "(", *_QUOTES)
+        if start in _QUOTES:
+            yield from self._string(start, out, after)
         elif start:
-            yield from self._string(start, out)
-        elif word := (yield from self._scanner.word((",", "}", "]", *self._stops))):
-            out(_literal(word))
-        elif (yield from self._scanner.peek()):
-            out("null")
+            yield from self._container(start, out, depth)
+        else:
+            yield from self._word(out)
 
-    def text(self) -> Reading[str]:
+    def text(self, after: re.Pattern[str] = _AFTER_MEMBER) -> Reading[str]:
         """The next value if it is a string, else ""."""
         parts: list[str] = []
-        yield from self.value(parts.append)
-        return _string_in("".join(parts))
+        yield from self.value(parts.append, after=after)
+        return string_in("".join(parts))
 
     def more(self) -> Reading[bool | None]:
         """Whether the open object or list has another member. None if the output ends first."""
         yield from self._scanner.spaces()
         while (yield from self._scanner.accept(",")):
             yield from self._scanner.spaces()
-        if (yield from self._scanner.sees(*self._stops)) or (yield from self._scanner.accept("}", "]")):
+        if (yield from self._scanner.sees(*self._stops)) or (yield from self._scanner.accept(*_CLOSING)):
             return False
         return True if (yield from self._scanner.peek()) else None
 
     def key(self) -> Reading[str]:
         """A member's name, with the colon after it."""
         if (yield from self._scanner.sees(*_QUOTES)):
-            key = yield from self.text()
+            key = yield from self.text(_AFTER_KEY)
             yield from self._scanner.spaces()
         else:
-            key = yield from self._scanner.word((":", ",", "}", "]", *self._stops))
-        yield from self._scanner.accept(":")
+            key = yield from self._scanner.word((":", ",", "\n", '"', *_CLOSING, *self._stops))
+            # A closing quote with no opening one.
+            yield from self._scanner.accept('"')
+        if not (yield from self._scanner.accept(":")):
+            raise UnclearError
         return key
 
+    def python_arguments(self, names: Sequence[str], out: Sink) -> Reading[None]:
+        """Reads what follows `f(`. Arguments without a keyword take `names` in order."""
+        scanner = self._scanner
+        if (yield from scanner.accept("**")):
+            yield from self.value(out)
+            if (yield from self.more()):
+                out(", ")
+                raise UnclearError
+            return
+        out("{")
+        unnamed, separator = list(names), ""
+        while more := (yield from self.more()):
+            found = yield from scanner.ahead(_KEYWORD_OR_NOT)
+            if found and found[1] and found[2] == "=":
+                scanner.take(found.end())
+                key, after, unnamed = found[1], _AFTER_KEYWORD, []
+            elif unnamed:
+                key, after = unnamed.pop(0), _AFTER_ITEM
+            else:
+                raise UnclearError
+            out(f"{separator}{quoted(key)}: ")
+            separator = ", "
+            yield from self.value(out, 1, after)
+        if more is not None:
+            out("}")
+
     def _container(self, bracket: str, out: Sink, depth: int) -> Reading[None]:
-        out(bracket)
+        if depth >= _MAX_DEPTH:
+            raise UnclearError
+        is_object = bracket == "{"
+        out("{" if is_object else "[")
         separator = ""
         while more := (yield from self.more()):
             out(separator)
             separator = ", "
-            if bracket == "{":
+            if is_object:
                 out(quoted((yield from self.key())) + ": ")
-            yield from self.value(out, depth + 1)
+            yield from self.value(out, depth + 1, _AFTER_MEMBER if is_object else _AFTER_ITEM)
         if more is not None:
-            out("}" if bracket == "{" else "]")
+            out("}" if is_object else "]")
 
-    def _string(self, quote: str, out: Sink) -> Reading[None]:
+    def _word(self, out: Sink) -> Reading[None]:
+        word = yield from self._scanner.word((",", "\n", '"', "'", *_CLOSING, *self._stops))
+        if literal := _literal(word):
+            out(literal)
+            return
+        yield from self._scanner.spaces()
+        ended = yield from self._scanner.sees(",", *_CLOSING, *self._stops)
+        if not (self._bare_words and word and ended) or any(mark in word for mark in "([{="):
+            raise UnclearError
+        out(quoted(word))
+
+    def _string(self, quote: str, out: Sink, after: re.Pattern[str]) -> Reading[None]:
+        scanner, write = self._scanner, escaping(out)
         out('"')
-        markers = (quote,) if quote == RAW_QUOTE else (quote, "\\")
-        while (end := (yield from self._scanner.through(markers, _escaping(out)))) == "\\":
-            out((yield from self._escape()))
-        if end:
-            out('"')
+        if quote != RAW_QUOTE:
+            quote += yield from scanner.accept(quote * 2)
+        markers: tuple[str, ...] = (quote,) if quote == RAW_QUOTE else (quote, "\\")
+        inner_quotes = 0
+        while end := (yield from scanner.through(markers, write)):
+            if end == "\\":
+                out((yield from self._escape()))
+            elif end != quote:
+                raise UnclearError
+            elif len(quote) > 1 or (yield from self._ends_string(after)):
+                if quote == '"' and inner_quotes % 2:
+                    raise UnclearError
+                out('"')
+                return
+            else:
+                write(quote)
+                inner_quotes += 1
+                markers = (quote, "\\", *self._stops)
+
+    def _ends_string(self, after: re.Pattern[str]) -> Reading[bool]:
+        scanner = self._scanner
+        if after is _AFTER_KEY or (yield from scanner.ahead(after, or_before=self._stops)):
+            return True
+        following = yield from scanner.ahead(_NEXT_CHARACTER)
+        if after is _AFTER_MEMBER and following and following[1] in ":=":
+            # The quote closes a key, so this string may have run on into the next member.
+            raise UnclearError
+        return False
 
     def _escape(self) -> Reading[str]:
-        if letter := (yield from self._scanner.accept(*"\"\\/bfnrt'")):
+        scanner = self._scanner
+        if letter := (yield from scanner.accept(*"\"\\bfnrt'", *([] if self._python else ["/"]))):
             return letter if letter == "'" else "\\" + letter
-        if (yield from self._scanner.sees("u")) and _HEX_ESCAPE.match((yield from self._scanner.peek(5))):
-            return "\\" + self._scanner.take(5)
+        if (yield from scanner.sees("u")) and _HEX_ESCAPE.match((yield from scanner.peek(5))):
+            return "\\" + scanner.take(5)
+        if self._python and (escape := _PYTHON_ESCAPE.match((yield from scanner.peek(9)))):
+            return quoted(f"\\{scanner.take(escape.end())}".encode().decode("unicode_escape"))[1:-1]
         return "\\\\"
 
 
-def _escaping(out: Sink) -> Sink:
-    return lambda text: out(quoted(text)[1:-1])
-
-
-def _string_in(source: str) -> str:
+def string_in(source: str) -> str:
+    """The string that this JSON spells, or "" if it spells none."""
     try:
         return str(json.loads(source)) if source.startswith('"') else ""
     except ValueError:
         return ""
 
 
-def as_json(text: str) -> str:
-    """Text that is all there, as the JSON value that it spells, or else as a string."""
+def as_json(text: str, *, mend: bool = True) -> str:
+    """Text that is all there, as the JSON value that it spells, or else as a string.
+
+    With `mend`, words need no quotes, and brackets that are left open are closed.
+    """
     if not text.lstrip().startswith(("{", "[")):
-        return _literal(text.strip()) if _LITERAL.fullmatch(_literal(text.strip())) else quoted(text)
+        return _literal(text.strip()) or quoted(text)
+    stop = "\0" if mend else ""
     scanner = Scanner()
-    # The stop closes whatever the text leaves open, except a string.
-    scanner.add(text + "\0")
+    scanner.add(text + stop)
     scanner.closed = True
     parts: list[str] = []
-    next(JsonReader(scanner, ("\0",)).value(parts.append), None)
-    return "".join(parts) if scanner.take(len(text) + 1).strip() == "\0" else quoted(text)
-
-
-def _types(schema: object) -> set[str]:
-    """The JSON types that a parameter declares. Empty if it does not say."""
-    if not isinstance(schema, dict):
-        return set()
-    options = schema.get("anyOf") or schema.get("oneOf")
-    if isinstance(options, list):
-        return {name for option in options for name in _types(option) or {"any"}}
-    declared = schema.get("type", [])
-    return set(map(str, declared)) if isinstance(declared, list) else {str(declared)}
-
-
-def read_tagged(
-    scanner: Scanner, tags: Tags, stops: tuple[str, ...], parameters: JsonObject, out: Sink
-) -> Reading[None]:
-    """Tagged values are bare text, so the tool's schema says whether 42 is a number or a string."""
-    properties = parameters.get("properties")
-    out("{")
-    separator = ""
-    while (marker := (yield from scanner.until((tags.key_start, *stops), discard))) == tags.key_start:
-        scanner.take(len(marker))
-        key = yield from scanner.word((tags.key_end,))
-        yield from scanner.accept(tags.key_end)
-        if tags.value_start:
-            yield from scanner.through((tags.value_start,), discard)
-        out(f"{separator}{quoted(key)}: ")
-        separator = ", "
-        types = _types(properties.get(key)) if isinstance(properties, dict) else set()
-        yield from _tagged_value(scanner, tags, types, out)
-    if marker:
-        out("}")
-
-
-def _tagged_value(scanner: Scanner, tags: Tags, types: set[str], out: Sink) -> Reading[None]:
-    ends = (tags.padding + tags.value_end, tags.value_end)
-    if tags.padding:
-        yield from scanner.accept(tags.padding)
-    if types == {"string"}:
-        out('"')
-        if (yield from scanner.through(ends, _escaping(out))):
-            out('"')
-        return
-    parts: list[str] = []
-    if (yield from scanner.through(ends, parts.append)):
-        text = "".join(parts)
-        value = as_json(text)
-        out(quoted(text) if types == {"string", "null"} and value != "null" else value)
+    try:
+        next(JsonReader(scanner, (stop,) if mend else (), bare_words=mend).value(parts.append), None)
+        json.loads("".join(parts), parse_int=str)
+    except (UnclearError, ValueError):
+        return quoted(text)
+    return "".join(parts) if scanner.take(len(text) + 1).strip() == stop else quoted(text)

@@ -9,8 +9,10 @@ has been split at the real names. They are digits, which survive `tojson`, `uppe
 import re
 import secrets
 from collections.abc import Callable, Iterable
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
+
+from callboard.protocols.errors import InvalidRequestError
 
 from ..vocabulary import Vocabulary
 
@@ -44,14 +46,33 @@ def _any_of(names: Iterable[str]) -> str:
     )
 
 
-class ControlTokens:
-    """`keywords` are strings that the template may compare against, which are never marked at their start."""
+def _token_in_any_text(vocabulary: Vocabulary, name: str) -> int | None:
+    try:
+        tokens = vocabulary.tokenize(name)
+    except InvalidRequestError:
+        return None
+    return next((token for token in tokens if vocabulary.pieces[token] == name.encode()), None)
 
-    def __init__(self, vocabulary: Vocabulary, keywords: Iterable[str] = ()) -> None:
+
+class ControlTokens:
+    """`keywords` are strings that the template may compare against, which are never marked at their start.
+
+    `structure` names tags that count as control tokens if they are tokens at all. llama.cpp finds some, such as
+    gpt-oss's `<|start|>`, in any text.
+    """
+
+    def __init__(
+        self, vocabulary: Vocabulary, keywords: Iterable[str] = (), structure: Iterable[str] = ()
+    ) -> None:
         self._vocabulary = vocabulary
         self._keywords = frozenset(keywords)
         named = ((vocabulary.pieces[token].decode(errors="ignore"), token) for token in vocabulary.control)
         self.ids = {name: token for name, token in named if name}
+        eager = {
+            name: token for name in structure if (token := _token_in_any_text(vocabulary, name)) is not None
+        }
+        self.ids |= eager
+        self._inside_eager = re.compile(f"(?={_any_of(eager)}).")
         self._mark = new_mark()
         self._names = re.compile(f"({_any_of(self.ids)})(?!{self._mark})")
         # A letter or a space begins too much ordinary text, so names that start with one are matched whole.
@@ -94,9 +115,15 @@ class ControlTokens:
                 text = text.lstrip(_C_SPACES)
             if not last and self._swallows(parts[index + 1])[0]:
                 text = text.rstrip(_C_SPACES)
-            tokens += self._vocabulary.tokenize(text) if text else []
+            tokens += self._plain(text)
             tokens += [] if last else [self.ids[parts[index + 1]]]
         return tokens
+
+    def _plain(self, text: str) -> list[int]:
+        """The tokenizer cannot find a name that it is given in two halves."""
+        cuts = [0, *(match.end() for match in self._inside_eager.finditer(text)), len(text)]
+        pieces = (text[start:end] for start, end in pairwise(cuts) if start < end)
+        return [token for piece in pieces for token in self._vocabulary.tokenize(piece)]
 
     def _swallows(self, name: str) -> tuple[bool, bool]:
         """Whether the tokenizer drops the spaces before, and after, this control token. Phi-3's does."""

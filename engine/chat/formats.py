@@ -1,4 +1,4 @@
-"""How each family of models writes reasoning and tool calls. The parser and the grammars read this table."""
+"""Describes how models write reasoning and tool calls, for the parser and the grammars. See also `families`."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -50,9 +50,17 @@ class CallFormat:
     name_ends: tuple[str, ...] = ()
     arguments_start: str = ""
     tags: Tags | None = None
+    tag_prefix: str = ""
+    """If set, arguments are nested elements with this before every tag."""
+    python: bool = False
+    """Whether calls may be written as in Python: `[f(key="value")]`."""
     other_markers: tuple[str, ...] = ()
     short_ids: bool = False
     """Whether the template insists on ids of nine letters and digits."""
+    numbered_ids: bool = False
+    """Whether a call's id is `functions.name:number`, and the model writes that in place of the name."""
+    needs_listing: bool = False
+    """Whether the family's own template leaves it to the caller to list the tools."""
 
     @property
     def again(self) -> str:
@@ -62,7 +70,7 @@ class CallFormat:
     @property
     def markers(self) -> tuple[str, ...]:
         tags = vars(self.tags).values() if self.tags else ()
-        inner = (self.name_start or "", *self.name_ends, self.arguments_start, *tags)
+        inner = (self.name_start or "", *self.name_ends, self.arguments_start, self.tag_prefix, *tags)
         return (*self.openers, *self.closers, *inner, *self.other_markers)
 
 
@@ -85,7 +93,7 @@ REASONING_FORMATS = (
     ReasoningFormat("<|START_THINKING|>", "<|END_THINKING|>"),
 )
 
-_HERMES_SPELLING = ('<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>")
+HERMES_SPELLING = ('<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>")
 
 GPT_OSS = CallFormat(
     "gpt-oss",
@@ -98,80 +106,12 @@ GPT_OSS = CallFormat(
 GENERIC = CallFormat(
     "generic",
     sign="",
-    spelling=_HERMES_SPELLING,
+    spelling=HERMES_SPELLING,
     # An untrained model likes to start a new line, and if that committed it to another call it would never stop.
     separator="",
     openers=("<tool_call>",),
     closers=("</tool_call>",),
     bare=True,
-)
-CALL_FORMATS = (
-    GPT_OSS,
-    CallFormat(
-        "Hermes",
-        sign=r'<tool_call>\s*\{"name": ?"probe"',
-        spelling=_HERMES_SPELLING,
-        openers=("<tool_call>",),
-        closers=("</tool_call>",),
-    ),
-    CallFormat(
-        "Qwen XML",
-        sign=r"<tool_call>\s*<function=probe>",
-        spelling=_HERMES_SPELLING,
-        openers=("<tool_call>",),
-        closers=("</function>", "</tool_call>"),
-        name_start="<function=",
-        name_ends=(">",),
-        tags=Tags("<parameter=", ">", "", "</parameter>", padding="\n"),
-    ),
-    CallFormat(
-        "GLM",
-        sign=r"<tool_call>probe\s*<arg_key>",
-        spelling=_HERMES_SPELLING,
-        openers=("<tool_call>",),
-        closers=("</tool_call>",),
-        name_start="",
-        tags=Tags("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
-    ),
-    CallFormat(
-        "Llama 3",
-        sign=r'<\|end_header_id\|>\s*\{"name": "probe", "parameters"',
-        spelling=('{"name": "', '", "parameters": ', "}"),
-        separator=None,
-        openers=("<|python_tag|>",),
-        bare=True,
-    ),
-    CallFormat(
-        "Mistral list",
-        sign=r'\[TOOL_CALLS\] ?\[\{"name": "probe"',
-        spelling=('[TOOL_CALLS][{"name": "', '", "arguments": ', "}"),
-        separator=", ",
-        ending="]",
-        first_only="[TOOL_CALLS][",
-        openers=("[TOOL_CALLS]",),
-        short_ids=True,
-    ),
-    CallFormat(
-        "Mistral",
-        sign=r"\[TOOL_CALLS\]probe\[",
-        spelling=("[TOOL_CALLS]", "[ARGS]", ""),
-        separator="",
-        openers=("[TOOL_CALLS]",),
-        name_start="",
-        name_ends=("[CALL_ID]",),
-        arguments_start="[ARGS]",
-        short_ids=True,
-    ),
-    CallFormat(
-        "Gemma 4",
-        sign=r"<\|tool_call>call:probe\{",
-        spelling=("<|tool_call>call:", "", "<tool_call|>"),
-        separator="",
-        openers=("<|tool_call>",),
-        closers=("<tool_call|>",),
-        name_start="call:",
-        other_markers=(RAW_QUOTE,),
-    ),
 )
 
 

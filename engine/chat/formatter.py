@@ -2,24 +2,33 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
 from callboard.protocols.errors import InvalidRequestError
 from callboard.protocols.requests import Chat, JsonObject
 
+from ..log import get_logger
 from ..vocabulary import Role, Vocabulary
-from .adapt import fit_system, fit_tools
+from .adapt import fitted
 from .control import ControlTokens, new_mark
-from .formats import GENERIC, Layout
+from .formats import GENERIC, GPT_OSS, CallFormat, Layout
 from .messages import read_messages, read_tool_choice, read_tools, strict_names
 from .parser import OutputParser
 from .pictures import SHOWN_AS, Pictures, See
-from .template import CHATML, Template
+from .plain_schemas import plain_tool
+from .template import CHATML, RefusalError, Template
+
+log = get_logger("callboard.chat")
 
 _RESERVED = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
 # Templates build control tokens out of roles, so these must reach them as they are.
 _ROLES = ("system", "user", "assistant", "tool")
+# A conversation is fitted to the template after it has been marked, and these must still be found in it.
+_FIELDS = (
+    "role", "content", "reasoning_content", "name", "tool_calls", "tool_call_id", "id", "function", "arguments",
+)  # fmt: skip
 
 
 # The runs of text around the pictures, each split at the template's own control tokens, and the pictures' numbers.
@@ -49,7 +58,8 @@ class ChatFormatter:
             self.source, {"bos_token": self._name("bos"), "eos_token": self._name("eos")}
         )
         quoted_words = re.findall(r"""(?<=['".])\w\w+""", self.source)
-        self._control = ControlTokens(vocabulary, [*_ROLES, *quoted_words])
+        self._control = ControlTokens(vocabulary, [*_ROLES, *_FIELDS, *quoted_words], self._template.structure)
+        self._warned = False
         self._end_mark = new_mark()
 
     def format(self, request: Chat, see: See | None = None) -> ChatPrompt:
@@ -80,8 +90,13 @@ class ChatFormatter:
         if final is not None:
             field = "content" if final["content"] else "reasoning_content"
             messages.append(final | {field: final[field] + self._end_mark})
-        variables = self._variables(messages, list(tools.values()), request)
-        runs, numbers = self._render(variables | {"add_generation_prompt": final is None}, pictures)
+        if not messages:
+            raise InvalidRequestError("messages must hold more than an empty assistant message")
+        variables = _extra_variables(request) | {"messages": messages, "add_generation_prompt": final is None}
+        form, (runs, numbers) = self._render_somehow(variables, list(tools.values()), pictures)
+        if tools and form is GENERIC and not self._warned:
+            self._warned = True
+            log.warning("the chat template has no known format for these tools, so the generic one is used")
         text = SHOWN_AS.join(map("".join, runs))
         tokens = self._control.tokenize(runs[0])
         for number, run in zip(numbers, runs[1:], strict=True):
@@ -89,7 +104,7 @@ class ChatFormatter:
             tokens += [*see(pictures.parts[number]), *self._control.tokenize(run)]
         shaped = any(each is not None for each in (request.grammar, request.regex, request.choice))
         layout = Layout(
-            calls=self._template.calls,
+            calls=form,
             tools={name: tools[name]["function"]["parameters"] for name in names},
             strict=strict_names(request.tools).intersection(names),
             barred=frozenset(tools).difference(names),
@@ -101,33 +116,38 @@ class ChatFormatter:
         )
         return self._prompt(text, tokens, _placed(layout, text, final))
 
-    def _variables(self, messages: list[JsonObject], tools: list[JsonObject], request: Chat) -> JsonObject:
-        template = self._template
-        if not messages:
-            raise InvalidRequestError("messages must hold more than an empty assistant message")
-        for name in _RESERVED:
-            if name in request.chat_template_kwargs:
-                raise InvalidRequestError(f"chat_template_kwargs must not set {name!r}")
-        messages = fit_tools(messages, tools, template.calls)
-        messages = fit_system(messages, first=template.shows_first_system, later=template.shows_later_system)
-        if template.needs_reasoning:
-            messages = [{"reasoning_content": ""} | message for message in messages]
-        variables = {name: value for name, value in request.chat_template_kwargs.items() if value is not None}
-        if tools and template.calls is not GENERIC:
-            variables["tools"] = tools
-        return variables | {"messages": messages}
+    def _render_somehow(
+        self, variables: JsonObject, tools: list[JsonObject], pictures: Pictures
+    ) -> tuple[CallFormat, _Rendered]:
+        """A template that fails on the tools gets them spelt more plainly, and then as text."""
+        form = self._template.calls
+        try:
+            return form, self._render(variables | {"tools": tools}, form, pictures)
+        except RefusalError:
+            if tools and form is not GENERIC:
+                with suppress(RefusalError):
+                    return form, self._render(
+                        variables | {"tools": [*map(plain_tool, tools)]}, form, pictures
+                    )
+            # On channels, the parser needs the format for plain answers too.
+            if form not in (GENERIC, GPT_OSS):
+                with suppress(RefusalError):
+                    return GENERIC, self._render(variables | {"tools": tools}, GENERIC, pictures)
+            raise
 
-    def _render(self, variables: JsonObject, pictures: Pictures) -> _Rendered:
-        plain = self._render_once(variables, pictures)
+    def _render(self, variables: JsonObject, form: CallFormat, pictures: Pictures) -> _Rendered:
         marked = {name: self._control.marked(value) for name, value in variables.items()}
-        if marked == variables:
-            return plain
-        # Marks can hide text that a template looks for, such as `</think>`, so they stay only if needed.
-        guarded = self._render_once(marked, pictures)
-        return plain if _control_names(plain) == _control_names(guarded) else guarded
+        guarded = self._render_once(marked, form, pictures)
+        if marked != variables:
+            # Marks can hide text that a template looks for, such as `</think>`, so they stay only if needed.
+            with suppress(RefusalError):
+                plain = self._render_once(variables, form, pictures)
+                return plain if _control_names(plain) == _control_names(guarded) else guarded
+        return guarded
 
-    def _render_once(self, variables: JsonObject, pictures: Pictures) -> _Rendered:
-        template = self._template
+    def _render_once(self, given: JsonObject, form: CallFormat, pictures: Pictures) -> _Rendered:
+        template, variables = self._template, dict(given)
+        variables |= fitted(variables["messages"], variables.pop("tools"), template, form)
         if pictures.parts and template.picture_tag:
             text = pictures.render_as_parts(variables, template.picture_tag, template.render)
         else:
@@ -152,6 +172,13 @@ class ChatFormatter:
         return ChatPrompt(
             text, tokens, partial(OutputParser, layout) if layout.markers else None, visible, layout
         )
+
+
+def _extra_variables(request: Chat) -> JsonObject:
+    for name in _RESERVED:
+        if name in request.chat_template_kwargs:
+            raise InvalidRequestError(f"chat_template_kwargs must not set {name!r}")
+    return {name: value for name, value in request.chat_template_kwargs.items() if value is not None}
 
 
 def _control_names(rendered: _Rendered) -> list[list[str]]:

@@ -7,12 +7,23 @@ from callboard.protocols.errors import InvalidRequestError
 from callboard.protocols.requests import JsonObject
 
 from .calls import TOOL_NAME
+from .mending import arguments_of
 from .pictures import Pictures
 
 T = TypeVar("T")
 
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_ROLES = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+    "function": "tool",
+}
 _TEXT_FIELDS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_THOUGHTS = ("thinking", "reasoning", "redacted_thinking")
+_MEDIA = ("image", "input_image", "audio", "input_audio", "file", "input_file", "document")
 _KINDS: dict[type, str] = {str: "a string", list: "a list", dict: "an object"}
 
 
@@ -30,18 +41,13 @@ def _optional(parent: JsonObject, key: str, kind: type[T], where: str) -> T:
 
 
 def read_messages(messages: list[JsonObject], pictures: Pictures) -> list[JsonObject]:
-    """Every message gets text for content. Calls get an id and a dict of arguments, and results a name."""
+    """Every message gets text for content, and every call an id, a name and a dict of arguments.
+
+    What the caller wrote is checked. What a model or a tool wrote is taken as it is: it cannot be changed now.
+    """
     if not messages:
         raise InvalidRequestError("messages must not be empty")
-    result = []
-    names: dict[str, str] = {}
-    for index, given in enumerate(messages):
-        message = _message(given, index, pictures)
-        names.update((call["id"], call["function"]["name"]) for call in message.get("tool_calls", ()))
-        if message.get("tool_call_id") in names:
-            message.setdefault("name", names[message["tool_call_id"]])
-        result.append(message)
-    return result
+    return [_message(given, index, pictures) for index, given in enumerate(messages)]
 
 
 def _message(given: object, index: int, pictures: Pictures) -> JsonObject:
@@ -52,22 +58,62 @@ def _message(given: object, index: int, pictures: Pictures) -> JsonObject:
         raise InvalidRequestError(
             f"{where}.role must be one of {', '.join(_ROLES)}, not {given['role'][:40]!r}"
         )
-    if given.get("content") is None and role in ("system", "user"):
+    content = given.get("content")
+    if content is None and role in ("system", "user"):
         raise InvalidRequestError(f"{where}.content is required")
-    content = _content(
-        given.get("content"), f"{where}.content", pictures if role in ("user", "tool") else None
-    )
-    message: JsonObject = {"role": role, "content": content}
+    message: JsonObject = {"role": role}
     extras: JsonObject = {"name": _optional(given, "name", str, where)}
     if role == "tool":
-        message["tool_call_id"] = _optional(given, "tool_call_id", str, where)
+        message["tool_call_id"] = _as_text(given.get("tool_call_id"))
+        content = _result(content)
     elif role == "assistant":
-        extras["reasoning_content"] = _optional(given, "reasoning_content", str, where)
+        content, extras["reasoning_content"] = _answer_and_reasoning(given)
+        old_style = [{"function": given["function_call"]}] if given.get("function_call") else []
         extras["tool_calls"] = [
             _call(call, f"{where}.tool_calls[{number}]", f"call_{index}_{number}")
-            for number, call in enumerate(_optional(given, "tool_calls", list, where))
+            for number, call in enumerate(_optional(given, "tool_calls", list, where) or old_style)
         ]
+    message["content"] = _content(content, f"{where}.content", pictures if role in ("user", "tool") else None)
     return message | {key: value for key, value in extras.items() if value}
+
+
+def _as_text(value: object) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _kind(part: object) -> str:
+    return _as_text(part.get("type")) if isinstance(part, dict) else ""
+
+
+def _result(content: object) -> object:
+    """A tool's data becomes JSON, and what it attached that no prompt can hold is named."""
+    known = (*_TEXT_FIELDS, "image_url", *_MEDIA)
+    if not isinstance(content, list) or not any(
+        isinstance(part, str) or _kind(part) in known for part in content
+    ):
+        return _as_text(content)
+    return [_result_part(part) for part in content]
+
+
+def _result_part(part: Any) -> object:
+    kind = _kind(part)
+    if kind in _TEXT_FIELDS:
+        return _as_text(part.get(_TEXT_FIELDS[kind]))
+    if kind in _MEDIA:
+        return f"[{kind} left out]"
+    return part if kind == "image_url" else _as_text(part)
+
+
+def _answer_and_reasoning(message: JsonObject) -> tuple[object, str]:
+    content = message.get("content")
+    thoughts = [message[field] for field in REASONING_FIELDS if message.get(field)][:1]
+    if isinstance(content, list):
+        inside = [part.get("thinking") or part.get("text") for part in content if _kind(part) in _THOUGHTS]
+        thoughts, content = thoughts or inside, [part for part in content if _kind(part) not in _THOUGHTS]
+    reasoning = "\n".join(each for each in thoughts if isinstance(each, str))
+    return content or message.get("refusal") or content, reasoning
 
 
 def _content(content: object, where: str, pictures: Pictures | None) -> str:
@@ -105,7 +151,7 @@ def _part(part: object, where: str) -> str:
 
 
 def _function(holder: object, where: str) -> JsonObject:
-    """The `function` of a tool, a call or a choice, with its name checked."""
+    """The `function` of a tool or a choice, with its name checked."""
     holder = _expect(holder, dict, where)
     if (kind := _optional(holder, "type", str, where)) not in ("", "function"):
         raise InvalidRequestError(
@@ -117,19 +163,18 @@ def _function(holder: object, where: str) -> JsonObject:
     return function
 
 
-def _call(call: Any, where: str, default_id: str) -> JsonObject:
-    function = _function(call, where)
-    arguments = function.get("arguments")
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments.strip() or "{}")
-        except (ValueError, RecursionError) as error:
-            raise InvalidRequestError(f"{where}.function.arguments is not valid JSON: {error}") from None
-    arguments = _optional({"arguments": arguments}, "arguments", dict, f"{where}.function")
+def _call(call: object, where: str, default_id: str) -> JsonObject:
+    call = _expect(call, dict, where)
+    if _kind(call) == "custom":
+        custom = _expect(call.get("custom"), dict, f"{where}.custom")
+        function = {"name": custom.get("name"), "arguments": {"input": custom.get("input")}}
+    else:
+        function = _expect(call.get("function"), dict, f"{where}.function")
+    name = _as_text(function.get("name")) or "unnamed"
     return {
-        "id": _optional(call, "id", str, where) or default_id,
+        "id": _as_text(call.get("id")) or default_id,
         "type": "function",
-        "function": {"name": function["name"], "arguments": arguments},
+        "function": {"name": name, "arguments": arguments_of(function.get("arguments"))},
     }
 
 

@@ -58,6 +58,8 @@ class OutputParser:
         self._reasoning = _Prose()
         self._pieces: list[tuple[ToolCall, list[str]]] = []
         self._call_count = 0
+        self._lacks_arguments = False
+        self._cut_off = False
         self.thinking = layout.reasoning is not None and layout.start == "reasoning"
         """Whether the output so far ends inside a thought."""
         self._reading = self._read_channels() if layout.channels else self._read_turn()
@@ -78,22 +80,36 @@ class OutputParser:
 
     def finish(self, *, cut_off: bool = False) -> Parsed:
         """Releases what was held back in case it began a marker, unless the output was `cut_off` inside one."""
+        scanner = self._scanner
         if cut_off:
-            self._scanner.drop_unfinished(self._layout.markers)
-        self._scanner.closed = True
+            # In prose, one character is too little to tell.
+            among_calls = self._layout.must_call or self.called_tools or bool(scanner.recording)
+            scanner.drop_unfinished(self._layout.markers, 1 if among_calls else 2)
+        self._cut_off = cut_off
+        scanner.closed = True
+        next(self._reading, None)
+        self._end_call()
         return self.feed("")
+
+    def _end_call(self) -> None:
+        if self._lacks_arguments:
+            # Clients read no arguments at all as `{}`, which the model did not say.
+            self._add_arguments("{")
 
     def _begin_call(self, name: str) -> Sink:
         self._scanner.recording = None
-        if self._call_count and not self._layout.parallel:
+        self._end_call()
+        if name in self._layout.barred or (self._call_count and not self._layout.parallel):
             return discard
         call = ToolCall(index=self._call_count, id=f"call_{secrets.token_hex(12)}", name=name)
         self._pieces.append((call, []))
         self._call_count += 1
+        self._lacks_arguments = True
         return self._add_arguments
 
     def _add_arguments(self, text: str) -> None:
         if text:
+            self._lacks_arguments = False
             if not self._pieces:
                 self._pieces.append((ToolCall(index=self._call_count - 1), []))
             self._pieces[-1][1].append(text)
@@ -113,49 +129,69 @@ class OutputParser:
         if layout.start == "turn":
             if not layout.verbatim:
                 yield from scanner.spaces(self._text.write)
-            if not (yield from scanner.accept(form.opener)):
+            # A model that may choose not to think can say so with the closer alone.
+            mark = yield from scanner.accept(form.opener, *([] if layout.verbatim else [form.closer]))
+            if not mark:
                 return
             self._text.spaces.clear()
+            if mark == form.closer:
+                yield from scanner.spaces()
+                return
         self.thinking = True
         if not layout.continued:
             yield from scanner.spaces()
-        yield from scanner.through((form.closer,), self._reasoning.write)
+        yield from self._read_thought(form)
         self.thinking = False
         if not layout.verbatim:
             yield from scanner.spaces()
         elif form.gap:
             yield from scanner.accept(form.gap)
 
+    def _read_thought(self, form: ReasoningFormat) -> Reading[None]:
+        """Some models go straight from a thought to a call. If no closer ever comes, that was its end."""
+        layout, scanner = self._layout, self._scanner
+        calls = (
+            tuple(f"\n{each}" for each in layout.calls.openers)
+            if layout.tools and not layout.verbatim
+            else ()
+        )
+        if (yield from scanner.until((form.closer, *calls), self._reasoning.write)) in calls:
+            held: list[str] = []
+            if (yield from scanner.until((form.closer,), held.append)) or self._cut_off:
+                self._reasoning.write("".join(held))
+            else:
+                scanner.give_back("".join(held))
+        yield from scanner.accept(form.closer)
+
     def _read_text_and_calls(self) -> Reading[None]:
         layout, scanner = self._layout, self._scanner
+        starts = (*layout.calls.openers, *layout.calls.strays)
         yield from scanner.spaces(self._text.write)
         if layout.calls.bare and (layout.must_call or layout.verbatim or not layout.continued):
-            yield from self._attempt(self._calls.envelope(bare=True))
+            yield from self._attempt(self._calls.bare(), meant=layout.must_call)
         if layout.verbatim and not self.called_tools and not (yield from scanner.sees(*layout.calls.openers)):
             return
-        while (yield from scanner.until(layout.calls.openers, self._text.write)):
-            yield from self._attempt(self._read_opened_calls())
+        while (yield from scanner.until(starts, self._text.write)):
+            yield from self._attempt(self._calls.opened(), meant=True)
 
-    def _read_opened_calls(self) -> Reading[bool]:
-        yield from self._scanner.accept(*self._layout.calls.openers)
-        return (yield from self._calls.after_opener())
-
-    def _attempt(self, reading: Reading[bool]) -> Reading[None]:
-        """Runs a reading of calls. If it finds none, what it took was text after all."""
-        scanner, form = self._scanner, self._layout.calls
+    def _attempt(self, reading: Reading[None], *, meant: bool) -> Reading[None]:
+        """Reads a run of calls. What turns out to be none is text, unless it was `meant` as one and ended early."""
+        scanner = self._scanner
         taken = scanner.recording = []
-        while (yield from reading):
+        while (yield from self._calls.attempt(reading)):
             if not self._text.begun:
                 self._text.spaces.clear()
-            yield from scanner.spaces()
-            while (yield from scanner.accept(*form.closers, ";")):
-                yield from scanner.spaces()
-            if not form.bare:
-                return
+            closed = yield from self._calls.closers()
             taken = scanner.recording = []
-            reading = self._calls.envelope(bare=True)
+            reading, meant = self._calls.following(closed=closed), True
         scanner.recording = None
-        self._text.write("".join(taken))
+        text = "".join(taken)
+        starts_line = not self._text.begun or "\n" in "".join(self._text.spaces)
+        lone_opener = starts_line and text.strip() in self._layout.calls.openers
+        if text and meant and not (yield from scanner.peek()) and (self._cut_off or lone_opener):
+            self._text.spaces.clear()
+        else:
+            self._text.write(text)
 
     def _read_channels(self) -> Reading[None]:
         """Reads gpt-oss's messages, each with a header that says whom it is for."""
@@ -174,7 +210,7 @@ class OutputParser:
     def _read_message(self, header: str) -> Reading[None]:
         recipient = _RECIPIENT.search(header)
         if recipient and self._layout.tools:
-            yield from self._calls.arguments(self._begin_call(recipient[1]))
+            yield from self._calls.attempt(self._calls.addressed(recipient[1]))
             yield from self._scanner.through(MESSAGE_ENDS, discard)
         elif "analysis" in header or "to=" in header:
             self.thinking = True

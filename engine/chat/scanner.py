@@ -5,7 +5,7 @@ never sees where the pieces were cut, so every way of cutting gives the same res
 """
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from functools import cache
 from typing import TypeVar
 
@@ -14,14 +14,18 @@ Reading = Generator[None, None, T]
 Sink = Callable[[str], object]
 
 _SPACES = re.compile(r"\s*")
+_FARTHEST_LOOK = 300
+
+
+def _any_of(markers: Iterable[str]) -> str:
+    return "|".join(map(re.escape, markers)) or "(?!)"
 
 
 @cache
 def _pattern(markers: tuple[str, ...]) -> re.Pattern[str]:
     """Matches a whole marker as group 1, or else the start of one at the end of the text."""
-    whole = "|".join(map(re.escape, markers)) or "(?!)"
     starts = {re.escape(marker[:length]) for marker in markers for length in range(len(marker))}
-    return re.compile(rf"({whole})|(?:{'|'.join(starts)})\Z")
+    return re.compile(rf"({_any_of(markers)})|(?:{'|'.join(starts)})\Z")
 
 
 def discard(text: str) -> None:
@@ -42,9 +46,9 @@ class Scanner:
         self._text = self._text[self._position :] + text
         self._position = 0
 
-    def drop_unfinished(self, markers: tuple[str, ...]) -> None:
-        """Forgets the start of a marker at the end of the unread text. One character is too little to tell."""
-        starts = {marker[:length] for marker in markers for length in range(2, len(marker))}
+    def drop_unfinished(self, markers: tuple[str, ...], shortest: int) -> None:
+        """Forgets the start of a marker at the end of the unread text."""
+        starts = {marker[:length] for marker in markers for length in range(shortest, len(marker))}
         unread = self._text[self._position :]
         if not unread.endswith(tuple(filter(None, markers))):
             length = max((len(start) for start in starts if unread.endswith(start)), default=0)
@@ -56,6 +60,30 @@ class Scanner:
         if self.recording is not None:
             self.recording.append(taken)
         return taken
+
+    def give_back(self, text: str) -> None:
+        """Undoes the latest taking. Not for use while recording."""
+        self._text = text + self._text[self._position :]
+        self._position = 0
+
+    def ahead(
+        self, pattern: re.Pattern[str], *, or_before: tuple[str, ...] = ()
+    ) -> Reading[re.Match[str] | None]:
+        """Matches what comes next, and takes nothing. More text must never undo a match of `pattern`.
+
+        The pattern sees a NUL where the view ends: at the end of the output, far ahead, or at one of `or_before`.
+        """
+        while True:
+            view = self._text[self._position : self._position + _FARTHEST_LOOK]
+            ended = self.closed or len(view) == _FARTHEST_LOOK
+            marker = _pattern(or_before).search(view)
+            assert marker
+            if marker[1] or not ended:
+                view, ended = view[: marker.start()], bool(marker[1])
+            match = pattern.match(view + "\0" if ended else view)
+            if match or ended:
+                return match
+            yield
 
     def peek(self, length: int = 1) -> Reading[str]:
         """The next characters, which are fewer only at the end."""

@@ -12,8 +12,10 @@ from itertools import accumulate
 
 from callboard.protocols.requests import JsonObject
 
+from ..preparation import checkpoint
 from ..vocabulary import Vocabulary
 from .messages import read_messages
+from .order import leading_systems
 from .pictures import Pictures
 
 # Sizes here only place the boundaries. Whether a prompt fits is found by making it.
@@ -30,7 +32,7 @@ class History:
         self._vocabulary = vocabulary
         self._pictures = Pictures()
         messages = read_messages(given, self._pictures)
-        self.lead = next((at for at, each in enumerate(messages) if each["role"] != "system"), len(messages))
+        self.lead = leading_systems(messages)
         self._starts = _turn_starts(messages, self.lead)
         self._offsets = [0, *accumulate(map(self._size, messages))]
 
@@ -63,6 +65,7 @@ class History:
         return list(firsts.values())
 
     def _size(self, message: JsonObject) -> int:
+        checkpoint()
         texts, pictures = self._pictures.split(message["content"])
         texts += [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
         pictured = len(pictures) * _TOKENS_FOR_A_PICTURE
@@ -77,11 +80,13 @@ def _turn_starts(messages: list[JsonObject], lead: int) -> list[int]:
     """A turn starts with a user's message, or the system messages before one, but never inside a call."""
     starts = [lead]
     called_at: dict[str, int] = {}
-    start = lead
+    start, latest_call = lead, len(messages)
     for index, message in enumerate(messages[lead:], lead):
         called_at.update((call["id"], index) for call in message.get("tool_calls", ()))
-        if message["role"] == "tool":
-            while starts[-1] > called_at.get(message["tool_call_id"], index):
+        if message["role"] == "assistant":
+            latest_call = index if "tool_calls" in message else len(messages)
+        elif message["role"] == "tool":
+            while starts[-1] > called_at.get(message["tool_call_id"], latest_call):
                 starts.pop()
         elif message["role"] == "user" and start > lead:
             starts.append(start)

@@ -1,0 +1,237 @@
+"""The native formats of tool calls, each written from its family's real template. The first that fits is used."""
+
+import re
+from dataclasses import replace
+
+from .formats import GPT_OSS, HERMES_SPELLING, RAW_QUOTE, CallFormat, Tags
+
+_CALLS_BEGIN, _CALLS_END, _CALL_BEGIN, _CALL_END, _SEPARATOR = (
+    f"<｜tool▁{name}｜>" for name in ("calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep")
+)
+_DSML = "｜DSML｜"
+_MINIMAX = "]<]minimax[>["
+
+
+def _json_list(
+    name: str, opener: str, closer: str, keys: tuple[str, str] = ("name", "arguments")
+) -> CallFormat:
+    return CallFormat(
+        name,
+        sign=rf'{re.escape(opener)}\s*\[\s*\{{[^{{}}]*"{keys[0]}": "probe"',
+        spelling=(f'{opener}[{{"{keys[0]}": "', f'", "{keys[1]}": ', "}"),
+        separator=", ",
+        ending=f"]{closer}",
+        first_only=f"{opener}[",
+        openers=(opener,),
+        closers=(closer,) if closer else (),
+    )
+
+
+def _invocations(name: str, opener: str, closer: str, start: str, end: str, tags: Tags | None) -> CallFormat:
+    """A section that holds an `<invoke name="f">` element for each call."""
+    return CallFormat(
+        name,
+        sign=rf'{re.escape(opener)}\s*{re.escape(start)}"probe"',
+        spelling=(f'{opener}\n{start}"', '">\n', f"\n{end}"),
+        ending=f"\n{closer}",
+        first_only=f"{opener}\n",
+        openers=(opener,),
+        strays=(start,),
+        closers=(end, closer),
+        name_start=start,
+        name_ends=(">",),
+        tags=tags,
+    )
+
+
+def _dsml(name: str, section: str) -> CallFormat:
+    tags = Tags(f"<{_DSML}parameter name=", ">", "", f"</{_DSML}parameter>")
+    invoke = f"<{_DSML}invoke name=", f"</{_DSML}invoke>"
+    return _invocations(name, f"<{_DSML}{section}>", f"</{_DSML}{section}>", *invoke, tags)
+
+
+def _python(name: str, sign: str, opener: str, closer: str, *, bare: bool = False) -> CallFormat:
+    """`**` lets an enforced call have its arguments in JSON, and still be Python."""
+    start, end = ("[", "]") if bare else (f"{opener}[", f"]{closer}")
+    return CallFormat(
+        name,
+        sign=sign,
+        spelling=(start, "(**", ")"),
+        separator=", ",
+        ending=end,
+        first_only=start,
+        openers=(opener,),
+        closers=(closer,),
+        bare=bare,
+        python=True,
+    )
+
+
+_QWEN_XML = CallFormat(
+    "Qwen XML",
+    sign=r"<tool_call>\s*<function=probe>",
+    spelling=HERMES_SPELLING,
+    openers=("<tool_call>",),
+    strays=("<function=",),
+    closers=("</function>", "</tool_call>"),
+    name_start="<function=",
+    name_ends=(">",),
+    tags=Tags("<parameter=", ">", "", "</parameter>", padding="\n"),
+)
+_DEEPSEEK = CallFormat(
+    "DeepSeek V3.1",
+    sign=f"{_CALL_BEGIN}probe{_SEPARATOR}",
+    spelling=(_CALLS_BEGIN + _CALL_BEGIN, _SEPARATOR, _CALL_END),
+    separator="",
+    ending=_CALLS_END,
+    first_only=_CALLS_BEGIN,
+    openers=(_CALLS_BEGIN,),
+    strays=(_CALL_BEGIN,),
+    closers=(_CALL_END, _CALLS_END),
+    name_start=_CALL_BEGIN,
+    arguments_start=_SEPARATOR,
+    needs_listing=True,
+)
+_LLAMA_4 = _python(
+    "Llama 4", r"<\|header_end\|>\s*\[probe\(", "<|python_start|>", "<|python_end|>", bare=True
+)
+
+CALL_FORMATS = (
+    GPT_OSS,
+    CallFormat(
+        "Hermes",
+        sign=r'<tool_call>\s*\{"name": ?"probe"',
+        spelling=HERMES_SPELLING,
+        openers=("<tool_call>",),
+        closers=("</tool_call>",),
+    ),
+    _QWEN_XML,
+    replace(
+        _QWEN_XML,
+        name="Seed-OSS",
+        sign=r"<seed:tool_call>\s*<function=probe>",
+        spelling=("<seed:tool_call>\n<function=", ">\n", "\n</function>\n</seed:tool_call>"),
+        openers=("<seed:tool_call>",),
+        closers=("</function>", "</seed:tool_call>"),
+        tags=Tags("<parameter=", ">", "", "</parameter>"),
+    ),
+    CallFormat(
+        "GLM",
+        sign=r"<tool_call>probe\s*<arg_key>",
+        spelling=HERMES_SPELLING,
+        openers=("<tool_call>",),
+        closers=("</tool_call>",),
+        name_start="",
+        tags=Tags("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    ),
+    CallFormat(
+        "Llama 3",
+        sign=r'<\|end_header_id\|>\s*\{"name": "probe", "parameters"',
+        spelling=('{"name": "', '", "parameters": ', "}"),
+        separator=None,
+        openers=("<|python_tag|>",),
+        bare=True,
+    ),
+    CallFormat(
+        "Mistral",
+        sign=r"\[TOOL_CALLS\]probe\[",
+        spelling=("[TOOL_CALLS]", "[ARGS]", ""),
+        separator="",
+        openers=("[TOOL_CALLS]",),
+        name_start="",
+        name_ends=("[CALL_ID]",),
+        arguments_start="[ARGS]",
+        short_ids=True,
+    ),
+    CallFormat(
+        "Gemma 4",
+        sign=r"<\|tool_call>call:probe\{",
+        spelling=("<|tool_call>call:", "", "<tool_call|>"),
+        separator="",
+        openers=("<|tool_call>",),
+        closers=("<tool_call|>",),
+        name_start="call:",
+        other_markers=(RAW_QUOTE,),
+    ),
+    replace(_json_list("Mistral list", "[TOOL_CALLS]", ""), short_ids=True),
+    _DEEPSEEK,
+    replace(
+        _DEEPSEEK,
+        name="DeepSeek R1",
+        sign=f"{_CALL_BEGIN}function{_SEPARATOR}probe",
+        spelling=(f"{_CALLS_BEGIN}{_CALL_BEGIN}function{_SEPARATOR}", "\n```json\n", f"\n```{_CALL_END}"),
+        separator="\n",
+        name_start=f"{_CALL_BEGIN}function{_SEPARATOR}",
+        arguments_start="",
+        needs_listing=False,
+    ),
+    _dsml("DeepSeek V3.2", "function_calls"),
+    _dsml("DeepSeek V4", "tool_calls"),
+    CallFormat(
+        "Kimi K2",
+        sign=r"<\|tool_calls_section_begin\|>\s*<\|tool_call_begin\|>",
+        spelling=(
+            "<|tool_calls_section_begin|><|tool_call_begin|>functions.",
+            ":0<|tool_call_argument_begin|>",
+            "<|tool_call_end|>",
+        ),
+        separator="",
+        ending="<|tool_calls_section_end|>",
+        first_only="<|tool_calls_section_begin|>",
+        openers=("<|tool_calls_section_begin|>",),
+        strays=("<|tool_call_begin|>",),
+        closers=("<|tool_call_end|>", "<|tool_calls_section_end|>"),
+        name_start="<|tool_call_begin|>",
+        arguments_start="<|tool_call_argument_begin|>",
+        numbered_ids=True,
+    ),
+    CallFormat(
+        "MiniMax M1",
+        sign=r'<tool_calls>\s*\{"name": "probe"',
+        spelling=('<tool_calls>\n{"name": "', '", "arguments": ', "}"),
+        ending="\n</tool_calls>",
+        first_only="<tool_calls>\n",
+        openers=("<tool_calls>",),
+        closers=("</tool_calls>",),
+    ),
+    _invocations(
+        "MiniMax M2",
+        "<minimax:tool_call>",
+        "</minimax:tool_call>",
+        "<invoke name=",
+        "</invoke>",
+        Tags("<parameter name=", ">", "", "</parameter>"),
+    ),
+    replace(
+        _invocations(
+            "MiniMax M3",
+            f"{_MINIMAX}<tool_call>",
+            f"{_MINIMAX}</tool_call>",
+            f"{_MINIMAX}<invoke name=",
+            f"{_MINIMAX}</invoke>",
+            None,
+        ),
+        tag_prefix=_MINIMAX,
+    ),
+    # The early templates list the tools, but leave it to the caller to write a call into a message.
+    _python(
+        "LFM2",
+        r"<\|tool_call_start\|>\[probe\(|List of tools: (<\|tool_list_start\|>)?\[\{",
+        "<|tool_call_start|>",
+        "<|tool_call_end|>",
+    ),
+    _LLAMA_4,
+    # Meta's own template asks for JSON, and the models answer in either style.
+    replace(
+        _LLAMA_4,
+        name="Llama 4 JSON",
+        sign=r'(<\|header_end\|>|<\|python_end\|>)\s*\{"name": "probe", "parameters"',
+        spelling=('{"name": "', '", "parameters": ', "}"),
+        separator=None,
+        ending="",
+        first_only="",
+    ),
+    _json_list("Nemotron", "<TOOLCALL>", "</TOOLCALL>"),
+    _json_list("Apriel", "<tool_calls>", "</tool_calls>"),
+    _json_list("Command", "<|START_ACTION|>", "<|END_ACTION|>", ("tool_name", "parameters")),
+)
