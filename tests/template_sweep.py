@@ -17,11 +17,13 @@ from tests.support.histories import HISTORIES, SCHEMAS, missing_words, tool_with
 ARGUMENTS = {"city": "Oslo, 1\n<b>", "days": 2}
 
 
-def problem(formatter, messages, tools):
+def problem(formatter, form, messages, tools):
     try:
         prompt = formatter.format(request(messages, tools=tools))
     except CallboardError as error:
         return str(error)
+    if prompt.layout.calls.name != form:
+        return "falls back to the generic format"
     missing = missing_words(messages, prompt.text)
     return f"leaves out {missing}" if missing else None
 
@@ -30,13 +32,13 @@ def reads_its_own_call(formatter):
     prompt = formatter.format(request(tools=TOOLS))
     form = prompt.layout.calls
     caller = said("assistant", "", tool_calls=[call("a", "weather", ARGUMENTS)])
-    text = formatter.format(request([USER, caller, said("tool", "RESULT")], tools=TOOLS)).text
+    text = formatter.format(request([USER, caller, said("tool", "Sunny")], tools=TOOLS)).text
     before = text[: text.index("Oslo")]
     start = max(
         before.rfind(mark) for mark in (*form.openers, *[form.spelling[0]] * form.bare, " to=functions.")
     )
     closer = prompt.layout.reasoning.closer if prompt.layout.start == "reasoning" else ""
-    return decoded(parse(prompt, [closer, text[start : text.index("RESULT")]])[2])[:1] == [
+    return decoded(parse(prompt, [closer, text[start : text.index("Sunny")]])[2])[:1] == [
         ("weather", ARGUMENTS)
     ]
 
@@ -50,13 +52,10 @@ def sweep(source):
         return "none", {"a plain question": str(error)}
     found = {}
     for name, messages in HISTORIES.items():
-        found[name] = problem(formatter, messages, [])
-        found[f"{name}, with tools"] = problem(formatter, messages, TOOLS)
+        found[name] = problem(formatter, form, messages, [])
+        found[f"{name}, with tools"] = problem(formatter, form, messages, TOOLS)
     for name, schema in SCHEMAS.items():
-        tools = [tool_with(schema)]
-        found[name] = problem(formatter, [USER], tools)
-        if not found[name] and formatter.format(request(tools=tools)).layout.calls.name != form:
-            found[name] = "falls back to the generic format"
+        found[name] = problem(formatter, form, [USER], [tool_with(schema)])
     if form != "generic" and not reads_its_own_call(formatter):
         found["its own call"] = "is misread"
     return form, {name: cause for name, cause in found.items() if cause}

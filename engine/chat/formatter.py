@@ -58,7 +58,9 @@ class ChatFormatter:
             self.source, {"bos_token": self._name("bos"), "eos_token": self._name("eos")}
         )
         quoted_words = re.findall(r"""(?<=['".])\w\w+""", self.source)
-        self._control = ControlTokens(vocabulary, [*_ROLES, *_FIELDS, *quoted_words], self._template.structure)
+        self._control = ControlTokens(
+            vocabulary, [*_ROLES, *_FIELDS, *quoted_words], self._template.structure
+        )
         self._warned = False
         self._end_mark = new_mark()
 

@@ -37,7 +37,11 @@ def pair_results(messages: list[JsonObject]) -> list[JsonObject]:
 
 
 def _exchange(callers: list[JsonObject], later: list[JsonObject]) -> list[JsonObject]:
-    calls = [call for caller in callers for call in caller["tool_calls"]]
+    if not any(each["role"] == "tool" for each in later):
+        # Words after a call that got no result are an answer of their own.
+        end = max((at + 1 for at, each in enumerate(callers) if "tool_calls" in each), default=0)
+        callers, later = callers[:end], callers[end:] + later
+    calls = [call for caller in callers for call in caller.get("tool_calls", ())]
     unused = {at: each for at, each in enumerate(later) if each["role"] == "tool"}
     answers: dict[int, JsonObject] = {}
     # By id, then by name, then by place: some clients send no ids, or ids of their own making.
@@ -77,9 +81,9 @@ def alternate(messages: list[JsonObject]) -> list[JsonObject]:
     answered = True
     for message in messages:
         role, last = message["role"], runs[-1][-1]["role"] if runs else "system"
-        if role == last and role in ("user", "assistant"):
+        # Some templates leave out the words beside a call, so an answer is not joined to one.
+        if role == last and role in ("user", "assistant") and "tool_calls" not in message:
             runs[-1].append(message)
-            answered = role == "assistant" and "tool_calls" not in message
             continue
         if role == "user" and not answered:
             runs.append([{"role": "assistant", "content": _FILLER}])

@@ -7,7 +7,7 @@ from msgspec import Struct, field
 
 from callboard.protocols.events import ToolCall
 
-from .calls import TOOL_NAME, CallReader
+from .calls import FENCE, TOOL_NAME, CallReader
 from .formats import ANALYSIS, CHANNEL, MESSAGE, MESSAGE_ENDS, START, Layout, ReasoningFormat
 from .scanner import Reading, Scanner, Sink, discard
 
@@ -59,7 +59,6 @@ class OutputParser:
         self._pieces: list[tuple[ToolCall, list[str]]] = []
         self._call_count = 0
         self._lacks_arguments = False
-        self._cut_off = False
         self.thinking = layout.reasoning is not None and layout.start == "reasoning"
         """Whether the output so far ends inside a thought."""
         self._reading = self._read_channels() if layout.channels else self._read_turn()
@@ -80,16 +79,21 @@ class OutputParser:
 
     def finish(self, *, cut_off: bool = False) -> Parsed:
         """Releases what was held back in case it began a marker, unless the output was `cut_off` inside one."""
-        scanner = self._scanner
-        if cut_off:
-            # In prose, one character is too little to tell.
-            among_calls = self._layout.must_call or self.called_tools or bool(scanner.recording)
-            scanner.drop_unfinished(self._layout.markers, 1 if among_calls else 2)
-        self._cut_off = cut_off
-        scanner.closed = True
+        self._scanner.closed, self._scanner.cut_off = True, cut_off
+        self._drop_unfinished_marker()
         next(self._reading, None)
         self._end_call()
         return self.feed("")
+
+    def _drop_unfinished_marker(self) -> None:
+        layout, scanner = self._layout, self._scanner
+        if not scanner.cut_off:
+            return
+        if layout.must_call or self.called_tools or scanner.recording:
+            scanner.drop_unfinished((*layout.markers, FENCE), shortest=1)
+        else:
+            # In prose, one character is too little to tell.
+            scanner.drop_unfinished(layout.markers, shortest=2)
 
     def _end_call(self) -> None:
         if self._lacks_arguments:
@@ -157,7 +161,7 @@ class OutputParser:
         )
         if (yield from scanner.until((form.closer, *calls), self._reasoning.write)) in calls:
             held: list[str] = []
-            if (yield from scanner.until((form.closer,), held.append)) or self._cut_off:
+            if (yield from scanner.until((form.closer,), held.append)) or scanner.cut_off:
                 self._reasoning.write("".join(held))
             else:
                 scanner.give_back("".join(held))
@@ -182,13 +186,15 @@ class OutputParser:
             if not self._text.begun:
                 self._text.spaces.clear()
             closed = yield from self._calls.closers()
+            # Looking ahead may have kept the end of the text out of sight until now.
+            self._drop_unfinished_marker()
             taken = scanner.recording = []
             reading, meant = self._calls.following(closed=closed), True
         scanner.recording = None
         text = "".join(taken)
         starts_line = not self._text.begun or "\n" in "".join(self._text.spaces)
         lone_opener = starts_line and text.strip() in self._layout.calls.openers
-        if text and meant and not (yield from scanner.peek()) and (self._cut_off or lone_opener):
+        if text and meant and not (yield from scanner.peek()) and (scanner.cut_off or lone_opener):
             self._text.spaces.clear()
         else:
             self._text.write(text)

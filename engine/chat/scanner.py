@@ -39,6 +39,8 @@ class Scanner:
         self._text = ""
         self._position = 0
         self.closed = False
+        self.cut_off = False
+        """Whether the text was closed before its writer had finished."""
         self.recording: list[str] | None = None
         """While this is a list, all that is taken is added to it."""
 
@@ -48,11 +50,10 @@ class Scanner:
 
     def drop_unfinished(self, markers: tuple[str, ...], shortest: int) -> None:
         """Forgets the start of a marker at the end of the unread text."""
-        starts = {marker[:length] for marker in markers for length in range(shortest, len(marker))}
-        unread = self._text[self._position :]
-        if not unread.endswith(tuple(filter(None, markers))):
-            length = max((len(start) for start in starts if unread.endswith(start)), default=0)
-            self._text = self._text[: len(self._text) - length]
+        starts = {marker[:length] for marker in markers for length in range(shortest, len(marker) + 1)}
+        longest = max(filter(self._text[self._position :].endswith, starts), key=len, default="")
+        if longest not in markers:
+            self._text = self._text.removesuffix(longest)
 
     def take(self, length: int) -> str:
         taken = self._text[self._position : self._position + length]

@@ -119,6 +119,8 @@ class TagReader:
         while open_values >= 0:
             marker = yield from self._scanner.through(markers, passed.append)
             passed.append(marker)
+            if not marker and quoting and self._scanner.cut_off:
+                raise UnclearError
             if marker not in (tags.value_end, tags.key_start):
                 break
             open_values += 1 if marker == tags.key_start else -1

@@ -10,6 +10,7 @@ from callboard.protocols.requests import Chat
 CONTROL = [
     "<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|user|>", "<|python_tag|>", "<|end_header_id|>", "[TOOL_CALLS]",
     "[ARGS]", "[THINK]", "[/THINK]", "<|start|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|end|>",
+    "<|tool_call_start|>", "<|tool_call_end|>", "<｜tool▁sep｜>",
 ]  # fmt: skip
 WORDS = ["<think>", "</think>", "<tool_call>", '{"', '":', ' "', '",', '"}', "name", "city", " the", "\n\n"]
 
@@ -65,6 +66,29 @@ TEMPLATES = {
     "Mistral list": template("[TOOL_CALLS][{{ f | tojson }}]"),
     "Gemma 4": template("<|tool_call>call:{{ f.name }}{}", note="<|channel>thought"),
     "gpt-oss": template("to=functions.{{ f.name }}<|message|>"),
+    "Seed-OSS": template("<seed:tool_call><function={{ f.name }}>"),
+    "DeepSeek R1": template("<｜tool▁call▁begin｜>function<｜tool▁sep｜>{{ f.name }}"),
+    "DeepSeek V3.1": template("<｜tool▁call▁begin｜>{{ f.name }}<｜tool▁sep｜>").replace(
+        "if tools", "if false"
+    ),
+    "DeepSeek V3.2": template('<｜DSML｜function_calls><｜DSML｜invoke name="{{ f.name }}">'),
+    "DeepSeek V4": template('<｜DSML｜tool_calls><｜DSML｜invoke name="{{ f.name }}">'),
+    "Kimi K2": template(
+        "<|tool_calls_section_begin|><|tool_call_begin|>{{ c.id }}{% set _ = [].append(1) %}"
+    ),
+    "MiniMax M1": template("<tool_calls>{{ f | tojson }}"),
+    "MiniMax M2": template('<minimax:tool_call><invoke name="{{ f.name }}">'),
+    "MiniMax M3": template(
+        ']<]minimax[>[<tool_call>]<]minimax[>[<invoke name="{{ f.name }}">', note="<mm:think>"
+    ),
+    "LFM2": template("").replace("tools\n", "List of tools: "),
+    "Llama 4": template("<|header_end|>[{{ f.name }}({{ f.arguments }})]"),
+    "Llama 4 JSON": template(
+        '<|python_end|>{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}'
+    ),
+    "Nemotron": template("<TOOLCALL>[{{ f | tojson }}]"),
+    "Apriel": template("<tool_calls>[{{ f | tojson }}]"),
+    "Command": template('<|START_ACTION|>[{"tool_name": "{{ f.name }}"}]'),
     "generic": None,
 }
 
@@ -102,12 +126,12 @@ def prompt_for(source, messages=(USER,), vocabulary=VOCABULARY, **options):
     return ChatFormatter(vocabulary, source).format(request(messages, **options))
 
 
-def parse(prompt, pieces):
+def parse(prompt, pieces, cut_off=False):
     """The text, the reasoning, and each call's name and arguments."""
     if prompt.new_parser is None:
         return "".join(pieces), "", []
     parser = prompt.new_parser()
-    results = [*map(parser.feed, pieces), parser.finish()]
+    results = [*map(parser.feed, pieces), parser.finish(cut_off=cut_off)]
     calls = join_tool_calls(call for result in results for call in result.tool_calls)
     assert parser.called_tools == bool(calls)
     assert [call.index for call in calls] == list(range(len(calls)))

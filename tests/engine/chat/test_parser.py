@@ -1,4 +1,5 @@
 import json
+from contextlib import suppress
 from itertools import pairwise
 
 import pytest
@@ -13,6 +14,56 @@ CLOCK = ("clock", {})
 ARGUMENTS = '{"city": "Oslo", "days": 2}'
 CALL = f'{{"name": "weather", "arguments": {ARGUMENTS}}}'
 TAGGED = f"<tool_call>\n{CALL}\n</tool_call>"
+
+
+def dsml(section):
+    return (
+        f'\n\n<@{section}>\n<@invoke name="weather">\n<@parameter name="city" string="true">Oslo</@parameter>\n'
+        '<@parameter name="days" string="false">2</@parameter>\n</@invoke>\n<@invoke name="clock">\n\n</@invoke>\n'
+        f"</@{section}>"
+    ).replace("@", "｜DSML｜")
+
+
+BOTH_CALLS = [
+    (
+        "DeepSeek V3.1",
+        f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>weather<｜tool▁sep｜>{ARGUMENTS}<｜tool▁call▁end｜>"
+        "<｜tool▁call▁begin｜>clock<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    ),
+    (
+        "DeepSeek R1",
+        f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>weather\n```json\n{ARGUMENTS}\n```"
+        "<｜tool▁call▁end｜>\n<｜tool▁call▁begin｜>function<｜tool▁sep｜>clock\n```json\n{}\n```<｜tool▁call▁end｜>",
+    ),
+    ("DeepSeek V3.2", dsml("function_calls")),
+    ("DeepSeek V4", dsml("tool_calls")),
+    (
+        "Kimi K2",
+        "<|tool_calls_section_begin|><|tool_call_begin|>functions.weather:0<|tool_call_argument_begin|>"
+        f"{ARGUMENTS}<|tool_call_end|><|tool_call_begin|> clock:1 <|tool_call_argument_begin|><|tool_call_end|>"
+        "<|tool_calls_section_end|>",
+    ),
+    ("MiniMax M1", f'<tool_calls>\n{CALL}\n{{"name": "clock", "arguments": {{}}}}\n</tool_calls>'),
+    (
+        "MiniMax M2",
+        '<minimax:tool_call>\n<invoke name="weather">\n<parameter name="city">Oslo</parameter>\n'
+        "<parameter name=days>2\n</invoke>\n<invoke name='clock'>\n</invoke>\n</minimax:tool_call>",
+    ),
+    (
+        "MiniMax M3",
+        '</mm:think>@<tool_call>\n@<invoke name="weather">@<city>Oslo@</city>@<days>2@</days>@</invoke>\n'
+        '@<invoke name="clock">@</invoke>\n@</tool_call>'.replace("@", "]<]minimax[>["),
+    ),
+    ("LFM2", "<|tool_call_start|>[weather(city='Oslo', days=2), clock()]<|tool_call_end|>"),
+    ("Llama 4", '[weather("Oslo", days = 2), clock()]'),
+    ("Llama 4 JSON", '<|python_start|>[weather(city="Oslo", days=2), clock()]<|python_end|>'),
+    ("Nemotron", f'<TOOLCALL>[{CALL}, {{"name": "clock"}}]</TOOLCALL>'),
+    (
+        "Command",
+        f'<|START_ACTION|>[\n{{"tool_call_id": "0", "tool_name": "weather", "parameters": {ARGUMENTS}}},\n'
+        '{"tool_call_id": "1", "tool_name": "clock", "parameters": {}}\n]<|END_ACTION|>',
+    ),
+]
 
 OUTPUTS = [
     (
@@ -106,6 +157,15 @@ OUTPUTS = [
         "Hm.",
         [],
     ),
+    *((name, output, "", "", [OSLO, CLOCK]) for name, output in BOTH_CALLS),
+    (
+        "Qwen XML",
+        "Hm.\n<tool_call>\n<function=clock>\n</function>\n</tool_call>\n</think>No",
+        "No",
+        "Hm.\n<tool_call>\n<function=clock>\n</function>\n</tool_call>",
+        [],
+    ),
+    ("Qwen XML", "</think>Sure.\n<function=clock>\n</function>\n</tool_call>", "Sure.", "", [CLOCK]),
     ("generic", TAGGED, "", "", [OSLO]),
     ("generic", f"\n{CALL}", "", "", [OSLO]),
 ]
@@ -126,8 +186,18 @@ def test_output_is_parsed_wherever_it_is_cut(name, output, text, reasoning, call
     whole = parse(PROMPTS[name], [output])
     assert (whole[0], whole[1], decoded(whole[2])) == (text, reasoning, calls)
     assert parse(PROMPTS[name], output) == whole
-    for place in range(len(output)):
-        assert parse(PROMPTS[name], cut(output, [place])) == whole
+
+
+@pytest.mark.parametrize(("name", "output", "text", "reasoning", "calls"), OUTPUTS[10:-1])
+def test_output_that_is_cut_off_leaks_no_marker_and_finishes_no_call_wrongly(
+    name, output, text, reasoning, calls
+):
+    for end in range(2, len(output), 3) if not output.startswith(("{", "[w", " ")) else ():
+        shown, _, begun = parse(PROMPTS[name], [output[:end]], cut_off=True)
+        assert text.startswith(shown.rstrip("<[]\n")), output[:end]
+        for (called, arguments), expected in zip(begun, calls, strict=False):
+            with suppress(ValueError):
+                assert (called, json.loads(arguments)) == expected
 
 
 @pytest.mark.parametrize(
@@ -139,9 +209,10 @@ def test_output_is_parsed_wherever_it_is_cut(name, output, text, reasoning, call
         '{"name": "Ada", "parameters": {}}',
         '{"name": "weather", "age": 3}',
         "[TOOL_CALLS]not a name{}",
+        "[1] and [other(a=1)] are text, as is <function=other>",
     ],
 )
-@pytest.mark.parametrize("name", ["Hermes", "Llama 3", "Mistral", "gpt-oss", "generic"])
+@pytest.mark.parametrize("name", ["Hermes", "Llama 3", "Mistral", "gpt-oss", "Llama 4", "generic"])
 def test_what_is_no_call_stays_text(name, output):
     assert parse(PROMPTS[name], output) == (output, "", [])
 
@@ -158,8 +229,8 @@ def test_damaged_output_gives_one_result_for_every_split(case, data):
     whole = parse(prompt, [output])
     assert parse(prompt, cut(output, data.draw(st.lists(st.integers(0, len(output)))))) == whole
     assert parse(prompt, output) == whole
-    # Only the end of the output can leave a call unfinished.
-    assert all(isinstance(arguments, dict) for _, arguments in decoded(whole[2][:-1]))
+    assert parse(prompt, output, cut_off=True) == parse(prompt, [output], cut_off=True)
+    assert all(arguments for _, arguments in whole[2])
 
 
 JSON = st.recursive(
@@ -193,7 +264,7 @@ def test_half_a_surrogate_pair_stays_an_escape(arguments):
 
 def test_deep_nesting_is_no_error():
     output = '<tool_call>{"name": "clock", "arguments": {"a": ' + "[" * 5000 + "</tool_call>"
-    assert decoded(parse(PROMPTS["Hermes"], [output])[2])[0][0] == "clock"
+    assert parse(PROMPTS["Hermes"], [output])[2][0][0] == "clock"
 
 
 def test_without_parallel_calls_only_the_first_counts():

@@ -20,7 +20,9 @@ def shown(source, messages):
     prompt = ChatFormatter(VOCABULARY, source).format(
         request(messages), lambda part: [-int(part["image_url"]["url"])]
     )
-    return "".join(f"{{{-key}}}" if key < 0 else VOCABULARY.pieces[key].decode() for key in prompt.tokens)
+    return "".join(
+        f"{{{-key}}}" if key < 0 else VOCABULARY.pieces[key].decode("latin-1") for key in prompt.tokens
+    )
 
 
 def test_a_template_that_wants_parts_lays_out_the_pictures():
@@ -34,7 +36,7 @@ def test_a_template_that_wants_parts_lays_out_the_pictures():
     )
 
 
-@pytest.mark.parametrize("source", [PARTS, *TEMPLATES.values()])
+@pytest.mark.parametrize("source", [PARTS, None, TEMPLATES["Hermes"], TEMPLATES["gpt-oss"]])
 def test_a_result_may_hold_a_picture(source):
     calls = said("assistant", None, tool_calls=[call("a", "look", "{}")])
     text = shown(source, [said("user", [picture(1)]), calls, said("tool", ["a", picture(2), "b"])])

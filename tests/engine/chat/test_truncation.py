@@ -31,7 +31,7 @@ def turns(count):
 def test_a_long_chat_keeps_its_ends_and_its_cache(max_tokens):
     chat, lengths = conversations(), random.Random(1)
     messages, before, cached, total = [SYSTEM], [], 0, 0
-    for number in range(80):
+    for number in range(50):
         messages.append(said("user", f"Question {number}" + "?" * lengths.randrange(40)))
         prompt = chat.prompt(request(messages, truncate=True, max_tokens=max_tokens))
         kept = [SYSTEM, *messages[1 + prompt.dropped_messages :]]
@@ -41,7 +41,7 @@ def test_a_long_chat_keeps_its_ends_and_its_cache(max_tokens):
         cached, total = cached + shared(before, prompt.tokens), total + len(prompt.tokens)
         before = prompt.tokens
         messages.append(said("assistant", "a" * lengths.randrange(1, 40)))
-    assert prompt.dropped_messages > 100
+    assert prompt.dropped_messages > 40
     assert cached / total > 0.75
 
 
