@@ -70,7 +70,7 @@ class CallFormat:
     @property
     def markers(self) -> tuple[str, ...]:
         tags = vars(self.tags).values() if self.tags else ()
-        inner = (self.name_start or "", *self.name_ends, self.arguments_start, self.tag_prefix, *tags)
+        inner = (self.name_start or "", *self.name_ends, self.arguments_start, *tags)
         return (*self.openers, *self.closers, *inner, *self.other_markers)
 
 

@@ -80,7 +80,8 @@ class Sandbox(SandboxedEnvironment):
         for loop in list(tree.find_all(nodes.For)):
             loop.test = loop.test and nodes.Filter(loop.test, "timed", [], [], None, None)
             loop.body.insert(0, nodes.ExprStmt(nodes.Filter(nodes.Const(0), "timed", [], [], None, None)))
-        return self.from_string(tree.set_lineno(1).set_environment(self))
+        tree.set_lineno(1).set_environment(self)
+        return self.from_string(tree)
 
     def start_clock(self) -> None:
         """Bounds the processor time of the rendering that this thread is about to do."""
