@@ -288,3 +288,14 @@ def test_plain_output_needs_no_parser():
 def test_a_continued_message_goes_on_where_it_stopped(final, expected):
     prompt = prompt_for(TEMPLATES["Hermes"], [USER, {"role": "assistant", **final}])
     assert parse(prompt, " so</think> yes") == expected
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_what_a_grammar_spells_is_read_back(name):
+    layout = PROMPTS[name].layout
+    form, thought = layout.calls, layout.reasoning.closer if layout.start == "reasoning" else ""
+    before, between, after = form.spelling
+    second = "" if form.separator is None else f"{form.separator}{form.again}clock{between}{{}}{after}"
+    output = f"{thought}{before}weather{between}{ARGUMENTS}{after}{second}{form.ending}"
+    text, _, calls = parse(PROMPTS[name], output)
+    assert (text, decoded(calls)) == ("", [OSLO, CLOCK] if second else [OSLO])
