@@ -60,6 +60,9 @@ class Backend(Protocol):
     def copy(self, source: int, target: int, length: int) -> None:
         """Shares cells with the empty sequence `target`."""
 
+    def copy_range(self, source: int, target: int, start: int, end: int) -> None:
+        """Adds the cells from `start` to `end` to `target`, which has none of those positions. Needs `trims`."""
+
     def truncate(self, seq: int, length: int) -> None: ...
 
     def clear(self) -> None: ...

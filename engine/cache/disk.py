@@ -175,7 +175,7 @@ class DiskCache:
             return False
         source = spare if self._trims else match.holder
         if self._trims:
-            self._backend.copy_range(match.holder, spare, start, end)  # type: ignore[attr-defined]
+            self._backend.copy_range(match.holder, spare, start, end)
         parent = before[-1].piece.name if before else self._store.root(cache_key)
         piece = StoredPiece.of(parent, start, pack(tokens[start:end]), self._backend.state_size(source))
         state = self._backend.save(source) if self._worth_storing(piece, before, end - stored) else None

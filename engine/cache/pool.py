@@ -200,7 +200,7 @@ class Pool:
         if not backend.restore(target, state):
             return False
         if have:
-            backend.copy_range(target, slot, have, span.end)  # type: ignore[attr-defined]
+            backend.copy_range(target, slot, have, span.end)
             backend.truncate(target, 0)
         elif span.end < piece.end:
             backend.truncate(slot, span.end)
