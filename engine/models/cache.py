@@ -16,7 +16,6 @@ from .quants import canonical
 CONVERSION_FORMAT = 1
 _CONVERTER_INPUTS = (".json", ".safetensors", ".jinja", ".model")
 _NOTHING = "none"
-_FETCHED = "+fetched"
 
 
 def cache_root() -> Path:
@@ -90,12 +89,13 @@ def is_known_to_lack(repo: str, key: str) -> bool:
     return _read(_note(repo, key, ".path")) == _NOTHING
 
 
-def note_fetching_from(repo: str) -> None:
-    remember(repo, _FETCHED, None)
+def note_fetching(repo: str, suffix: str) -> None:
+    remember(repo, f"+fetched{suffix}", None)
 
 
-def has_fetched_from(repo: str) -> bool:
-    return _note(repo, _FETCHED, ".path").exists()
+def has_fetched(repo: str, suffix: str) -> bool:
+    """Whether files of this kind in the Hugging Face cache are there because of us."""
+    return _note(repo, f"+fetched{suffix}", ".path").exists()
 
 
 def projector_key(model: str) -> str:

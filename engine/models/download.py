@@ -26,7 +26,7 @@ RETRY_DELAYS = (0.1, 1.0, 2.0, 4.0, 8.0, 15.0)
 
 
 def download(repo: str, revision: str, name: str, progress: Progress) -> Path:
-    cache.note_fetching_from(repo)
+    cache.note_fetching(repo, Path(name).suffix)
     errand = Errand(f"Downloading {name}")
     path = errand.run(_Download(repo, revision, name, errand).run, progress)
     progress(f"Downloading {name}", path.stat().st_size, path.stat().st_size)

@@ -59,7 +59,7 @@ def remove(name: str) -> list[Stored]:
 
 
 def _named(name: str, entries: list[Stored]) -> list[Stored]:
-    repo, _, quant = name.partition(":")
+    repo, colon, quant = name.partition(":")
     related = [entry for entry in entries if entry.name.partition(":")[0] == repo]
     models = [entry for entry in related if entry.kind in ("downloaded", "converted")]
     folder, local_quant = (name, None) if os.path.isdir(name) else name.rpartition(":")[::2]
@@ -68,7 +68,7 @@ def _named(name: str, entries: list[Stored]) -> list[Stored]:
     for matches in (
         [entry for entry in entries if name in (entry.name, str(entry.path))],
         [entry for entry in related if quant and entry.name.upper() == f"{repo}:{quant}".upper()],
-        [entry for entry in models if not quant or quant_of(entry.path.name) == canonical(quant)],
+        [entry for entry in models if not colon or quant_of(entry.path.name) == canonical(quant)],
         [entry for entry in entries if conversions and entry.path.is_relative_to(conversions)],
     ):
         if len({entry.name for entry in matches}) == 1:
@@ -145,14 +145,13 @@ def _in_hub_cache() -> Iterator[Stored]:
                 yield _entry(f"{repo}:{_tag(model, models)}", "downloaded", shards)
             for projector in projectors_among(names):
                 yield _entry(f"{repo}:{stem_of(projector)}", "projector", [snapshot / projector])
-        if not cache.has_fetched_from(repo):
-            continue
         weights = [
             at / name for at, names in snapshots.items() for name in names if name.endswith(".safetensors")
         ]
-        if weights:
+        if weights and cache.has_fetched(repo, ".safetensors"):
             yield _entry(f"{repo}:safetensors", "source", weights)
-        if partial := sorted(hub_cache.folder_of(repo).glob("blobs/*.incomplete")):
+        partial = sorted(hub_cache.folder_of(repo).glob("blobs/*.incomplete"))
+        if partial and any(cache.has_fetched(repo, suffix) for suffix in (".gguf", ".safetensors")):
             yield _entry(f"{repo}:partial", "partial", partial)
 
 

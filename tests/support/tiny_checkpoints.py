@@ -157,3 +157,36 @@ def write_bert(folder, *, lowercase=True, **config):
     tensors = _random(shapes)
     write_safetensors(folder / "model.safetensors", tensors)
     return tensors
+
+
+def write_idefics(folder):
+    """`write_llama`'s model with an image encoder. Returns the encoder's weights."""
+    text = {
+        name.replace("model.", "model.text_model."): values for name, values in write_llama(folder).items()
+    }
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = {
+        "architectures": ["Idefics3ForConditionalGeneration"],
+        "text_config": json.loads((folder / "config.json").read_bytes()),
+        "vision_config": sizes | {"image_size": 16, "patch_size": 4},
+    }
+    write_json(folder / "config.json", config)
+    write_json(folder / "preprocessor_config.json", {"size": {"longest_edge": 32}})
+    layer = "encoder.layers.0"
+    modules = {f"{layer}.self_attn.{name}_proj": (32, 32) for name in ("q", "k", "v", "out")} | {
+        "embeddings.patch_embedding": (32, 3, 4, 4),
+        f"{layer}.layer_norm1": (32,),
+        f"{layer}.layer_norm2": (32,),
+        f"{layer}.mlp.fc1": (48, 32),
+        f"{layer}.mlp.fc2": (32, 48),
+        "post_layernorm": (32,),
+    }
+    shapes = {
+        "model.connector.modality_projection.proj.weight": (WIDTH, 128),
+        "model.vision_model.embeddings.position_embedding.weight": (16, 32),
+    }
+    for name, shape in modules.items():
+        shapes |= {f"model.vision_model.{name}.weight": shape, f"model.vision_model.{name}.bias": shape[:1]}
+    vision = _random(shapes)
+    write_safetensors(folder / "model.safetensors", text | vision)
+    return vision

@@ -1,6 +1,7 @@
 """What the engine works out for itself, and that its option lists agree."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 
@@ -21,6 +22,8 @@ def write(root, files):
     ("files", "cores"),
     [
         ({}, 8),
+        ({"sys/devices/cpu_atom/cpus": "3-6,7\n"}, 3),
+        ({"sys/devices/cpu_atom/cpus": "0-15\n"}, 8),
         (
             {
                 f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list": f"{cpu % 4},{cpu % 4 + 4}"
@@ -51,6 +54,21 @@ def test_cores_follow_affinity_siblings_and_quotas(tmp_path, monkeypatch, files,
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)), raising=False)
     write(tmp_path, files)
     assert machine.available_cores(tmp_path) == cores
+
+
+@pytest.mark.parametrize(
+    ("platform", "performance", "cores"), [("darwin", 4, 4), ("darwin", 0, 10), ("win32", 4, 10)]
+)
+def test_other_systems_have_no_affinity_and_no_proc(tmp_path, monkeypatch, platform, performance, cores):
+    def sysctlbyname(name, count, *rest):
+        count[0] = {b"hw.perflevel0.physicalcpu": performance}[name]
+
+    monkeypatch.delattr(os, "sched_getaffinity", raising=False)
+    monkeypatch.setattr(machine, "sys", SimpleNamespace(platform=platform))
+    monkeypatch.setattr(machine.ctypes, "CDLL", lambda name: SimpleNamespace(sysctlbyname=sysctlbyname))
+    monkeypatch.setattr(machine.psutil, "cpu_count", lambda logical: 10)
+    assert machine.available_cores(tmp_path) == cores
+    assert machine.available_memory(tmp_path) > 0
 
 
 def test_memory_follows_the_cgroup(tmp_path):
