@@ -84,9 +84,6 @@ def plan_generation(model: Model, kind: ModelKind, settings: Settings, slots: in
     return next(plans(model, kind, settings, slots))
 
 
-plan_pooling = plan_generation
-
-
 def host_cache(settings: Settings) -> int:
     if settings.cache_ram is not None:
         return settings.cache_ram * 2**20
