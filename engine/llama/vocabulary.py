@@ -62,10 +62,6 @@ class LlamaVocabulary:
             [token for token in tokens[: count.value] if 0 <= token < len(self.pieces)] if count.value else []
         )
 
-    def spells_every_part(self, text: str) -> bool:
-        """Whether the library can tokenise `text` from any byte on, even one inside a character."""
-        return self._alphabet is None or (text.isascii() and self._alphabet.issuperset(text))
-
     def tokenize(self, text: str, *, add_special: bool = False, parse_special: bool = False) -> list[int]:
         if self._alphabet is not None and (unknown := set(text) - self._alphabet):
             raise InvalidRequestError(f"the model's vocabulary cannot spell the character {min(unknown)!r}")

@@ -9,6 +9,11 @@ import unicodedata
 from collections.abc import Iterable
 from typing import NamedTuple
 
+# BERT takes a word of over 100 characters as one unknown token. Each ideograph is a word of its own.
+_LETTER = r"[^\W_\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f]"
+_OVERLONG = re.compile(f"(?<!{_LETTER}){_LETTER}{{101,}}")
+_UNKNOWN = "\N{SHAVIAN LETTER PEEP}"
+
 
 class Normaliser(NamedTuple):
     lowercase: bool
@@ -19,7 +24,7 @@ class Normaliser(NamedTuple):
         present = sorted((name for name in names if name and name in text), key=len, reverse=True)
         parts = re.split(f"({'|'.join(map(re.escape, present))})", text) if present else [text]
         table = {ord(character): self._character(character) for character in set(text)}
-        parts[::2] = [part.translate(table) for part in parts[::2]]
+        parts[::2] = [_OVERLONG.sub(_UNKNOWN, part.translate(table)) for part in parts[::2]]
         return "".join(parts)
 
     def _character(self, character: str) -> str:
