@@ -80,10 +80,6 @@ def plans(model: Model, kind: ModelKind, settings: Settings, slots: int) -> Iter
         cache_ids = max(MIN_CACHE_IDS, cache_ids // 2)
 
 
-def plan_generation(model: Model, kind: ModelKind, settings: Settings, slots: int) -> ContextPlan:
-    return next(plans(model, kind, settings, slots))
-
-
 def host_cache(settings: Settings) -> int:
     if settings.cache_ram is not None:
         return settings.cache_ram * 2**20
