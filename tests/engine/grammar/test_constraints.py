@@ -166,14 +166,17 @@ def test_text_never_holds_a_control_token():
 def test_a_required_call_is_valid_in_every_format(name):
     options = {"tools": TOOLS, "tool_choice": "required"}
     prompt, start = prompt_for(TEMPLATES[name], **options), compiled(TEMPLATES[name], **options)
-    counts = set()
-    for seed in range(20):
+    for seed in range(4):
         text, _, calls = parse(prompt, wander(start.copy(), seed))
-        assert text == ""
-        counts.add(min(len(calls), 2))
+        assert text == "" and calls
         for tool, arguments in decoded(calls):
             jsonschema.validate(arguments, {"weather": PLACE, "clock": {"const": {}}}[tool])
-    assert counts == ({1} if name in ("Llama 3", "gpt-oss") else {1, 2})
+    layout, form = prompt.layout, prompt.layout.calls
+    thought = layout.reasoning.closer + layout.reasoning.gap if layout.start == "reasoning" else ""
+    before, between, after = form.spelling
+    call = f"clock{between}{{}}{after}"
+    twice = thought + before + call + (form.separator or "") + form.again + call + form.ending
+    assert follows(start.copy(), twice) == (form.separator is not None)
 
 
 @pytest.mark.parametrize("schema", [None, PLACE])
