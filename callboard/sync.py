@@ -61,7 +61,8 @@ class SyncCalls(Generic[Target]):
     def close(self) -> None:
         """Ends open requests with `UnavailableError`. Any thread may call it."""
         with self._lock:
-            if (loop := self._running) and not loop.is_inherited:
+            if loop := self._running:
+                loop = BackgroundLoop() if loop.is_inherited else loop
                 loop.run(self._target.aclose)
                 loop.close()
             self._running, self._why_not = None, "is closed"

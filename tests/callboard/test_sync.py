@@ -2,6 +2,8 @@ import gc
 import inspect
 import signal
 import sqlite3
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -126,6 +128,31 @@ def test_closing_ends_other_threads_calls_and_it_starts_again(blocking):
         engine.tokenize("a")
     with engine:
         assert engine.tokenize("a") == [97]
+
+
+@pytest.mark.slow
+def test_a_forks_child_is_told_to_start_its_own_and_can():
+    program = """if True:
+        import os, sys
+        from callboard import SyncClient, UnavailableError
+
+        with SyncClient(sys.argv[1]) as client:
+            if not os.fork():
+                try:
+                    client.complete("a")
+                except UnavailableError as error:
+                    print(error)
+                client.close()
+                with client:
+                    print(client.complete("child").text, flush=True)
+                os._exit(0)
+            os.wait()
+            print(client.complete("parent").text)
+    """
+    with site(ScriptedEngine(lambda prompt: prompt)) as url:
+        command = [sys.executable, "-c", program, url]
+        refusal, *answers = subprocess.check_output(command, text=True, timeout=60).splitlines()
+    assert ("forked" in refusal, answers) == (True, ["child", "parent"])
 
 
 def test_a_hook_that_calls_its_own_engine_fails_instead_of_hanging():
