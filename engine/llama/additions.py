@@ -1,7 +1,7 @@
 """What a model is loaded with: its projector and its adapters."""
 
-from contextlib import ExitStack
-from pathlib import Path
+from contextlib import ExitStack, closing
+from typing import NamedTuple
 
 from callboard.protocols.errors import ModelError
 
@@ -10,8 +10,10 @@ from ..models.adapters import resolve_adapter
 from ..models.projectors import resolve_projector
 from ..settings import ProgressCallback, Settings
 from ..vocabulary import Vocabulary
-from .context import ContextPlan
+from .adapters import LlamaAdapters
+from .context import ContextPlan, LlamaContext
 from .disk_cache import Sources, files_of
+from .encoder import LlamaEncoder
 from .library import llama
 from .model import Model
 from .projector import Projector, open_projector
@@ -21,11 +23,40 @@ log = get_logger(__name__)
 _POSITIONS_IN_TWO_DIMENSIONS = (llama.LLAMA_ROPE_TYPE_MROPE, llama.LLAMA_ROPE_TYPE_IMROPE)
 
 
-def find_adapters(model: Model, settings: Settings, progress: ProgressCallback) -> dict[str, Path]:
-    return {name: resolve_adapter(source, model.path, progress) for name, source in settings.adapters.items()}
+class Additions(NamedTuple):
+    projector: Projector | None = None
+    encoder: LlamaEncoder | None = None
+    adapters: LlamaAdapters | None = None
 
 
-def load_projector(
+def load_additions(
+    model: Model,
+    vocabulary: Vocabulary,
+    context: LlamaContext,
+    plan: ContextPlan,
+    settings: Settings,
+    progress: ProgressCallback,
+    sources: Sources,
+    cleanup: ExitStack,
+) -> Additions:
+    """Notes their files in `sources`."""
+    if plan.pooling is not None:
+        if settings.projector or settings.adapters:
+            raise ModelError(
+                f"{model.path} does not generate text, so it has no use for a projector or an adapter"
+            )
+        return Additions()
+    paths = {
+        name: resolve_adapter(source, model.path, progress) for name, source in settings.adapters.items()
+    }
+    sources.adapters = {name: files_of(path) for name, path in paths.items()}
+    adapters = LlamaAdapters(paths, model, context) if paths else None
+    projector = _load_projector(model, vocabulary, plan, settings, progress, sources, cleanup)
+    encoder = cleanup.enter_context(closing(LlamaEncoder(projector, context))) if projector else None
+    return Additions(projector, encoder, adapters)
+
+
+def _load_projector(
     model: Model,
     vocabulary: Vocabulary,
     plan: ContextPlan,

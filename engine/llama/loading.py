@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -27,11 +27,9 @@ from ..step.runtime import Runtime
 from ..step.speculation import Drafter
 from ..step.stepper import Stepper, StepperSettings
 from . import disk_cache, sizing
-from .adapters import LlamaAdapters
-from .additions import find_adapters, load_projector
+from .additions import load_additions
 from .context import ContextPlan, LlamaContext, open_context
 from .draft import ModelDrafter, check_vocabularies
-from .encoder import LlamaEncoder
 from .library import llama
 from .model import Model, find_model, open_model
 from .repacking import weight_layouts
@@ -52,18 +50,12 @@ def load(settings: Settings, progress: ProgressCallback) -> Iterator[Runtime]:
             ChatFormatter(vocabulary, settings.chat_template)
         kind = sizing.examine(model, settings)
         generates = kind.pooling is None
-        if not generates and (settings.draft_model or settings.projector or settings.adapters):
-            raise ModelError(
-                f"{model.path} does not generate text, so it has no use for a draft model, a projector or an adapter"
-            )
-        adapter_paths = find_adapters(model, settings, progress)
-        sources.adapters = {name: disk_cache.files_of(file) for name, file in adapter_paths.items()}
+        if settings.draft_model is not None and not generates:
+            raise ModelError(f"{model.path} does not generate text, so it has no use for a draft model")
         slots = settings.slots or (sizing.DEFAULT_SLOTS if generates else sizing.DEFAULT_POOLING_SLOTS)
         context, plan = _open_context(model, kind, settings, slots, cleanup)
-        projector = (
-            load_projector(model, vocabulary, plan, settings, progress, sources, cleanup)
-            if generates
-            else None
+        projector, encoder, adapters = load_additions(
+            model, vocabulary, context, plan, settings, progress, sources, cleanup
         )
         info = _describe(model, vocabulary, kind, plan, settings, slots, vision=projector is not None)
         stepper: Stepper
@@ -73,11 +65,7 @@ def load(settings: Settings, progress: ProgressCallback) -> Iterator[Runtime]:
             contexts += [drafter.context] if isinstance(drafter, ModelDrafter) else []
             planning = StepperSettings.of(settings, slots, sizing.host_cache(settings))
             store = cleanup.enter_context(disk_cache.open_store(settings, info.name, model, context, sources))
-            if projector or adapter_paths:
-                encoder = (
-                    cleanup.enter_context(closing(LlamaEncoder(projector, context))) if projector else None
-                )
-                adapters = LlamaAdapters(adapter_paths, model, context) if adapter_paths else None
+            if encoder or adapters:
                 stepper = KeyedStepper(context, planning, time.monotonic, drafter, encoder, adapters, store)
             else:
                 stepper = GeneratingStepper(context, planning, time.monotonic, drafter, store)

@@ -66,6 +66,20 @@ async def test_cells_are_reused_under_one_adapter_only(files, settings):
     assert [logprobs(reply) for reply in again] == [about(reply) for reply in first]
 
 
+async def test_the_disk_keeps_adapters_apart_by_content_and_not_by_name(files, tmp_path):
+    base, adapters, _ = files
+    cached = []
+    for source, names in (("qk", ["mine"]), ("all", ["mine", None]), ("qk", ["mine"])):
+        async with exact_engine(
+            base, adapters={"mine": adapters[source]}, cache_dir=tmp_path / "states"
+        ) as engine:
+            for name in names:
+                cached.append(
+                    (await engine.complete(letters(300), adapter=name, **OPTIONS)).usage.cached_tokens
+                )
+    assert cached[:3] == [0, 0, 0] and cached[3] > 250
+
+
 async def test_a_caller_can_only_name_an_adapter_that_is_loaded(files):
     base, adapters, _ = files
     async with exact_engine(base, adapters={"qk": adapters["qk"]}) as engine:

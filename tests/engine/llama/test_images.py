@@ -117,6 +117,23 @@ async def test_a_picture_is_encoded_once_for_each_salt(seeing, encoded):
         )
 
 
+async def test_the_disk_knows_a_picture_after_a_restart(seeing, encoded, tmp_path):
+    replies = []
+    for image in (RED, RED, BLUE):
+        async with seeing(cache_dir=tmp_path / "states") as engine:
+            replies.append(await engine.chat(asking(image, "Well? " * 40), **OPTIONS))
+    assert len(encoded) == 10 and replies[2].usage.cached_tokens < ROWS
+    assert logprobs(replies[1]) == pytest.approx(logprobs(replies[0]), abs=0.003)
+
+
+async def test_a_draft_model_changes_nothing(seeing, tiny):
+    texts = []
+    for settings in ({}, {"draft_model": tiny(extra_controls=IDEFICS_TOKENS)}):
+        async with seeing(**settings) as engine:
+            texts.append((await engine.chat(asking(RED), temperature=0, max_tokens=80)).text)
+    assert texts[0] == texts[1]
+
+
 async def test_low_detail_is_the_overview_alone(seeing, encoded):
     async with seeing() as engine:
         bare = await engine.count_tokens([{"role": "user", "content": "What is this?"}])
@@ -199,6 +216,12 @@ async def test_a_projector_that_does_not_fit_is_refused_if_named_and_left_out_if
     write_tiny_projector(projector, "gemma3")
     async with exact_engine(model) as engine:
         assert engine.model.vision
+
+
+async def test_a_model_with_m_rope_is_refused(seeing, monkeypatch):
+    monkeypatch.setattr(llama, "llama_model_rope_type", lambda model: llama.LLAMA_ROPE_TYPE_MROPE)
+    with pytest.raises(ModelError, match="M-RoPE"):
+        await seeing().start()
 
 
 @pytest.mark.slow
