@@ -15,6 +15,8 @@ CHOICE_BYTES = 512
 PROMPT_TOKEN_BYTES = 8
 _NUMBER_BYTES = 32
 _TOKEN_BYTES = 64
+# A door spells out each piece as an object.
+_PIECE_BYTES = 200
 _NUMBERS = {int, float}
 
 
@@ -29,7 +31,7 @@ def event_bytes(event: Event) -> int:
     if isinstance(event, Finished):
         return _NUMBER_BYTES * len(event.embedding or ())
     if isinstance(event, Tokenized):
-        return _TOKEN_BYTES * len(event.tokens) + getsizeof(event.text)
+        return _PIECE_BYTES * len(event.tokens) + getsizeof(event.text)
     return 0
 
 

@@ -1,13 +1,15 @@
 """A bounded soak on loopback: python -m tests.soak [--seconds 600] [--clients 200]
 
 Clients mix plain and streamed HTTP, the socket protocol, disconnects, cancels, timeouts, slow readers, bad
-input and priorities, against a pool that is much too small.
+input and priorities, against a pool that is much too small. In the first half they overload the queue. In the
+second, a few of them keep it busy with requests that mostly run to their end, with constraints and groups.
 """
 
 import argparse
 import asyncio
 import json
 import random
+import re
 import sys
 import time
 from collections import Counter
@@ -21,6 +23,7 @@ from tests.support.serving import serve_command
 
 SERVER_FLAGS = ("--ctx-size", 256, "--cache-ram", 16, "--max-queue", 180)
 PATIENCE = 600
+WORKING_CLIENTS = 12
 FLAT_MEMORY = 20 * 2**20
 BAD_BODIES = [b"{", b"\xff\xfe", b'{"prompt": [-1]}', b'{"prompt": "a", "top_p": NaN}', b"[" * 9999]
 BAD_BODIES.append(json.dumps({"prompt": letters(300)}).encode())
@@ -136,19 +139,50 @@ class Client:
         assert "timeout" in request and b"timeout" in content, (status, content)
         return "timed out"
 
+    def behaviours(self):
+        return [self.plain, self.streamed, self.slow_reader, self.disconnect, self.bad_input, self.protocol]
+
     async def run(self, until, outcomes):
-        behaviours = [
-            self.plain,
-            self.streamed,
-            self.slow_reader,
-            self.disconnect,
-            self.bad_input,
-            self.protocol,
-        ]
+        behaviours = self.behaviours()
         while time.monotonic() < until:
             outcome = await asyncio.wait_for(self.rng.choice(behaviours)(), PATIENCE)
             outcomes[outcome] += 1
             await asyncio.sleep(1 if outcome == "refused with 503" else 0.01)
+
+
+class WorkingClient(Client):
+    def behaviours(self):
+        return [*super().behaviours(), *[self.constrained] * 6, *[self.plain, self.streamed] * 2]
+
+    def request(self):
+        rng = self.rng
+        request = super().request() | {
+            "max_tokens": rng.choice([1, 4, 8, 16]),
+            "priority": rng.randint(-2, 2),
+        }
+        # More choices than slots run in waves.
+        return request | {"n": 12, "max_tokens": 2} if rng.random() < 0.1 else request
+
+    async def constrained(self):
+        labels = [f"{word}{self.rng.randrange(1000)}" for word in ("yes", "no")]
+        fields, pattern = self.rng.choice(
+            [
+                ({"choice": labels}, "|".join(labels)),
+                ({"regex": "[a-c]{2,5}"}, "[a-c]{2,5}"),
+                ({"grammar": 'root ::= "(" [0-9] ")"'}, r"\([0-9]\)"),
+                ({"json_schema": {"enum": labels}}, rf'\s*"({"|".join(labels)})"\s*'),
+            ]
+        )
+        request = self.request() | fields | {"max_tokens": 24, "ignore_eos": False}
+        status, content = await http(self.port, "/v1/completions", json.dumps(request).encode())
+        if status != 200:
+            return self.refusal(status, content, request)
+        texts = [choice["text"] for choice in json.loads(content)["choices"]]
+        assert len(texts) == request["n"] and all(re.fullmatch(pattern, text) for text in texts), (
+            fields,
+            texts,
+        )
+        return "finished"
 
 
 async def metrics(server):
@@ -156,14 +190,14 @@ async def metrics(server):
     return {name: float(value) for name, value in (line.rsplit(" ", 1) for line in lines if line[0] != "#")}
 
 
-async def drive(server, seconds, clients):
+async def drive(server, seconds, kind, clients):
     outcomes, memory, process = Counter(), [], psutil.Process(server.process.pid)
     until = time.monotonic() + seconds
     async with asyncio.TaskGroup() as tasks:
         for seed in range(clients):
-            tasks.create_task(Client(server, seed).run(until, outcomes))
-        for _ in range(10):
-            await asyncio.sleep(seconds / 10)
+            tasks.create_task(kind(server, seed).run(until, outcomes))
+        for _ in range(5):
+            await asyncio.sleep(seconds / 5)
             memory.append(process.memory_info().rss)
     held = ("vllm:num_requests_waiting", "vllm:num_requests_running", "vllm:kv_cache_usage_perc")
     async with asyncio.timeout(30):
@@ -176,20 +210,24 @@ async def drive(server, seconds, clients):
 def soak(model, seconds, clients, *flags):
     """Raises if a check fails, and otherwise returns the figures."""
     with serve_command(*SERVER_FLAGS, "--protocol-port", 0, *flags, model=model) as server:
-        outcomes, memory, final = asyncio.run(drive(server, seconds, clients))
+        overloaded, memory, _ = asyncio.run(drive(server, seconds / 2, Client, clients))
+        working, later, final = asyncio.run(drive(server, seconds / 2, WorkingClient, WORKING_CLIENTS))
         server.process.terminate()
         assert server.process.wait(60) == 0
         log = server.log()
     assert not [line for line in log if line["level"] in ("error", "critical")]
     ended = Counter(line["request_id"] for line in log if line["event"] == "request ended")
     assert max(ended.values()) == 1
+    outcomes = overloaded + working
     assert len(ended) >= outcomes["finished"] + outcomes["cancelled"] + outcomes["timed out"]
-    assert max(memory[3:]) - memory[2] < FLAT_MEMORY, memory
+    assert working["finished"] > working.total() / 2 and not working["refused with 503"], working
+    for phase in (memory, later):
+        assert max(phase[2:]) - phase[1] < FLAT_MEMORY, (memory, later)
     return {
-        "requests": outcomes.total(),
-        **outcomes,
+        "overloaded": {"requests": overloaded.total(), **overloaded},
+        "working": {"requests": working.total(), **working},
         **{name: int(final[f"callboard_{name}_total"]) for name in ("pauses", "aborts", "completion_tokens")},
-        "resident MiB at each tenth": [round(size / 2**20) for size in memory],
+        "resident MiB at each tenth": [round(size / 2**20) for size in memory + later],
     }
 
 

@@ -5,5 +5,6 @@ from tests.soak import soak
 
 @pytest.mark.slow
 def test_a_short_soak(tiny):
-    figures = soak(tiny(), seconds=12, clients=200)
-    assert all(figures[name] for name in ("finished", "disconnected", "refused with 400", "pauses"))
+    figures = soak(tiny(), seconds=10, clients=200)
+    assert all(figures["overloaded"][name] for name in ("finished", "disconnected", "refused with 400"))
+    assert figures["working"]["finished"] and figures["pauses"]
