@@ -18,6 +18,9 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:,'))
 _STEPS = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 _POSITION = re.compile(r" \(byte (\d+)\)")
 _NOT_FINITE = re.compile(rb"-?(NaN|Inf)", re.IGNORECASE)
+_LONE_SURROGATE = re.compile(
+    rb"\\u(?i:d[89ab][0-9a-f]{2}(?!\\ud[c-f])|(?<!\\ud[89ab]..\\u)d[c-f][0-9a-f]{2})"
+)
 
 
 def decode_object(data: bytes, max_depth: int) -> JsonObject:
@@ -26,7 +29,7 @@ def decode_object(data: bytes, max_depth: int) -> JsonObject:
         if not data or data.isspace():
             raise InvalidRequestError("the body is empty, and must be a JSON object")
         _check_structure(data, max_depth)
-        value = msgspec.json.decode(data)
+        value = _decode(data)
     except UnicodeError:
         raise InvalidRequestError("the body is not valid UTF-8: save or send it in that encoding") from None
     except (msgspec.DecodeError, RecursionError) as error:
@@ -34,6 +37,17 @@ def decode_object(data: bytes, max_depth: int) -> JsonObject:
     if not isinstance(value, dict):
         raise InvalidRequestError("the body must be a JSON object")
     return value
+
+
+def _decode(data: bytes) -> object:
+    """JavaScript cuts strings in the middle of a character, and writes the half that is left as an escape."""
+    try:
+        return msgspec.json.decode(data)
+    except msgspec.DecodeError:
+        if not _LONE_SURROGATE.search(data):
+            raise
+    # An escaped backslash starts no escape, so it is spelt another way.
+    return msgspec.json.decode(_LONE_SURROGATE.sub(rb"\\ufffd", data.replace(b"\\\\", rb"\u005c")))
 
 
 def _as_utf8(data: bytes) -> bytes:

@@ -5,28 +5,39 @@ from typing import Any
 
 from ..errors import InvalidRequestError
 from ..requests import Chat, JsonObject
+from .conversation import call_of, function_tool, picture, read_chat_options, without_billing_header
 from .fields import Body, RequestBuilder
-from .options import read_template_arguments
 
 _ROLES = ("user", "assistant", "system")
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+# Anthropic's own servers run these, so a client loses nothing but an offer when they are skipped.
+_HOSTED_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search", "advisor")
 
 
 def read_conversation(body: Body, builder: RequestBuilder[Chat]) -> None:
     body.refuse({"mcp_servers": ([],), "container": ()})
     if not body.need("messages", list):
         raise InvalidRequestError("`messages` must not be empty")
-    system = [{"role": "system", "content": _texts(body, "system")}] if body.raw("system") else []
-    builder.set(
-        "messages", system + [each for message in body.children("messages") for each in _turns(message)]
-    )
-    builder.set("tools", [_tool(tool) for tool in body.children("tools")])
+    system = without_billing_header([part for block in _blocks(body, "system") for part in _parts(block)])
+    turns = [(0, {"role": "system", "content": system})] if any(system) else []
+    turns += [(at, turn) for at, message in enumerate(body.children("messages")) for turn in _turns(message)]
+    builder.set("messages", [turn for _, turn in turns])
+    builder.origins = [at for at, _ in turns]
+    tools = [each for each in body.children("tools") if not _kind(each).startswith(_HOSTED_TOOLS)]
+    builder.set("tools", [_tool(tool) for tool in tools])
+    builder.tool_places = [tool.place for tool in tools]
     if (choice := body.child("tool_choice")).values:
         builder.set("tool_choice", _tool_choice(choice))
         builder.set("parallel_tool_calls", not choice.flag("disable_parallel_tool_use"))
-    thinking = body.child("thinking").get("type", str)
-    effort = body.child("output_config").get("effort", str)
-    read_template_arguments(body, builder, effort, None if thinking is None else thinking != "disabled")
+    thinking = body.child("thinking")
+    mode, effort = _kind(thinking), body.child("output_config").get("effort", str)
+    read_chat_options(body, builder, effort, mode != "disabled" if mode else None)
+    if mode != "disabled":
+        builder.take(thinking, "reasoning_budget", "budget_tokens")
+
+
+def _kind(holder: Body) -> str:
+    return holder.get("type", str) or ""
 
 
 def _blocks(holder: Body, key: str) -> list[Body]:
@@ -36,54 +47,84 @@ def _blocks(holder: Body, key: str) -> list[Body]:
     return [Body({"type": "text", "text": content}, holder.name(key))]
 
 
-def _text(block: Body) -> str:
-    if block.need("type", str) != "text":
-        raise block.wrong_type("only text, tool use and thinking are supported, not images or documents")
-    return str(block.need("text", str))
-
-
-def _texts(holder: Body, key: str) -> list[str]:
-    return [_text(block) for block in _blocks(holder, key)]
-
-
 def _turns(message: Body) -> Iterator[JsonObject]:
     """Each tool result is a turn of its own, before what the user says with it."""
     role = message.need("role", str)
     if role not in _ROLES:
         raise InvalidRequestError(f"`{message.name('role')}` must be user or assistant, not {role[:40]!r}")
+    if role == "assistant":
+        yield _answer(_blocks(message, "content"))
+        return
     message.need("content", Any)
-    texts, thoughts, calls, results = [], [], [], []
-    for block in _blocks(message, "content"):
-        match role, block.need("type", str):
-            case "user", "tool_result":
-                results.append(_result(block))
-            case "assistant", "tool_use":
-                function = {"name": block.need("name", str), "arguments": block.get("input", dict)}
-                calls.append({"id": block.need("id", str), "function": function})
-            case "assistant", "thinking" | "redacted_thinking":
-                thoughts.append(block.get("thinking", str) or "")
-            case _:
-                texts.append(_text(block))
+    blocks = _blocks(message, "content")
+    results = [_result(block) for block in blocks if _kind(block) == "tool_result"]
+    # Claude Code puts a file that a tool has read beside the result, and not in it.
+    read = _parts_or_note if results else _parts
+    parts = [part for block in blocks if _kind(block) != "tool_result" for part in read(block)]
     yield from results
-    if texts or not results:
-        yield {"role": role, "content": texts, "reasoning_content": "".join(thoughts), "tool_calls": calls}
+    if parts or not results:
+        yield {"role": role, "content": parts}
+
+
+def _answer(blocks: list[Body]) -> JsonObject:
+    """Other blocks are what Anthropic's own tools once did, and are left out."""
+
+    def words(kind: str, key: str) -> list[str]:
+        return [block.get(key, str) or "" for block in blocks if _kind(block) == kind]
+
+    calls = [block for block in blocks if _kind(block) == "tool_use"]
+    return {
+        "role": "assistant",
+        "content": words("compaction", "content") + words("text", "text"),
+        "reasoning_content": "".join(words("thinking", "thinking")),
+        "tool_calls": [call_of(call.raw("id"), call.raw("name"), call.raw("input")) for call in calls],
+    }
+
+
+def _parts(block: Body) -> list[object]:
+    kind = block.need("type", str)
+    if kind == "text":
+        return [block.need("text", str)]
+    if kind == "image":
+        source = block.child("source")
+        key = source.spelling("data", "url", "file_id", "path")
+        return [picture("data:image/*;base64," * (key == "data") + source.need(key, str))]
+    if kind == "search_result":
+        texts = [each.need("text", str) for each in _blocks(block, "content")]
+        return [block.get("title", str) or "", block.get("source", str) or "", *texts]
+    if kind == "document" and _kind(source := block.child("source")) in ("text", "content"):
+        inside = _blocks(source, source.spelling("data", "content"))
+        return [block.get("title", str) or "", *(part for each in inside for part in _parts(each))]
+    raise block.wrong_type("only text and images are supported, and the server never fetches a file")
+
+
+def _parts_or_note(block: Body) -> list[object]:
+    try:
+        return _parts(block)
+    except InvalidRequestError:
+        return [f"[{block.raw('type')!s:.40} left out]"]
 
 
 def _result(block: Body) -> JsonObject:
+    given = block.raw("content")
+    parts = [part for each in (given if isinstance(given, list) else [given]) for part in _result_parts(each)]
     # No template has a place for the flag, so the model is told in words.
-    content = ["Error: "] * block.flag("is_error") + _texts(block, "content")
-    return {"role": "tool", "tool_call_id": block.need("tool_use_id", str), "content": content}
+    content = ["Error: "] * block.flag("is_error") + parts
+    return {"role": "tool", "tool_call_id": block.raw("tool_use_id"), "content": content or ""}
+
+
+def _result_parts(given: object) -> list[object]:
+    """The engine shows what is not known here, such as a `tool_reference`, as JSON."""
+    if isinstance(given, dict) and given.get("type") in ("text", "image", "search_result", "document"):
+        return _parts_or_note(Body(given))
+    return [] if given is None else [given]
 
 
 def _tool(tool: Body) -> JsonObject:
-    if tool.get("type", str) not in (None, "custom"):
+    if _kind(tool) not in ("", "custom"):
         raise tool.wrong_type("only tools with their own `input_schema` are supported")
-    function = {
-        "name": tool.need("name", str),
-        "description": tool.get("description", str),
-        "parameters": tool.get("input_schema", dict),
-    }
-    return {"type": "function", "function": function}
+    description, schema = tool.get("description", str), tool.get("input_schema", dict)
+    return function_tool(tool.need("name", str), description, schema, tool.flag("strict"))
 
 
 def _tool_choice(choice: Body) -> str | JsonObject:

@@ -2,8 +2,6 @@
 
 from typing import Any, ClassVar
 
-import msgspec
-
 from ..events import Done, Failed, Finished, Logprob, Tokenized, Usage
 from ..replies import Choice, Reply
 from ..requests import Chat, JsonObject
@@ -40,7 +38,7 @@ class AnthropicMessage(PartsTranslation):
     def whole(self, reply: Reply) -> JsonObject:
         self.add_whole(reply.choices[0])
         blocks = [_block(part, part.text) for part in self.parts]
-        return {**self._message(reply.usage), "content": blocks, **_ending(reply.choices[0])}
+        return {**self._message(reply.usage), "content": blocks, **self._ending(reply.choices[0])}
 
     def opening(self) -> Events:
         yield {"type": "message_start", "message": self._message(Usage(prompt_tokens=self.prompt_tokens))}
@@ -49,6 +47,8 @@ class AnthropicMessage(PartsTranslation):
         yield {"type": "content_block_start", "index": part.position, "content_block": _block(part, "")}
 
     def extend_part(self, part: Part, text: str, logprobs: list[Logprob]) -> Events:
+        if part.kind == "call" and not next(filter(None, map(str.strip, part.pieces)), "{").startswith("{"):
+            return
         kind, key = _DELTAS[part.kind]
         yield {"type": "content_block_delta", "index": part.position, "delta": {"type": kind, key: text}}
 
@@ -56,7 +56,7 @@ class AnthropicMessage(PartsTranslation):
         yield {"type": "content_block_stop", "index": part.position}
 
     def on_finished(self, end: Finished) -> bytes:
-        ending: JsonObject = {"type": "message_delta", "delta": _ending(end), "usage": _usage(end.usage)}
+        ending: JsonObject = {"type": "message_delta", "delta": self._ending(end), "usage": _usage(end.usage)}
         return self.emit(iter([*self.close_last_part(), ending]))
 
     def on_done(self, done: Done) -> bytes:
@@ -64,6 +64,15 @@ class AnthropicMessage(PartsTranslation):
 
     def on_failed(self, failure: Failed) -> bytes:
         return named_event(anthropic_error(failure, STATUSES[failure.code]))
+
+    def _ending(self, end: Choice | Finished) -> JsonObject:
+        reason = _STOP_REASONS.get(end.finish_reason, "max_tokens")
+        # The SDKs make an object of half the arguments, and under `tool_use` a client would run that.
+        if any(part.is_broken_call for part in self.parts):
+            reason = "max_tokens"
+        if reason == "end_turn" and end.stop_string is not None:
+            return {"stop_reason": "stop_sequence", "stop_sequence": end.stop_string}
+        return {"stop_reason": reason, "stop_sequence": None}
 
     def _message(self, usage: Usage) -> JsonObject:
         return {
@@ -75,6 +84,7 @@ class AnthropicMessage(PartsTranslation):
             "stop_reason": None,
             "stop_sequence": None,
             "usage": _usage(usage),
+            **self.dropped,
         }
 
 
@@ -84,7 +94,7 @@ class AnthropicTokenCount(TokenTranslation):
     def read(self, body: Body) -> RequestBuilder[Any]:
         chat = RequestBuilder(Chat, self.context.id)
         read_conversation(body, chat)
-        return tokenizing(chat)
+        return tokenizing(body, chat)
 
     def whole(self, result: Tokenized) -> JsonObject:
         return {"input_tokens": len(result.tokens)}
@@ -95,22 +105,9 @@ def _block(part: Part, text: str) -> JsonObject:
         return {"type": "text", "text": text}
     if part.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": ""}
-    return {"type": "tool_use", "id": part.call.id, "name": part.call.name, "input": _arguments(text)}
-
-
-def _arguments(text: str) -> JsonObject:
-    """The field must hold an object, even for a call that was cut short."""
-    try:
-        return msgspec.json.decode(text, type=JsonObject)
-    except (msgspec.DecodeError, RecursionError):
-        return {}
-
-
-def _ending(end: Choice | Finished) -> JsonObject:
-    reason = _STOP_REASONS.get(end.finish_reason, "max_tokens")
-    if reason == "end_turn" and end.stop_string is not None:
-        return {"stop_reason": "stop_sequence", "stop_sequence": end.stop_string}
-    return {"stop_reason": reason, "stop_sequence": None}
+    # The field must hold an object, even for a call that was cut short.
+    arguments = (part.arguments if text else None) or {}
+    return {"type": "tool_use", "id": part.call.id, "name": part.call.name, "input": arguments}
 
 
 def _usage(usage: Usage) -> JsonObject:
@@ -120,4 +117,5 @@ def _usage(usage: Usage) -> JsonObject:
         "cache_read_input_tokens": usage.cached_tokens,
         "cache_creation_input_tokens": 0,
         "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
     }

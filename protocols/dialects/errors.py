@@ -41,6 +41,13 @@ _LLAMA_TYPES = {
 }
 
 
+def _sizes(failure: Failed) -> JsonObject:
+    """Of an overflow, under llama-server's names."""
+    if failure.max_length is None:
+        return {}
+    return {"n_prompt_tokens": failure.usage.prompt_tokens, "n_ctx": failure.max_length}
+
+
 def openai_error(failure: Failed, status: int) -> JsonObject:
     return {
         "error": {
@@ -48,22 +55,26 @@ def openai_error(failure: Failed, status: int) -> JsonObject:
             "type": "server_error" if status >= 500 else "invalid_request_error",
             "param": None,
             "code": _OPENAI_CODES.get(failure.code, failure.code),
+            **_sizes(failure),
         }
     }
 
 
 def anthropic_error(failure: Failed, status: int) -> JsonObject:
     kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
-    # Anthropic's clients recognise an overflow by these words.
-    message = ("prompt is too long: " if failure.code == "context_overflow" else "") + failure.message
-    return {"type": "error", "error": {"type": kind, "message": message}, "request_id": failure.id}
+    message = failure.message
+    if failure.code == "context_overflow":
+        # Anthropic's clients recognise an overflow by these words, and read the sizes from them.
+        message = f"prompt is too long: {failure.usage.prompt_tokens} tokens > {failure.max_length} maximum. {message}"
+    error = {"type": kind, "message": message, **_sizes(failure)}
+    return {"type": "error", "error": error, "request_id": failure.id}
 
 
 def llama_error(failure: Failed, status: int) -> JsonObject:
     kind = _LLAMA_TYPES.get(status, "invalid_request_error")
     if failure.code == "context_overflow":
         kind = "exceed_context_size_error"
-    return {"error": {"code": status, "message": failure.message, "type": kind}}
+    return {"error": {"code": status, "message": failure.message, "type": kind, **_sizes(failure)}}
 
 
 def error_response_for(path: str, failure: Failed, status: int | None = None) -> tuple[int, bytes]:

@@ -89,6 +89,10 @@ class RequestBuilder(Generic[AnyRequest]):
         self._types = _field_types(cast(Any, kind))
         self.values: JsonObject = {"id": request_id}
         self.names: dict[str, str] = {}
+        self.origins: list[int] = []
+        """For each native message, the number of the client's that it starts in. Empty where they are the same."""
+        self.tool_places: list[str] = []
+        """Likewise, where each native tool stands in the body."""
 
     def set(self, field: str, value: object, name: str | None = None) -> None:
         if value is not None:

@@ -6,14 +6,16 @@ from ..events import Tokenized
 from ..requests import Chat, Detokenize, JsonObject, Tokenize
 from .fields import Body, RequestBuilder
 from .openai_chat import read_conversation
+from .options import read_length
 from .translation import TokenTranslation, one_by_one
 
 
-def tokenizing(chat: RequestBuilder[Chat]) -> RequestBuilder[Tokenize]:
-    """The request for a chat's prompt."""
+def tokenizing(body: Body, chat: RequestBuilder[Chat], *length_keys: str) -> RequestBuilder[Tokenize]:
+    """The request for a chat's prompt. The answer's length decides how much `truncate` drops."""
+    read_length(body, chat, *length_keys)
     builder = RequestBuilder(Tokenize, chat.values["id"])
     builder.set("input", chat.build())
-    builder.names = chat.names
+    builder.names, builder.tool_places = chat.names, chat.tool_places
     return builder
 
 
@@ -48,7 +50,7 @@ class TemplateApplication(TokenTranslation):
     def read(self, body: Body) -> RequestBuilder[Any]:
         chat = RequestBuilder(Chat, self.context.id)
         read_conversation(body, chat)
-        return tokenizing(chat)
+        return tokenizing(body, chat, "max_completion_tokens")
 
     def whole(self, result: Tokenized) -> JsonObject:
         return {"prompt": result.text}

@@ -6,9 +6,9 @@ from ..errors import InvalidRequestError
 from ..events import Delta, Logprob, ToolCall
 from ..replies import Choice
 from ..requests import Chat, JsonObject
+from .conversation import read_chat_options, without_billing_header
 from .fields import Body, RequestBuilder, unsupported
 from .openai_choices import OpenAIChoices
-from .options import read_template_arguments
 from .translation import one_by_one
 
 _HARMLESS: dict[str, tuple[object, ...]] = {
@@ -28,9 +28,12 @@ def read_conversation(body: Body, builder: RequestBuilder[Chat]) -> None:
     """The fields that decide the prompt. Messages and tools already have the native shape."""
     body.refuse(_HARMLESS)
     builder.require(body, "messages")
+    messages = builder.values["messages"]
+    if messages and messages[0].get("role") in ("system", "developer"):
+        messages[0] = messages[0] | {"content": without_billing_header(messages[0].get("content"))}
     for field in ("tools", "tool_choice", "parallel_tool_calls"):
         builder.take(body, field)
-    read_template_arguments(body, builder, body.get("reasoning_effort", str))
+    read_chat_options(body, builder, body.get("reasoning_effort", str))
     if body.get("add_generation_prompt", bool) is False and not body.flag("continue_final_message"):
         raise unsupported("add_generation_prompt", "it may be false only with `continue_final_message`")
 

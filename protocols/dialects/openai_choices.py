@@ -3,12 +3,13 @@
 from abc import abstractmethod
 from typing import Any, ClassVar
 
-from ..events import Delta, Done, Failed, Finished, FinishReason, Progress, Usage
+from ..events import Accepted, Delta, Done, Failed, Finished, FinishReason, Progress, Usage
 from ..replies import Choice, Reply
 from ..requests import JsonObject
 from .errors import STATUSES, openai_error
 from .fields import Body, RequestBuilder, unsupported
 from .options import read_format, read_generation
+from .server_info import fingerprint
 from .timings import Stopwatch, timings
 from .translation import StreamTranslation, data_event, one_by_one
 
@@ -17,12 +18,13 @@ def _finish_reason(reason: FinishReason) -> str:
     return reason if reason in ("stop", "tool_calls") else "length"
 
 
-def _usage(usage: Usage) -> JsonObject:
+def openai_usage(usage: Usage) -> JsonObject:
     return {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
 
 
@@ -51,7 +53,12 @@ class OpenAIChoices(StreamTranslation):
             "object": self.chunk_object if self.streaming else self.whole_object,
             "created": self.context.created,
             "model": self.context.model.name,
+            "system_fingerprint": fingerprint(self.context.model),
         }
+
+    def accept(self, accepted: Accepted) -> None:
+        super().accept(accepted)
+        self._envelope |= self.dropped
 
     def whole(self, reply: Reply) -> JsonObject:
         choices = one_by_one(
@@ -61,7 +68,7 @@ class OpenAIChoices(StreamTranslation):
         return {
             **self._envelope,
             "choices": choices,
-            "usage": _usage(reply.usage),
+            "usage": openai_usage(reply.usage),
             "timings": timings(reply.usage),
         }
 
@@ -82,7 +89,12 @@ class OpenAIChoices(StreamTranslation):
         return self._chunk(choice, timings=timings(end.usage))
 
     def on_done(self, done: Done) -> bytes:
-        usage = {**self._envelope, "choices": [], "usage": _usage(done.usage), "timings": timings(done.usage)}
+        usage = {
+            **self._envelope,
+            "choices": [],
+            "usage": openai_usage(done.usage),
+            "timings": timings(done.usage),
+        }
         return (data_event(usage) if self._shows_usage else b"") + b"data: [DONE]\n\n"
 
     def on_failed(self, failure: Failed) -> bytes:

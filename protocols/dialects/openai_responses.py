@@ -3,16 +3,17 @@
 from itertools import count
 from typing import Any, ClassVar
 
-from ..events import Done, Failed, Finished, FinishReason, Logprob, Usage
+from ..events import Done, Failed, Finished, FinishReason, Logprob, Tokenized, Usage
 from ..replies import Reply
 from ..requests import Chat, JsonObject
 from .errors import STATUSES, openai_error
 from .fields import Body, RequestBuilder
+from .llama_tokens import tokenizing
 from .openai_chat import token_logprob
 from .options import only_one_choice, read_format, read_generation
 from .parts import Events, Part, PartsTranslation
 from .responses_input import read_conversation
-from .translation import named_event, one_by_one
+from .translation import TokenTranslation, named_event, one_by_one
 
 _ITEM_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _STREAMS = {
@@ -27,6 +28,7 @@ _ECHOED: JsonObject = {
     "text": {"format": {"type": "text"}},
     "tool_choice": "auto",
     "tools": [],
+    "truncation": "disabled",
 }
 
 
@@ -36,7 +38,7 @@ class OpenAIResponse(PartsTranslation):
 
     def read(self, body: Body) -> RequestBuilder[Any]:
         builder = RequestBuilder(Chat, self.context.id)
-        read_conversation(body, builder)
+        self._tools = read_conversation(body, builder)
         read_generation(body, builder, "max_output_tokens")
         only_one_choice(builder)
         read_format(body.child("text").child("format"), builder)
@@ -73,14 +75,20 @@ class OpenAIResponse(PartsTranslation):
             }
 
     def extend_part(self, part: Part, text: str, logprobs: list[Logprob]) -> Events:
+        if self._is_custom(part):
+            # Its text is inside JSON, and is sent when that is whole.
+            return
         event = {"type": f"{_STREAMS[part.kind]}.delta", **self._place(part), "delta": text}
         yield {**event, "logprobs": _logprobs(logprobs)} if part.kind == "text" else event
 
     def close_part(self, part: Part) -> Events:
         item, place = self._finished_item(part), self._place(part)
         done = {"type": f"{_STREAMS[part.kind]}.done", **place}
-        if part.kind == "call":
-            yield {**done, "name": part.call.name, "arguments": item["arguments"]}
+        if self._is_custom(part):
+            yield {"type": "response.custom_tool_call_input.delta", **place, "delta": item["input"]}
+            yield {"type": "response.custom_tool_call_input.done", **place, "input": item["input"]}
+        elif part.kind == "call":
+            yield {**done, "name": item["name"], "arguments": item["arguments"]}
         else:
             content = item["content"][0]
             yield {**done, **{key: content[key] for key in ("text", "logprobs") if key in content}}
@@ -122,6 +130,7 @@ class OpenAIResponse(PartsTranslation):
             "usage": _usage(usage) if usage else None,
             "store": False,
             **self._echo,
+            **self.dropped,
         }
 
     def _item_id(self, part: Part) -> str:
@@ -132,23 +141,42 @@ class OpenAIResponse(PartsTranslation):
         return place if part.kind == "call" else {**place, "content_index": 0}
 
     def _finished_item(self, part: Part) -> JsonObject:
-        cut_short = self._status == "incomplete" and part is self.parts[-1]
+        cut_short = part.is_broken_call or (self._status == "incomplete" and part is self.parts[-1])
         content = [] if part.kind == "call" else [_content(part.kind, part.text, part.logprobs)]
         return self._item(part, "incomplete" if cut_short else "completed", part.text, content)
 
     def _item(self, part: Part, status: str, arguments: str, content: list[JsonObject]) -> JsonObject:
         item = {"id": self._item_id(part), "status": status}
         if part.kind == "call":
-            return {
-                **item,
-                "type": "function_call",
-                "call_id": part.call.id,
-                "name": part.call.name,
-                "arguments": arguments,
-            }
+            return {**item, **self._call(part, arguments)}
         if part.kind == "reasoning":
             return {**item, "type": "reasoning", "summary": [], "content": content}
         return {**item, "type": "message", "role": "assistant", "content": content}
+
+    def _is_custom(self, part: Part) -> bool:
+        return part.kind == "call" and self._tools.callee(part.call.name).custom
+
+    def _call(self, part: Part, arguments: str) -> JsonObject:
+        callee = self._tools.callee(part.call.name)
+        call = {"call_id": part.call.id, "name": callee.name}
+        if callee.namespace:
+            call["namespace"] = callee.namespace
+        if not callee.custom:
+            return {"type": "function_call", **call, "arguments": arguments}
+        text = (part.arguments or {}).get("input") if arguments else ""
+        return {"type": "custom_tool_call", **call, "input": text if isinstance(text, str) else arguments}
+
+
+class ResponseTokenCount(TokenTranslation):
+    rewordings: ClassVar[dict[str, str]] = OpenAIResponse.rewordings
+
+    def read(self, body: Body) -> RequestBuilder[Any]:
+        chat = RequestBuilder(Chat, self.context.id)
+        read_conversation(body, chat)
+        return tokenizing(body, chat, "max_output_tokens")
+
+    def whole(self, result: Tokenized) -> JsonObject:
+        return {"object": "response.input_tokens", "input_tokens": len(result.tokens)}
 
 
 def _status(reason: FinishReason) -> str:
@@ -170,7 +198,6 @@ def _usage(usage: Usage) -> JsonObject:
         "input_tokens": usage.prompt_tokens,
         "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
         "output_tokens": usage.completion_tokens,
-        # The field is required, but the engine does not count reasoning apart.
-        "output_tokens_details": {"reasoning_tokens": 0},
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
     }

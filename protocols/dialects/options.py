@@ -1,5 +1,6 @@
 """The options that the dialects share. As in llama-server, every route for text takes all of them."""
 
+import re
 from typing import Any
 
 from ..errors import InvalidRequestError
@@ -7,6 +8,7 @@ from ..requests import Generation, JsonObject, Offset
 from .fields import Body, RequestBuilder, checked, unsupported
 
 _BANNED = -1e6
+_TOKEN_ID = re.compile(r"-?(0|[1-9][0-9]*)")
 # Every other field of `Generation` is read under its own name.
 _READ_APART = {
     "id",
@@ -19,6 +21,7 @@ _READ_APART = {
     "grammar",
     "stop",
     "logit_bias",
+    "text_bias",
 }
 _OTHER_NAMES = {"n": ["n_cmpl"], "repeat_penalty": ["repetition_penalty"]}
 # In the order that they run, each with the settings that turn it off.
@@ -41,6 +44,7 @@ _HARMLESS: dict[str, tuple[object, ...]] = {
     "min_keep": (0, 1),
     "post_sampling_probs": (False,),
     "lora": ([],),
+    "image_data": ([],),
     "use_beam_search": (False,),
     "include_stop_str_in_output": (False,),
     "truncate_prompt_tokens": (),
@@ -63,10 +67,8 @@ def read_generation(body: Body, builder: RequestBuilder[Any], *length_keys: str)
         if field not in _READ_APART:
             builder.take(body, field, field, *_OTHER_NAMES.get(field, ()))
     builder.set("grammar", body.get("grammar", str) or None)
-    # To llama-server, a negative length is no limit, and slot -1 is any slot.
-    length_key = body.spelling(*length_keys, "max_tokens", "n_predict")
-    if (length := body.get(length_key, int)) not in (-1, -2):
-        builder.set("max_tokens", length, length_key)
+    read_length(body, builder, *length_keys)
+    # To llama-server, slot -1 is any slot.
     if (slot := body.get("id_slot", int)) != -1:
         builder.set("id_slot", slot)
     if (milliseconds := body.get("t_max_predict_ms", float) or 0) > 0:
@@ -74,8 +76,15 @@ def read_generation(body: Body, builder: RequestBuilder[Any], *length_keys: str)
     stop_key = body.spelling("stop", "stop_sequences")
     stop = body.raw(stop_key)
     builder.set("stop", [stop] if isinstance(stop, str) else stop, stop_key)
-    builder.set("logit_bias", _logit_bias(body.raw("logit_bias")))
+    _read_biases(body, builder)
     _read_samplers(body, builder)
+
+
+def read_length(body: Body, builder: RequestBuilder[Any], *keys: str) -> None:
+    """To llama-server, a negative length is no limit."""
+    key = body.spelling(*keys, "max_tokens", "n_predict")
+    if (length := body.get(key, int)) not in (-1, -2):
+        builder.set("max_tokens", length, key)
 
 
 def read_format(form: Body, builder: RequestBuilder[Any]) -> None:
@@ -92,35 +101,27 @@ def read_format(form: Body, builder: RequestBuilder[Any]) -> None:
     builder.set("json_schema", {"type": "object"} if schema is None else schema, form.place)
 
 
-def read_template_arguments(
-    body: Body, builder: RequestBuilder[Any], effort: str | None, thinking: bool | None = None
-) -> None:
-    """How much to reason is the chat template's business, under the two names that templates use."""
-    implied: JsonObject = {"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort}
-    implied = {"enable_thinking": thinking} | implied | (body.get("chat_template_kwargs", dict) or {})
-    builder.set("chat_template_kwargs", {name: value for name, value in implied.items() if value is not None})
-    builder.take(body, "continue_final_message")
-
-
 def only_one_choice(builder: RequestBuilder[Any]) -> None:
     if builder.values.get("n", 1) != 1:
         raise unsupported(builder.names.get("n", "n"), "this route returns one answer")
 
 
-def _logit_bias(given: object) -> dict[int, float] | None:
-    """An object, or llama-server's list of pairs, where `false` bans a token."""
-    if given is None:
-        return None
+def _read_biases(body: Body, builder: RequestBuilder[Any]) -> None:
+    """An object, or llama-server's list of pairs. A key is a token id or a text, and `false` bans it."""
+    if (given := body.raw("logit_bias")) is None:
+        return
     pairs = given.items() if isinstance(given, dict) else checked(given, list[tuple[Any, Any]], "logit_bias")
-    biases = {}
-    for token, bias in pairs:
-        try:
-            token = checked(token, int, "logit_bias")
-        except InvalidRequestError:
-            raise InvalidRequestError(f"`logit_bias` takes token ids, not {token!r:.40}") from None
-        if bias is not None:
-            biases[token] = _BANNED if bias is False else checked(bias, Offset, "logit_bias")
-    return biases
+    by_id, by_text = {}, {}
+    for key, bias in pairs:
+        if bias is None:
+            continue
+        bias = _BANNED if bias is False else checked(bias, Offset, "logit_bias")
+        if isinstance(key, str) and not _TOKEN_ID.fullmatch(key):
+            by_text[key] = bias
+        else:
+            by_id[checked(key, int, "logit_bias")] = bias
+    builder.set("logit_bias", by_id)
+    builder.set("text_bias", by_text or None, "logit_bias")
 
 
 def _read_samplers(body: Body, builder: RequestBuilder[Any]) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+import msgspec
+
 from ..events import Delta, Logprob, ToolCall
 from ..replies import Choice, join_tool_calls
 from ..requests import JsonObject
@@ -26,6 +28,18 @@ class Part:
     @property
     def text(self) -> str:
         return "".join(self.pieces)
+
+    @property
+    def arguments(self) -> JsonObject | None:
+        """Of a call. None if they are unfinished or no object, so that it must not be run."""
+        try:
+            return msgspec.json.decode(self.text, type=JsonObject)
+        except (msgspec.DecodeError, RecursionError):
+            return None
+
+    @property
+    def is_broken_call(self) -> bool:
+        return self.kind == "call" and self.arguments is None
 
 
 _NO_CALL = ToolCall(index=-1)

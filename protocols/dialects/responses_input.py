@@ -1,103 +1,140 @@
-"""The input items and tools of OpenAI's responses, put in the native shape."""
+"""The input items of OpenAI's responses, put in the native shape."""
 
 from typing import Any
 
 from ..errors import InvalidRequestError
 from ..requests import Chat, JsonObject
+from .conversation import call_of, picture, read_chat_options, without_billing_header
 from .fields import Body, RequestBuilder, unsupported
-from .options import read_template_arguments
+from .responses_tools import Callee, Toolset
 
 _ROLES = ("user", "assistant", "system", "developer")
 _TEXT_KEYS = dict.fromkeys(("input_text", "output_text", "text", "reasoning_text", "summary_text"), "text")
 _TEXT_KEYS["refusal"] = "refusal"
+_STATELESS = "this server stores nothing, so send the whole conversation as `input`"
 
 
-def read_conversation(body: Body, builder: RequestBuilder[Chat]) -> None:
+def read_conversation(body: Body, builder: RequestBuilder[Chat]) -> Toolset:
     for key in ("previous_response_id", "conversation", "prompt"):
         if body.raw(key):
-            raise unsupported(key, "this server stores nothing, so send the whole conversation as `input`")
+            raise unsupported(key, _STATELESS)
     body.refuse(
-        {"background": (False,), "truncation": ("disabled",), "context_management": ([],), "moderation": ()}
+        {
+            "background": (False,),
+            "truncation": ("auto", "disabled"),
+            "context_management": ([],),
+            "moderation": (),
+        }
     )
-    instructions = body.get("instructions", str)
-    system = [{"role": "system", "content": instructions}] if instructions else []
-    builder.set("messages", system + _messages(body), "input")
-    builder.set("tools", [_tool(tool) for tool in body.children("tools")])
+    instructions = without_billing_header(body.get("instructions", str))
+    messages: list[JsonObject] = [{"role": "system", "content": instructions}] if instructions else []
+    builder.origins = [0] * len(messages)
+    tools = Toolset(body)
+    for number, item in enumerate(_items(body)):
+        _add_item(item, messages, tools)
+        builder.origins += [number] * (len(messages) - len(builder.origins))
+    builder.set("messages", messages, "input")
+    builder.set("tools", tools.functions)
+    builder.tool_places = tools.places
     choice = body.raw("tool_choice")
-    builder.set("tool_choice", _named(body.child("tool_choice")) if isinstance(choice, dict) else choice)
+    builder.set(
+        "tool_choice", tools.choice(body.child("tool_choice")) if isinstance(choice, dict) else choice
+    )
     builder.take(body, "parallel_tool_calls")
-    read_template_arguments(body, builder, body.child("reasoning").get("effort", str))
+    read_chat_options(body, builder, body.child("reasoning").get("effort", str))
+    if body.raw("truncation") == "auto":
+        builder.set("truncate", True)
+    return tools
 
 
-def _messages(body: Body) -> list[JsonObject]:
+def _items(body: Body) -> list[Body]:
     given = body.need("input", str | list[Any])
     if isinstance(given, str):
-        return [{"role": "user", "content": given}]
+        return [Body({"role": "user", "content": given}, "input")]
     if not given:
         raise InvalidRequestError("`input` must not be an empty list")
-    messages: list[JsonObject] = []
-    for item in body.children("input"):
-        _add_item(item, messages)
-    return messages
+    return body.children("input")
 
 
-def _add_item(item: Body, messages: list[JsonObject]) -> None:
-    match item.get("type", str) or "message":
-        case "message":
-            role = item.need("role", str)
-            if role not in _ROLES:
-                raise InvalidRequestError(f"`{item.name('role')}` must be one of {', '.join(_ROLES)}")
-            if role == "assistant":
-                _assistant_turn(messages)["content"] += _texts(item, "content")
-            else:
-                messages.append({"role": role, "content": _texts(item, "content")})
-        case "reasoning":
-            key = "content" if item.raw("content") else "summary"
-            _assistant_turn(messages)["reasoning_content"] = "".join(
-                _texts(item, key) if item.raw(key) else ()
-            )
-        case "function_call":
-            function = {"name": item.need("name", str), "arguments": item.raw("arguments")}
-            _assistant_turn(messages)["tool_calls"].append(
-                {"id": item.need("call_id", str), "function": function}
-            )
-        case "function_call_output":
-            messages.append(
-                {"role": "tool", "tool_call_id": item.need("call_id", str), "content": _texts(item, "output")}
-            )
-        case _:
-            raise item.wrong_type(
-                "only message, reasoning, function_call and function_call_output are supported"
-            )
+def _add_item(item: Body, messages: list[JsonObject], tools: Toolset) -> None:
+    """An item of no known kind is what another server or its tools once did, and is left out."""
+    kind = item.get("type", str) or "message"
+    if kind in ("additional_tools", "tool_search_output"):
+        tools.add(item, only_new=True)
+    if kind == "message":
+        _add_message(item, messages)
+    elif kind == "reasoning":
+        if thought := "".join(_texts(item.raw("content") or item.raw("summary"))):
+            _assistant_turn(messages)["reasoning_content"] += thought
+    elif kind == "function_call" or (kind.endswith("_call") and item.raw("call_id")):
+        _assistant_turn(messages)["tool_calls"].append(_call(item, kind))
+    elif kind.endswith("_output"):
+        messages.append({"role": "tool", "tool_call_id": item.raw("call_id"), "content": _result(item)})
+    elif kind == "item_reference":
+        raise item.wrong_type(_STATELESS)
+    elif kind in _TEXT_KEYS or kind.startswith("input_"):
+        raise item.wrong_type("that is a part, which belongs in the `content` of a message")
+    elif texts := _texts(item.raw("content")):
+        # Such as what another agent sent to this one.
+        messages.append({"role": "user", "content": texts})
+
+
+def _add_message(item: Body, messages: list[JsonObject]) -> None:
+    role = item.need("role", str)
+    if role not in _ROLES:
+        raise InvalidRequestError(f"`{item.name('role')}` must be one of {', '.join(_ROLES)}")
+    if role == "assistant":
+        _assistant_turn(messages)["content"] += _texts(item.raw("content"))
+        return
+    content = item.need("content", str | list[Any])
+    if isinstance(content, list):
+        content = [_part(part) for part in item.children("content")]
+    messages.append({"role": role, "content": content if role == "user" else without_billing_header(content)})
 
 
 def _assistant_turn(messages: list[JsonObject]) -> JsonObject:
     """The items of one answer are one message to a chat template."""
     if not messages or messages[-1]["role"] != "assistant":
-        messages.append({"role": "assistant", "content": [], "tool_calls": []})
+        messages.append({"role": "assistant", "content": [], "reasoning_content": "", "tool_calls": []})
     return messages[-1]
 
 
-def _texts(item: Body, key: str) -> list[str]:
-    content = item.need(key, str | list[Any])
-    return [content] if isinstance(content, str) else [_text(part) for part in item.children(key)]
+def _call(item: Body, kind: str) -> JsonObject:
+    name = item.raw("name")
+    if isinstance(name, str):
+        name = Callee(name, item.get("namespace", str)).flat_name
+    given = item.raw(item.spelling("arguments", "action", "operation"))
+    arguments = {"input": item.raw("input")} if kind == "custom_tool_call" else given
+    return call_of(item.raw("call_id"), name or kind.removesuffix("_call"), arguments)
 
 
-def _text(part: Body) -> str:
-    if (key := _TEXT_KEYS.get(part.need("type", str))) is None:
-        raise part.wrong_type("only text is supported, not images, audio or files")
-    return str(part.need(key, str))
+def _result(item: Body) -> object:
+    """The engine shows whatever is not text or a picture."""
+    output = item.raw("output")
+    if not isinstance(output, list):
+        return output
+    return [
+        _part(Body(part, f"{item.name('output')}[{index}]"))
+        if isinstance(part, dict) and part.get("type") == "input_image"
+        else part
+        for index, part in enumerate(output)
+    ]
 
 
-def _named(holder: Body) -> JsonObject:
-    if holder.need("type", str) != "function":
-        raise holder.wrong_type("only 'function' is supported")
-    return {"type": "function", "function": {"name": holder.need("name", str)}}
+def _texts(content: object) -> list[str]:
+    """The words in what a model wrote, whatever else is there."""
+    parts = content if isinstance(content, list) else [content]
+    found = [part.get("text", part.get("refusal")) if isinstance(part, dict) else part for part in parts]
+    return [text for text in found if isinstance(text, str)]
 
 
-def _tool(tool: Body) -> JsonObject:
-    native = _named(tool)
-    native["function"].update(
-        description=tool.get("description", str), parameters=tool.get("parameters", dict)
-    )
-    return native
+def _part(part: Body) -> object:
+    kind = part.need("type", str)
+    if kind == "input_image":
+        key = part.spelling("image_url", "file_id")
+        # Some clients nest the URL, as in chat completions.
+        holder, key = (part.child(key), "url") if isinstance(part.raw(key), dict) else (part, key)
+        return picture(holder.need(key, str), holder.get("detail", str) or part.get("detail", str))
+    if kind not in _TEXT_KEYS:
+        raise part.wrong_type("only text and images are supported, and the server never fetches a file")
+    return part.need(_TEXT_KEYS[kind], str)

@@ -1,6 +1,9 @@
 """What the server says of itself: `/v1/models`, `/props` and `/slots`."""
 
+import zlib
 from datetime import UTC, datetime
+
+import msgspec
 
 from ..events import ModelInfo, Status
 from ..requests import Generation, JsonObject
@@ -21,6 +24,11 @@ def model_card(model: ModelInfo, created: int, adapter: str | None = None) -> Js
         "max_model_len": model.max_length,
         "meta": {"n_ctx": model.max_length, "n_vocab": model.vocab_size, "n_embd": model.embedding_size},
     }
+
+
+def fingerprint(model: ModelInfo) -> str:
+    """Changes with the model's name, template, sizes and sampling defaults."""
+    return f"fp_{zlib.crc32(msgspec.json.encode(model)):08x}"
 
 
 def model_list(models: list[ModelInfo], created: int) -> JsonObject:

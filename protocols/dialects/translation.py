@@ -1,5 +1,6 @@
 """What every route that reaches the engine has in common."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, ClassVar, NamedTuple
@@ -8,11 +9,12 @@ import msgspec
 
 from ..events import Accepted, Delta, Done, Failed, Finished, ModelInfo, Progress, RequestEvent, Tokenized
 from ..replies import Reply
-from ..requests import JsonObject, Request
+from ..requests import Chat, JsonObject, Request
 from .fields import Body, RequestBuilder
 
 encode = msgspec.json.Encoder().encode
 
+_TOOL_PLACE = re.compile(r"(?<![.\w])tools\[\d+\]")
 _PingInterval = Annotated[int, msgspec.Meta(le=10**9)]
 
 
@@ -49,13 +51,14 @@ class Translation(ABC):
         self.context = context
         builder = self.read(body)
         self.request: Request = builder.build()
-        self._names = builder.names
+        self._names, self._origins = builder.names, builder.origins
+        self._tool_places = {f"tools[{index}]": place for index, place in enumerate(builder.tool_places)}
 
     @abstractmethod
     def read(self, body: Body) -> RequestBuilder[Any]: ...
 
     def reworded(self, failure: Failed) -> Failed:
-        message = failure.message
+        message = _TOOL_PLACE.sub(lambda found: self._tool_places.get(found[0], found[0]), failure.message)
         for field, name in self._names.items():
             # A name such as `n` or `stop` is also a word, so it counts only in quotes.
             mention = field if "_" in field else f"`{field}`"
@@ -75,7 +78,7 @@ class TokenTranslation(Translation):
 class ReplyTranslation(Translation):
     """A request that the model answers."""
 
-    choices = prompt_tokens = 0
+    choices = prompt_tokens = _dropped = 0
     satisfied = False
     """Set once the dialect has all that it will show, so that the rest can be cancelled."""
 
@@ -84,6 +87,18 @@ class ReplyTranslation(Translation):
 
     def accept(self, accepted: Accepted) -> None:
         self.choices, self.prompt_tokens = accepted.choices, accepted.prompt_tokens
+        self._dropped = accepted.dropped_messages
+
+    @property
+    def dropped(self) -> JsonObject:
+        """The field that says how many of the client's messages `truncate` has dropped."""
+        count, request = self._dropped, self.request
+        if count and self._origins and isinstance(request, Chat):
+            roles = [message["role"] for message in request.messages]
+            lead = next((at for at, role in enumerate(roles) if role not in ("system", "developer")), 0)
+            # A hook may have added messages.
+            count = self._origins[min(lead + count, len(roles) - 1)] - self._origins[lead]
+        return {"dropped_messages": count} if count or getattr(request, "truncate", False) else {}
 
     def trimmed(self, delta: Delta) -> Delta:
         """Sees every delta first, streamed or not."""

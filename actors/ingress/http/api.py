@@ -7,6 +7,7 @@ from starlette.routing import BaseRoute, Match, NoMatchFound
 from starlette.types import Receive, Scope, Send
 
 from callboard.protocols.dialects.anthropic_messages import AnthropicMessage, AnthropicTokenCount
+from callboard.protocols.dialects.classify import Classification
 from callboard.protocols.dialects.embeddings import Embeddings, LlamaEmbeddings
 from callboard.protocols.dialects.errors import error_response_for
 from callboard.protocols.dialects.llama_completion import LlamaCompletion, LlamaInfill
@@ -18,7 +19,7 @@ from callboard.protocols.dialects.llama_tokens import (
 )
 from callboard.protocols.dialects.openai_chat import ChatCompletion
 from callboard.protocols.dialects.openai_completions import Completion
-from callboard.protocols.dialects.openai_responses import OpenAIResponse
+from callboard.protocols.dialects.openai_responses import OpenAIResponse, ResponseTokenCount
 from callboard.protocols.dialects.rerank import Reranking
 from callboard.protocols.dialects.translation import Translation
 from callboard.protocols.errors import CallboardError, failure_from
@@ -35,6 +36,8 @@ _POSTS: dict[str, type[Translation]] = {
     "chat/completions/render": ChatRendering,
     "completions": Completion,
     "responses": OpenAIResponse,
+    "responses/input_tokens": ResponseTokenCount,
+    "classify": Classification,
     "messages": AnthropicMessage,
     "messages/count_tokens": AnthropicTokenCount,
     "embeddings": Embeddings,

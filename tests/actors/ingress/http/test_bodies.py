@@ -77,7 +77,6 @@ async def test_a_body_that_is_not_a_json_object_is_a_400_that_says_why(api):
         (b'{"prompt": "a", "top_p": -Infinity}', "not finite"),
         (b'{"prompt": "a", "top_p": 1e999}', "out of range"),
         (b'{"prompt": "caf\xe9"}', "UTF-8"),
-        (b'{"prompt": "\\ud83d and more"}', "surrogate"),
         (b'{"a":' + b"[" * 50_000, "nested more than 10"),
     ]:
         response = await api.http.post(COMPLETIONS, content=content)
@@ -95,7 +94,7 @@ async def test_a_bad_field_is_a_400_under_the_clients_name_for_it(api):
         (COMPLETIONS, {"temperature": "nan"}, "`temperature`"),
         (COMPLETIONS, {"repetition_penalty": 0}, "`repetition_penalty`"),
         (COMPLETIONS, {"best_of": 3}, "`best_of`"),
-        (COMPLETIONS, {"logit_bias": {"Hello": 1}}, "`logit_bias` takes token ids"),
+        (COMPLETIONS, {"logit_bias": {"Hello": "up"}}, "`logit_bias`"),
         (COMPLETIONS, {"guided_json": {}}, "`guided_json`"),
         (COMPLETIONS, {"timeout": 0}, "`timeout`"),
         (COMPLETIONS, {"priority": "high"}, "`priority`"),
@@ -126,7 +125,7 @@ async def test_a_bad_field_is_a_400_under_the_clients_name_for_it(api):
         (CHAT, {"messages": saying({"type": "image_url"})}, "cannot see images"),
         (
             MESSAGES,
-            {"system": "a", "messages": saying({"type": "image"})},
+            {"system": "a", "messages": saying({"type": "document"})},
             "`messages[0].content[0]` has type",
         ),
         (MESSAGES, {"stop_sequences": ["a"] * 65}, "`stop_sequences`"),
@@ -134,8 +133,17 @@ async def test_a_bad_field_is_a_400_under_the_clients_name_for_it(api):
         (MESSAGES, {"tools": [{"name": "f", "input_schema": {"type": "array"}}]}, "tools[0].input_schema"),
         (MESSAGES, {"n": 2}, "`n`"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "`previous_response_id`"),
-        (RESPONSES, {"input": saying({"type": "input_image"})}, "`input[0].content[0]` has type"),
-        (RESPONSES, {"tools": [{"type": "web_search"}]}, "`tools[0]` has type 'web_search'"),
+        (RESPONSES, {"input": saying({"type": "input_file"})}, "`input[0].content[0]` has type"),
+        (RESPONSES, {"tool_choice": {"type": "web_search"}}, "`tool_choice` has type 'web_search'"),
+        (
+            RESPONSES,
+            {"tools": [{"type": "web_search"}, {"type": "function", "name": "a b"}]},
+            "tools[1].name",
+        ),
+        (RESPONSES, {"input": [{"type": "item_reference", "id": "msg_1"}]}, "stores nothing"),
+        (RESPONSES, {"truncation": "middle"}, "`truncation`"),
+        (MESSAGES, {"thinking": {"type": "enabled", "budget_tokens": -5}}, "`thinking.budget_tokens`"),
+        ("/v1/classify", {"labels": []}, "`labels`"),
     ]:
         own = {key: value for key, value in VALID.items() if (path, key) != (RESPONSES, "prompt")}
         assert cause in await api.refusal(path, **own | fields | {"stream": True}), (path, fields)
@@ -198,7 +206,8 @@ def test_punctuation_in_long_strings_counts_for_nothing():
 WORDS = st.sampled_from(
     """messages input prompt system content role type text tools tool_choice name stop logit_bias samplers n suffix
     response_format json_schema schema format output_config thinking reasoning documents query input_extra logprobs
-    user assistant function tool_use tool_result function_call include stream_options n_predict""".split()  # noqa: SIM905
+    user assistant function tool_use tool_result function_call include stream_options n_predict
+    namespace custom allowed_tools image input_image document source output function_call_output""".split()  # noqa: SIM905
 )
 MODEL = ModelInfo(
     name="m", tasks=[], memory="none", slots=1, ctx_size=8, max_length=8, vocab_size=8, embedding_size=8
@@ -217,9 +226,12 @@ def test_any_body_is_translated_or_refused(fields):
         "query": "a",
         "documents": ["a"],
         "tokens": [1],
+        "labels": ["a"],
     }
     for name, kind in _POSTS.items():
-        prompts = {} if name == "responses" else {"prompt": "a", "input_prefix": "a", "input_suffix": "a"}
+        prompts = (
+            {} if name.startswith("responses") else {"prompt": "a", "input_prefix": "a", "input_suffix": "a"}
+        )
         try:
             translation = kind(Body(valid | prompts | fields), Context("id", MODEL, 0, float))
         except InvalidRequestError as error:

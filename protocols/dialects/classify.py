@@ -1,0 +1,48 @@
+"""`/v1/classify`, which is Callboard's own: a chat's `messages`, and the `labels` to weigh as its answer."""
+
+import math
+from typing import Any
+
+from ..errors import InvalidRequestError
+from ..replies import Reply
+from ..requests import Chat, JsonObject
+from .fields import Body, RequestBuilder
+from .openai_chat import read_conversation
+from .openai_choices import openai_usage
+from .options import read_scheduling
+from .translation import ReplyTranslation
+
+
+class Classification(ReplyTranslation):
+    id_prefix = "classify-"
+
+    def read(self, body: Body) -> RequestBuilder[Any]:
+        builder = RequestBuilder(Chat, self.context.id)
+        read_conversation(body, builder)
+        read_scheduling(body, builder)
+        for field in ("cache_prompt", "cache_salt", "adapter"):
+            builder.take(body, field)
+        self._labels: list[str] = body.need("labels", list[str])
+        if not self._labels:
+            raise InvalidRequestError("`labels` must not be an empty list")
+        builder.set("labels", self._labels)
+        builder.set("n", len(self._labels), "labels")
+        # Nothing is generated, and a label must not be cut short.
+        builder.values.pop("max_tokens", None)
+        return builder
+
+    def whole(self, reply: Reply) -> JsonObject:
+        scores = [sum(each.logprob or 0.0 for each in choice.logprobs) for choice in reply.choices]
+        weights = [math.exp(score - max(scores)) for score in scores]
+        results = [
+            {"index": index, "label": self._labels[index], "probability": weights[index] / sum(weights)}
+            for index in sorted(range(len(weights)), key=lambda index: -weights[index])
+        ]
+        return {
+            "id": self.context.id,
+            "object": "list",
+            "model": self.context.model.name,
+            "results": results,
+            "usage": openai_usage(reply.usage),
+            **self.dropped,
+        }
