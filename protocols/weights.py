@@ -48,7 +48,8 @@ def request_bytes(request: Struct) -> int:
             total += _NUMBER_BYTES
         elif isinstance(value, list | tuple | dict | Struct) and id(value) not in seen:
             seen.add(id(value))
-            total += getsizeof(value)
+            # Preparation makes a checked copy.
+            total += 2 * getsizeof(value)
             if isinstance(value, Struct):
                 unvisited += filter(None, astuple(value))
             elif isinstance(value, dict):

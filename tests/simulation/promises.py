@@ -99,6 +99,9 @@ class Promises:
     def after_decode(self, decode, sequences):
         """Only the default policy promises an order, and only where all work can share a batch."""
         self._served_tenants.update(call.request.tenant for call in decode.calls)
+        if sequences[0].suspect_until:
+            # After a failed decode, each of its sequences is tried alone to find the guilty one.
+            return
         if type(self._world.config.policy) is Policy and self._can_share_a_batch and decode.outcome == "ok":
             self._check_urgency(decode)
             self._check_shares(decode, sequences)
