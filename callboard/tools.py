@@ -100,11 +100,15 @@ class Toolbox:
             self.definitions.append(function.definition)
 
     async def run(self, calls: Sequence[ToolCall]) -> list[JsonObject]:
+        def boxed(call: ToolCall) -> tuple[Any]:
+            """Trio refuses a bare coroutine from a thread."""
+            return (self._call(call),)
+
         messages = []
         for call in self._checked(calls):
             with _answering(call) as message:
                 # The engine shares the loop, so a function that blocks must not run on it.
-                result = await anyio.to_thread.run_sync(self._call, call, abandon_on_cancel=True)
+                (result,) = await anyio.to_thread.run_sync(boxed, call, abandon_on_cancel=True)
                 message["content"] = _content(await result if inspect.isawaitable(result) else result)
             messages.append(message)
         return messages
