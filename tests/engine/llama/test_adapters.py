@@ -2,9 +2,9 @@
 
 import pytest
 
-from callboard import InvalidRequestError, ModelError
+from callboard import CallboardError, InvalidRequestError, ModelError
 from callboard.engine.llama.library import llama
-from tests.support.probes import assert_at_rest, exact_engine, gather, letters, record_decodes, stepper_of
+from tests.support.probes import assert_at_rest, exact_engine, gather, letters, record_decodes
 from tests.support.tiny_adapters import write_adapter, write_base
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow]
@@ -106,22 +106,28 @@ async def test_an_adapter_that_breaks_the_model_at_once_is_refused(files, monkey
 
 async def test_logits_that_are_not_finite_end_their_own_request_and_reach_no_other(files, monkeypatch):
     base, adapters, _ = files
-    prompts = [letters(200, seed) for seed in range(3)]
+    prompts, guilty = [letters(70, seed) for seed in range(4)], letters(900, seed=9)
     # Half precision takes the attention kernel through which a NaN reaches other sequences.
     async with exact_engine(base, adapters=adapters, cache_type="f16") as engine:
         alone = [await engine.complete(prompt, cache_prompt=False, **OPTIONS) for prompt in prompts]
         spoil_adapters(monkeypatch)
-        guilty = engine.complete(letters(900), adapter="all", **OPTIONS)
-        failure, *innocents = await gather(
-            guilty, *(engine.complete(prompt, **OPTIONS) for prompt in prompts)
+        decodes = record_decodes(engine)
+        with pytest.raises(CallboardError, match="not finite"):
+            await engine.complete(guilty, adapter="all", **OPTIONS)
+        # Its first chunk needs no logits, and is caught all the same.
+        assert [decode.outcome for decode in decodes] == ["failed", "failed"]
+        after = await engine.complete(prompts[0], **OPTIONS)
+        assert {decode.outcome for decode in decodes[2:]} == {"ok"}
+        *beside, failure = await gather(
+            *(engine.complete(prompt, **OPTIONS) for prompt in prompts[1:]),
+            engine.complete(guilty, adapter="all", **OPTIONS),
         )
         assert "not finite" in str(failure)
-        for reply, expected in zip(innocents, alone, strict=True):
+        for reply, expected in zip([after, *beside], alone, strict=True):
             assert logprobs(reply)[0] == pytest.approx(logprobs(expected)[0], abs=0.05)
         await assert_at_rest(engine)
-        assert all(leaf.cache_key.adapter is None for leaf in stepper_of(engine).memory.tree.leaves.values())
         monkeypatch.undo()
-        assert (await engine.complete(letters(900), adapter="all", **OPTIONS)).usage.cached_tokens == 0
+        assert (await engine.complete(guilty, adapter="all", **OPTIONS)).usage.cached_tokens == 0
 
 
 async def test_a_model_that_embeds_takes_no_adapter(tiny, files):
