@@ -106,9 +106,9 @@ async def test_an_adapter_that_breaks_the_model_at_once_is_refused(files, monkey
 
 async def test_logits_that_are_not_finite_end_their_own_request_and_reach_no_other(files, monkeypatch):
     base, adapters, _ = files
-    prompts, guilty = [letters(70, seed) for seed in range(4)], letters(900, seed=9)
-    # Half precision takes the attention kernel through which a NaN reaches other sequences.
-    async with exact_engine(base, adapters=adapters, cache_type="f16") as engine:
+    prompts, guilty = [letters(100, seed) for seed in range(4)], letters(900, seed=9)
+    # Without flash attention, every decode reads cells that are not its own.
+    async with exact_engine(base, adapters=adapters, flash_attention=False) as engine:
         alone = [await engine.complete(prompt, cache_prompt=False, **OPTIONS) for prompt in prompts]
         spoil_adapters(monkeypatch)
         decodes = record_decodes(engine)
