@@ -39,7 +39,7 @@ class Engine(Calls):
         model: A GGUF file, a safetensors folder, or a Hugging Face repo as `org/repo[:quant]`.
         slots: How many choices run at once. By default 8, or 128 inputs for a model that embeds or reranks.
         ctx_size: The tokens in the pool that all slots share. By default sized to the model and to memory.
-        threads: Compute threads. By default the physical cores that this process may use.
+        threads: The most compute threads to use. By default the physical cores that this process may use.
         gpu_layers: Layers to offload, if the build has a GPU backend. By default all.
         cache_type: The number format of the pool.
         cache_ram: MiB of host memory for evicted sequences. By default an eighth of what is free, up to 2048.

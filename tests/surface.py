@@ -70,7 +70,7 @@ def class_lines(name, kind):
 
 def metric_lines():
     status = Status(phase="idle", slots=[], queue=0, paused=0, cache=CacheStatus(cells=1))
-    for family in text_string_to_metric_families(Metrics(lambda: status).render().decode()):
+    for family in text_string_to_metric_families(Metrics(lambda: status, lambda: 0).render().decode()):
         if not family.name.endswith("_created"):
             yield f"metric {family.name} is a {family.type}"
 

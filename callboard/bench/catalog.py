@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 
-from . import natural, synthetic
+from . import natural, pictures, synthetic
 from .results import Side
 from .session import Metrics, Session
 
@@ -34,6 +34,7 @@ class Group:
     slots: int = synthetic.SLOTS
     ctx_size: int = 8192
     embedding: bool = False
+    vision: bool = False
     peer_flags: tuple[str, ...] = ()
     max_pairs: int | None = None
     """For what is slow to measure and hardly varies, or is already a median of many requests."""
@@ -41,6 +42,9 @@ class Group:
     """Runs on a server that is then stopped. Callboard's two servers share a `--cache-dir`."""
     any_server: bool = False
     """Whether it means something on a server that was not set up for it."""
+
+    def model(self, chosen: str) -> str:
+        return EMBEDDING_MODEL if self.embedding else pictures.VISION_MODEL if self.vision else chosen
 
 
 _TUNED: tuple[Side, ...] = ("peer", "tuned")
@@ -92,6 +96,17 @@ GROUPS = (
         # Its default of 4 slots leaves batches nearly empty, and larger batches than these are no faster.
         peer_flags=("--embeddings", "-np", "32", "-kvu", "-b", "512", "-ub", "512", "--cache-ram", "0"),
     ),
+    Group(
+        "pictures",
+        (
+            Workload("picture", pictures.picture),
+            Workload("picture-cancel", pictures.picture_cancel),
+            Workload("picture-stall", pictures.picture_stall),
+        ),
+        speculation=False,
+        vision=True,
+        max_pairs=3,
+    ),
     Group("returning", (Workload("returning", synthetic.returning, peers=()),), ctx_size=4096, max_pairs=1),
     # The peer's prompt cache would count against it, and it can do without.
     Group("memory", (Workload("memory", synthetic.memory),), peer_flags=("--cache-ram", "0"), max_pairs=1),
@@ -99,7 +114,16 @@ GROUPS = (
 )
 
 NAMES = [workload.name for group in GROUPS for workload in group.workloads]
-LOCAL_ONLY = {"busy", "restart", "memory", "busy-host", "loop-lag"}
+LOCAL_ONLY = {
+    "busy",
+    "restart",
+    "picture",
+    "picture-cancel",
+    "picture-stall",
+    "memory",
+    "busy-host",
+    "loop-lag",
+}
 
 
 def clients_group(count: int) -> Group:

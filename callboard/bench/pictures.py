@@ -12,7 +12,7 @@ from . import texts
 from .client import BenchError, Trace
 from .prompts import Prompts, words
 from .session import Metrics, Session
-from .synthetic import _abandoned
+from .synthetic import abandoned
 
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # That model cuts a strip into four slices and an overview. A photo would have up to seventeen.
@@ -51,7 +51,7 @@ async def picture(session: Session) -> Metrics:
 
 async def picture_stall(session: Session) -> Metrics:
     running = Trace()
-    async with _abandoned(session.complete(16, 6000, running)):
+    async with abandoned(session.complete(16, 6000, running)):
         await running.next_text()
         await asyncio.sleep(0.2)
         trace = await _ask(session)
@@ -62,6 +62,6 @@ async def picture_stall(session: Session) -> Metrics:
 
 
 async def picture_cancel(session: Session) -> Metrics:
-    async with _abandoned(_ask(session)):
+    async with abandoned(_ask(session)):
         await asyncio.sleep(1)
     return {"picture-cancel": (await session.complete(8, 4)).ttft}

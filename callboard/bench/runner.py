@@ -15,8 +15,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
 
-from . import servers
-from .catalog import EMBEDDING_MODEL, Workload
+from . import pictures, servers
+from .catalog import Workload
 from .client import BenchError, Client
 from .plan import DEFAULT_MODEL, Options, Turn
 from .results import Results, Run, this_hardware
@@ -38,10 +38,8 @@ class Runner:
         if options.peer:
             versions["llama-server"] = servers.peer_version(options.peer)
         name = options.model or DEFAULT_MODEL
-        self._files = {
-            embedding: _resolve(EMBEDDING_MODEL if embedding else name)
-            for embedding in {turn.group.embedding for turn in turns if not self._is_remote(turn)}
-        }
+        models = {turn.group.name: turn.group.model(name) for turn in turns if not self._is_remote(turn)}
+        self._files = {group: _resolve(model) for group, model in models.items()}
         self._model = asyncio.run(self._remote_model(self._remote)) if self._remote else name
         self.results = Results(
             started=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -83,11 +81,13 @@ class Runner:
             return (await Session.open(client, model, self._seed)).model
 
     def _on_own_server(self, turn: Turn, run: Run, announce: Announce) -> None:
-        model, threads = self._files[turn.group.embedding], self._options.threads
+        model, threads = self._files[turn.group.name], self._options.threads
         if self._options.peer and turn.side != "subject":
             command = servers.peer_command(self._options.peer, turn.side, turn.group, model, threads)
         else:
             command = servers.own_command(turn.group, model, threads)
+        if turn.group.vision:
+            command += ["--mmproj", str(_projector())]
         with TemporaryDirectory() as cache:
             if earlier := turn.group.earlier:
                 command += ["--cache-dir", cache] if turn.side == "subject" else []
@@ -114,9 +114,11 @@ class Runner:
         limit, generates = self._options.workload_seconds, not turn.group.embedding
         async with bounded(limit):
             session = await Session.open(client, model, run.seed, resident_mb)
+            if turn.group.vision:
+                session = pictures.with_text_prompts(session, run.seed)
             if generates:
                 await session.warm_up()
-        run.exact_tokens = session.tokenizes
+        run.exact_tokens = session.tokenizes or turn.group.vision
         for workload in turn.workloads:
             assert workload.run
             announce(turn, workload)
@@ -138,7 +140,7 @@ class Runner:
                 "-m",
                 "callboard.bench.inprocess",
                 workload.name,
-                str(self._files[False]),
+                str(self._files[turn.group.name]),
             ]
             try:
                 done = subprocess.run(command, capture_output=True, text=True, timeout=limit, check=True)
@@ -169,6 +171,12 @@ def _resolve(name: str) -> Path:
     from callboard.engine.llama.model import find_model
 
     return find_model(name, lambda *progress: None)
+
+
+def _projector() -> Path | None:
+    from callboard.engine.models.projectors import resolve_projector
+
+    return resolve_projector(pictures.VISION_MODEL)
 
 
 def _portable(argument: str) -> str:

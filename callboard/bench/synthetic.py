@@ -16,7 +16,7 @@ SLOTS = 8
 
 
 @asynccontextmanager
-async def _abandoned(*requests: Coroutine[Any, Any, Trace]) -> AsyncIterator[None]:
+async def abandoned(*requests: Coroutine[Any, Any, Trace]) -> AsyncIterator[None]:
     """Runs requests beside the block, and closes their connections at its end."""
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(request) for request in requests]
@@ -47,7 +47,7 @@ async def prefill(session: Session) -> Metrics:
 
 
 async def cancel(session: Session) -> Metrics:
-    async with _abandoned(session.complete(3000, 16)):
+    async with abandoned(session.complete(3000, 16)):
         await asyncio.sleep(0.4)
     return {"cancel": (await _short_request(session)).ttft}
 
@@ -77,7 +77,7 @@ async def turns(session: Session) -> Metrics:
 
 async def stall(session: Session) -> Metrics:
     running = Trace()
-    async with _abandoned(session.complete(16, 6000, running)):
+    async with abandoned(session.complete(16, 6000, running)):
         await running.next_text()
         await asyncio.sleep(0.2)
         long, short = await together([session.complete(1500, 1), _short_request(session, delay=0.05)])
@@ -88,14 +88,14 @@ async def stall(session: Session) -> Metrics:
 
 
 async def overtake(session: Session) -> Metrics:
-    async with _abandoned(session.complete(1500, 1)):
+    async with abandoned(session.complete(1500, 1)):
         short = await _short_request(session, delay=0.4)
     return {"overtake": short.ttft}
 
 
 async def urgent(session: Session) -> Metrics:
     jobs = [Trace() for _ in range(SLOTS)]
-    async with _abandoned(*(session.complete(16, 200, job) for job in jobs)):
+    async with abandoned(*(session.complete(16, 200, job) for job in jobs)):
         for job in jobs:
             if not job.arrivals:
                 await job.next_text()

@@ -75,11 +75,11 @@ class ChatFormatter:
         return "" if token is None else self._vocabulary.pieces[token].decode(errors="replace")
 
     def _format(self, request: Chat, see: See | None) -> ChatPrompt:
-        pictures = Pictures()
+        pictures = Pictures(can_see=see is not None)
         messages = read_messages(request.messages, pictures)
         if pictures.parts and see is None:
             raise InvalidRequestError(
-                "The messages hold a picture (image_url), but this model cannot see: "
+                "The messages hold a picture (image_url), but this model cannot see images: "
                 "that needs a vision model with its projector",
                 "unsupported",
             )

@@ -12,6 +12,7 @@ from .pictures import Pictures
 
 T = TypeVar("T")
 
+_LEFT_OUT = {"type": "text", "text": "[image left out]"}
 _ROLES = {
     "system": "system",
     "developer": "system",
@@ -73,8 +74,14 @@ def _message(given: object, index: int, pictures: Pictures) -> JsonObject:
             _call(call, f"{where}.tool_calls[{number}]", f"call_{index}_{number}")
             for number, call in enumerate(_optional(given, "tool_calls", list, where) or old_style)
         ]
+    if role == "tool" and isinstance(content, list) and not pictures.can_see:
+        content = [_LEFT_OUT if _is_picture(part) else part for part in content]
     message["content"] = _content(content, f"{where}.content", pictures if role in ("user", "tool") else None)
     return message | {key: value for key, value in extras.items() if value}
+
+
+def _is_picture(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") == "image_url"
 
 
 def _as_text(value: object) -> str:
@@ -124,7 +131,7 @@ def _content(content: object, where: str, pictures: Pictures | None) -> str:
     texts: list[str] = []
     ends_in_word = False
     for index, part in enumerate(content):
-        if isinstance(part, dict) and part.get("type") == "image_url":
+        if _is_picture(part):
             if pictures is None:
                 raise InvalidRequestError(
                     f"{where}[{index}] is a picture, which only a user's message or a tool's result may hold"

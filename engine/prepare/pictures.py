@@ -19,6 +19,7 @@ from callboard.protocols.errors import InvalidRequestError
 from callboard.protocols.limits import Limits
 from callboard.protocols.requests import JsonObject
 
+from ..chat import See
 from ..preparation import checkpoint
 from ..tasks import Picture, Pixels, Slice
 from .picture_files import PictureFile, read_data_url
@@ -80,13 +81,14 @@ class Album:
         self._seen = 0
         self._stand_ins: list[_StandIn] = []
 
-    def see(self, part: JsonObject) -> list[int]:
+    @property
+    def see(self) -> See | None:
+        """None for a model that cannot."""
+        return self._see if self._slicer else None
+
+    def _see(self, part: JsonObject) -> list[int]:
         """The tokens of an `image_url` part, with stand-ins for its rows."""
-        if self._slicer is None:
-            raise InvalidRequestError(
-                f"{self._pictures.model_name} cannot see images: that needs a vision model with its projector",
-                "unsupported",
-            )
+        assert self._slicer
         checkpoint()
         self._seen += 1
         if self._seen > (most := self._limits.max_images):

@@ -71,7 +71,11 @@ SCHEMAS = {
     "a bare array": {"type": "array"},
     "a tuple": {"type": "array", "items": [{"type": "string"}, {"type": "integer"}]},
     "a map": {"type": "object", "additionalProperties": {"type": "integer"}},
-    "a closed object": {"type": "object", "properties": {"type": {"const": 1}}, "additionalProperties": False},
+    "a closed object": {
+        "type": "object",
+        "properties": {"type": {"const": 1}},
+        "additionalProperties": False,
+    },
     "anything": {},
     "true": True,
     "a null description": {"type": "string", "description": None},

@@ -154,3 +154,14 @@ async def test_the_documented_tests_pass():
     exec(source.partition("```python\n")[2].partition("```")[0], names := {})
     await names["test_a_tool_call"]()
     await names["test_a_slow_model"]()
+
+
+@pytest.mark.anyio
+async def test_a_tools_picture_does_not_end_a_conversation_with_a_text_model():
+    picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    messages = [
+        {"role": "user", "content": "Look"},
+        {"role": "tool", "tool_call_id": "a", "content": [picture]},
+    ]
+    async with ScriptedEngine("ok") as engine:
+        assert "[image left out]" in await engine.apply_template(messages)
