@@ -29,6 +29,12 @@ def available_memory(root: Path = Path("/")) -> int:
     return max(0, min(spare))
 
 
+def return_freed_memory() -> None:
+    """glibc keeps what was freed in the middle of a heap, unless it is asked. Other allocators lack the call."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
+
+
 def _physical_cores(root: Path) -> int:
     if not hasattr(os, "sched_getaffinity"):
         return _apple_performance_cores() or psutil.cpu_count(logical=False) or 1

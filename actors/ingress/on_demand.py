@@ -4,9 +4,11 @@ import gc
 import time
 
 import anyio
+import anyio.to_thread
 from msgspec.structs import replace
 
 from callboard.engine.log import get_logger
+from callboard.engine.machine import return_freed_memory
 from callboard.engine.settings import Settings
 from callboard.protocols.errors import CallboardError, UnavailableError
 from callboard.protocols.events import ModelInfo, Status
@@ -119,6 +121,7 @@ class OnDemand:
         await self._engine.aclose()
         # Cycles hold the host cache, and an idle process might not collect them for hours.
         gc.collect()
+        await anyio.to_thread.run_sync(return_freed_memory)
         for channel in self._demand.channels:
             channel.report_status()
         log.info("model unloaded", model=self.info.name, idle_seconds=self._idle_seconds)

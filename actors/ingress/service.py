@@ -67,6 +67,8 @@ class Model(NamedTuple):
     name: str
     engine: ServedEngine
     known: ModelInfo | None
+    source: str
+    """What the operator gave, as a folded absolute path. For a link, `name` is that of its target."""
 
     @property
     def info(self) -> ModelInfo:
@@ -100,6 +102,7 @@ class Service:
             raise ValueError("there is no engine to serve")
         self._engines = list(dict.fromkeys(engines))
         self._source_names = {engine: _name_of(engine.settings) for engine in engines}
+        self._sources = {engine: _folded(os.path.abspath(engine.settings.model)) for engine in engines}
         for engine in self._engines:
             share = min(engine.settings.memory_share, 1 / len(self._engines))
             engine.settings = replace(engine.settings, memory_share=share)
@@ -120,16 +123,21 @@ class Service:
             while name in models:
                 copies += 1
                 name = f"{plain}-{copies}"
-            models[name] = Model(name, engine, info and replace(info, name=name))
+            models[name] = Model(name, engine, info and replace(info, name=name), self._sources[engine])
         return list(models.values())
 
     def find(self, name: str, task: ModelTask | None, adapter: str | None = None) -> Target:
         """The model or adapter of that name, else the last model that can do the task."""
         models = self.models()[::-1]
+        ending, bare = "/" + _folded(name).removeprefix("./").lstrip("/"), _bare(name)
+        spellings = [(model, _bare(each)) for model in models for each in (model.name, model.source) if name]
         targets = [
             *(Target(model) for model in models if name == model.name),
             *(Target(model, name) for model in models if name in model.adapters),
-            *(Target(model) for model in models if name and _bare(name) == _bare(model.name)),
+            *(Target(model) for model in models if model.source.endswith(ending)),
+            *(Target(model) for model, each in spellings if each == bare),
+            # Without the quantisation.
+            *(Target(model) for model, each in spellings if each.partition(":")[0] == bare.partition(":")[0]),
             *(Target(model) for model in models if adapter in model.adapters),
             *(Target(model) for model in models if model.can(task)),
             # One that has not loaded might have been able to, and its problem is the better answer.
@@ -192,4 +200,8 @@ def _name_of(settings: Settings) -> str:
 
 def _bare(name: str) -> str:
     """People leave out the organisation and the ending, or give the whole path."""
-    return name.casefold().replace("\\", "/").rstrip("/").rpartition("/")[2].removesuffix(".gguf")
+    return _folded(name).rpartition("/")[2].removesuffix(".gguf")
+
+
+def _folded(name: str) -> str:
+    return name.casefold().replace("\\", "/").rstrip("/")

@@ -88,7 +88,8 @@ ENGINE_FLAGS = {
     "cache_dir": click.option(
         "cache_dir",
         "--cache-dir",
-        type=click.Path(file_okay=False, path_type=Path),
+        # As a `Path`, the empty value of an unset variable would be the current folder.
+        type=click.Path(file_okay=False),
         help="A folder in which computed prompts outlive the process. Its files reveal the prompts.",
     ),
     "cache_disk": click.option(

@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from callboard.engine.disk.summary import summarize
 from callboard.engine.models import store
+from callboard.engine.models.gguf_files import shards_of
 from callboard.protocols.errors import CallboardError
 
 from .logs import LoadingProgress, configure_logging
@@ -26,7 +27,7 @@ def pull(models: Sequence[str]) -> None:
     for model in models:
         with _explained(), LoadingProgress() as progress:
             path = store.pull(model, progress, quantise)
-            size = path.stat().st_size
+            size = sum(path.with_name(name).stat().st_size for name in shards_of(path.name))
         click.echo(f"{model} ({_size(size)}) is at {path}")
 
 

@@ -25,12 +25,13 @@ class StoredPrompts(NamedTuple):
 
 
 def summarize(cache_dir: str | os.PathLike[str]) -> list[StoredPrompts]:
-    """The largest first. Changes nothing, and raises OSError if the index cannot be read."""
+    """The largest first. Raises OSError if the index cannot be read."""
     path = folder_in(cache_dir) / INDEX_NAME
     if not path.exists() or not path.stat().st_size:
         return []
     try:
-        with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as index:
+        # After a writer was killed, SQLite has to undo its change before anything can be read.
+        with closing(sqlite3.connect(f"{path.as_uri()}?mode=rw", uri=True)) as index:
             return [StoredPrompts(*row) for row in index.execute(_BY_MODEL)]
     except sqlite3.Error as error:
         raise OSError(f"cannot read {path}: {error}") from error

@@ -64,11 +64,13 @@ def _named(name: str, entries: list[Stored]) -> list[Stored]:
     models = [entry for entry in related if entry.kind in ("downloaded", "converted")]
     folder, local_quant = (name, None) if os.path.isdir(name) else name.rpartition(":")[::2]
     conversions = cache.folder_entry(Path(folder).resolve(), local_quant) if os.path.isdir(folder) else None
+    usual = cache.repository_model(repo, None) if models and not colon else None
     # From the exact name to the looser ones that would load the same model.
     for matches in (
         [entry for entry in entries if name in (entry.name, str(entry.path))],
         [entry for entry in related if quant and entry.name.upper() == f"{repo}:{quant}".upper()],
-        [entry for entry in models if not colon or quant_of(entry.path.name) == canonical(quant)],
+        [entry for entry in models if quant and quant_of(entry.path.name) == canonical(quant)],
+        models if any(entry.path == usual for entry in models) else [],
         [entry for entry in entries if conversions and entry.path.is_relative_to(conversions)],
     ):
         if len({entry.name for entry in matches}) == 1:

@@ -49,10 +49,9 @@ class Slicer(Protocol):
 class Pictures:
     """What all requests' pictures have in common."""
 
-    def __init__(self, slicer: Slicer | None, limits: Limits, model_name: str) -> None:
+    def __init__(self, slicer: Slicer | None, limits: Limits) -> None:
         self.slicer = slicer
         self.limits = limits
-        self.model_name = model_name
         # A large picture takes hundreds of megabytes while it is decoded, so the workers take turns.
         self._decoding = threading.Lock()
 

@@ -7,7 +7,8 @@ import pytest
 from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
-from callboard import CallboardError, Client, Hooks, InvalidRequestError, OverloadedError, create_app
+from callboard import CallboardError, Client, Engine, Hooks, InvalidRequestError, OverloadedError, create_app
+from callboard.actors.ingress.service import Service
 from callboard.testing import ScriptedEngine
 from tests.support.peers import PATIENCE, peer
 from tests.support.serving import serving
@@ -94,6 +95,25 @@ async def test_equal_names_are_told_apart():
         names = [card["id"] for card in (await http.get("/v1/models")).json()["data"]]
         replies = [(await http.post("/completion", json={**HI, "model": name})).json() for name in names]
     assert (names, [reply["content"] for reply in replies]) == (["scripted", "scripted-2"], ["a", "b"])
+
+
+async def test_a_model_is_found_by_what_the_operator_gave(tiny, tmp_path):
+    first, second, link = tmp_path / "a/model.gguf", tmp_path / "b/model.gguf", tmp_path / "chat.gguf"
+    for path in (first, second):
+        path.parent.mkdir()
+        path.write_bytes(tiny().read_bytes())
+    link.symlink_to(tiny())
+    engines = [Engine(path, threads=1, ctx_size=256) for path in (first, second, link)]
+    systems = [each._system for each in (*engines, Engine("org/repo:Q4_0"), ScriptedEngine())]
+    service = Service(systems)
+    expected = {str(second): 1, "b/model.gguf": 1, "chat.gguf": 2, "chat": 2, "org/repo": 3, "other": 4}
+    try:
+        for system in (*systems[:3], systems[4]):
+            await system.start()
+        found = {name: systems.index(service.find(name, "generate").model.engine) for name in expected}
+    finally:
+        await service.aclose()
+    assert found == expected
 
 
 async def test_an_adapter_is_named_like_a_model():

@@ -302,6 +302,21 @@ async def test_nothing_waits_for_a_slow_read_or_write(run, start, anyio_backend)
         assert replies == [599]
 
 
+KILLED_WRITER = """
+import os, sqlite3, sys
+index = sqlite3.connect(sys.argv[1])
+index.execute("PRAGMA synchronous = OFF")
+index.execute("DELETE FROM pieces")
+os._exit(0)
+"""
+
+
+async def test_the_summary_outlives_a_killed_writer(run, cache_dir):
+    await run()
+    await anyio.run_process([sys.executable, "-c", KILLED_WRITER, folder_in(cache_dir) / INDEX_NAME])
+    assert [each.tokens for each in summarize(cache_dir)] == [600]
+
+
 SCRIPT = """
 import os, signal, sys, anyio
 from callboard.engine.disk.folder import Folder

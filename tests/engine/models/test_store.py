@@ -50,7 +50,16 @@ def test_conversions_and_their_sources_are_apart(hub, tmp_path):
     assert names() == ["org/repo", "org/repo:F16", "org/repo:safetensors"]
     store.remove("org/repo:safetensors")
     store.remove("org/repo")
+    with pytest.raises(ModelError, match="nothing was removed"):
+        store.remove("org/repo")
     assert names() == ["org/repo:F16"]
+
+
+def test_a_model_is_removed_by_the_name_that_pulled_it(hub):
+    hub.offer("m-Q4_0.gguf")
+    store.pull("org/repo")
+    store.remove("org/repo")
+    assert names() == []
 
 
 def test_removing_a_folders_conversion_leaves_the_folder(tmp_path):
