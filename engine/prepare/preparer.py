@@ -61,7 +61,7 @@ class Preparer:
         self._prompts = Prompts(info, vocabulary, self._checks, rerank_layout or RerankLayout())
         self._conversations = Conversations(info, vocabulary, self._checks)
         self._writers = Writers(info, vocabulary, samplers, self._checks)
-        self._pictures = Pictures(slicer, limits, info.name)
+        self._pictures = Pictures(slicer, limits)
         self._ids = list(range(info.vocab_size))
 
     def prepare(self, request: Request, arrival: Arrival) -> Preparation:

@@ -32,7 +32,7 @@ class Tiles:
 
 
 def prepared(*parts, slicer=None, **limits):
-    album = Album(Pictures(slicer or Tiles(), Limits(**limits), "model"))
+    album = Album(Pictures(slicer or Tiles(), Limits(**limits)))
     return album.fill([token for part in parts for token in [1, *album.see(part)]])
 
 
@@ -194,6 +194,6 @@ def test_limits_are_checked_before_any_picture_is_decoded(monkeypatch):
 
 
 def test_a_picture_that_was_dropped_from_the_prompt_is_not_decoded():
-    album = Album(Pictures(Tiles(), Limits(), "model"))
+    album = Album(Pictures(Tiles(), Limits()))
     album.see(image_part(saved(PICTURE)[:-60]))
     assert album.fill([1, *album.see(image_part(PICTURE))])[0] == prepared(image_part(PICTURE))[0]
