@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# CMAKE_ARGS is split at spaces, so a checkout with one in its path builds all of llama.cpp.
+SHORTER_BUILD := $(if $(word 2,$(CURDIR)),,-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/llama-build.cmake)
 # The tests of a file share an engine, so a file stays in one process.
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
@@ -27,7 +29,7 @@ $(BIN)/pip:
 
 .venv/installed: pyproject.toml | $(BIN)/pip
 	@echo "The first install compiles llama.cpp, which takes several minutes."
-	CMAKE_ARGS="$$CMAKE_ARGS -DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/llama-build.cmake" \
+	CMAKE_ARGS="$$CMAKE_ARGS $(SHORTER_BUILD)" \
 		$(BIN)/pip install --quiet --editable .
 	@touch $@
 

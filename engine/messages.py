@@ -55,7 +55,7 @@ class Tick(Internal, frozen=True):
 
 
 class Candidate(Struct, frozen=True):
-    """A waiting task that needs `width` slots at once, and takes free ones for as many as its `choices`."""
+    """A waiting task that needs `width` slots at once, and takes what it can get for up to its `choices`."""
 
     task: Task
     job: Job

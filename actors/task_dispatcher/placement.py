@@ -92,13 +92,14 @@ class SlotTable:
             return None
         weaker = {job.serial: job for job in self.occupants if job and job.priority > priority}
         victims = [weaker.pop(holder.serial).serial] if holder else []
+        most = min(candidate.choices, len(self.occupants))
         while True:
             free = [
                 slot
                 for slot, job in enumerate(self.occupants)
                 if (job.serial in victims if job else slot not in held_back)
             ]
-            if len(free) >= candidate.width:
+            if len(free) >= (most if weaker else candidate.width):
                 free.sort(key=lambda slot: (slot != pinned, slot in wanted))
                 return Placement(tuple(free[: candidate.choices]), victims)
             if not weaker:

@@ -168,8 +168,11 @@ class Backlog:
         for queued in list(self._in_waves.values()):
             job = replace(queued.job, tenant_tokens=self._shares.tokens[queued.task.tenant])
             if self._goes_before(rival, job) if rival else self._free_slots:
-                del self._in_waves[job.serial]
-                self._to_dispatcher(EndWave(job.serial))
+                self._end_wave(job.serial)
+
+    def _end_wave(self, task: int) -> None:
+        del self._in_waves[task]
+        self._to_dispatcher(EndWave(task))
 
     def _goes_before(self, rival: Job, running: Job) -> bool:
         theirs, ours = self._policy.rank(rival), self._policy.rank(running)
@@ -185,6 +188,10 @@ class Backlog:
         # A task that is gone was cancelled after the offer.
         for queued in filter(None, map(self.tasks.get, placed.tasks)):
             self._stop_waiting(queued)
+            # A more urgent group comes back for these slots.
+            for group in list(self._in_waves.values()):
+                if group.task.priority < queued.job.priority:
+                    self._end_wave(group.task.id)
             if queued.choices > queued.width:
                 self._in_waves[queued.task.id] = queued
             if not queued.started:

@@ -13,6 +13,7 @@ from .contention import Load
 
 class _Reading(NamedTuple):
     time: float
+    cpus: int
     unused: float
     meek: float
     threads: dict[int, float]
@@ -39,7 +40,9 @@ class Meter:
         ours = sum(used.get(thread, 0.0) for thread in teams) + sum(
             native[: sum(teams.values()) - len(teams)]
         )
-        others = max(0.0, len(self._cpus) * seconds - (now.unused - before.unused) - ours)
+        # A sandbox such as gVisor counts nothing for the cores, and shows only this process's threads.
+        busy = now.cpus * seconds - (now.unused - before.unused) if now.unused else sum(used.values())
+        others = max(0.0, busy - ours)
         meek = min(others, now.meek - before.meek)
         return Load(seconds, asked_seconds / seconds, ours / seconds, others / seconds, meek / seconds)
 
@@ -49,6 +52,7 @@ class Meter:
         ours = every if len(every) <= self._cpus[-1] else [every[cpu] for cpu in self._cpus]
         return _Reading(
             time.monotonic(),
+            min(len(ours), len(self._cpus)),
             sum(getattr(cpu, state, 0.0) for cpu in ours for state in ("idle", "iowait", "steal")),
             sum(getattr(cpu, "nice", 0.0) for cpu in ours),
             {thread.id: thread.user_time + thread.system_time for thread in self._process.threads()},

@@ -28,7 +28,8 @@ class Cores:
 
     def _make_way(self) -> None:
         for holder in self.holders.copy():
-            if holder.threads > self.watch.limit:
+            # With twice the threads, a step that is less than half done is quicker begun again.
+            if not holder.threads <= min(holder.ceiling, self.watch.limit) < 2 * holder.threads:
                 holder.make_way()
 
 
@@ -37,7 +38,7 @@ class CoreTurn(Turn):
 
     def __init__(self, ceiling: int, set_threads: Callable[[int], None], cores: Cores | None = None) -> None:
         self._cores = cores or _shared
-        self._ceiling = self.threads = ceiling
+        self.ceiling = self.threads = ceiling
         self._set_threads = set_threads
         self._holding = False
         self._priority = 0
@@ -50,7 +51,7 @@ class CoreTurn(Turn):
 
     def take(self, priority: int, make_way: Callable[[], None]) -> None:
         self._priority, self.make_way, cores = priority, make_way, self._cores
-        threads = min(self._ceiling, cores.watch.limit)
+        threads = min(self.ceiling, cores.watch.limit)
         if self._holding and threads == self.threads and not (cores.line and self.is_wanted):
             return
         with cores.changed:

@@ -20,8 +20,8 @@ _MAX_OVERHEAD = 0.01
 class Watch:
     """Its thread ends when there is nothing to watch, so an idle engine wakes nobody."""
 
-    def __init__(self, on_lowered: Callable[[], None]) -> None:
-        self._on_lowered = on_lowered
+    def __init__(self, on_reading: Callable[[], None]) -> None:
+        self._on_reading = on_reading
         self._limit = ThreadLimit(len(usable_cpus()))
         self._lock = threading.Lock()
         self._running = False
@@ -77,8 +77,6 @@ class Watch:
             self._asked_seconds, self._teams = 0.0, {}
             self._running = bool(teams)
         if teams:
-            before = self.limit
             self._limit.observe(meter.load(asked, teams))
-            if self.limit < before:
-                self._on_lowered()
+            self._on_reading()
         return bool(teams)

@@ -50,7 +50,9 @@ class Batcher:
         parts: list[Part] = []
         prompts: list[Sequence] = []
         spare = self._traits.max_batch - len(attached)
-        for sequence in [suspect] if suspect else self._rationing.choose(attached):
+        chosen = [suspect] if suspect else self._rationing.choose(attached)
+        others_wait |= len(chosen) < len(attached)
+        for sequence in chosen:
             gap = len(sequence.tokens) - sequence.computed
             if gap == 1:
                 parts.append(Part(sequence, Row(sequence.slot, sequence.computed, sequence.tokens[-1:], 1)))

@@ -64,7 +64,8 @@ class GeneratingStepper(Stepper):
         return parts
 
     def _begin(self, sequence: Sequence) -> None:
-        sequence.longest_chunk = sequence.gap // 2
+        # Nobody loses two steps in a row, so the step after an abort has to be short.
+        sequence.longest_chunk = 0 if sequence.parent.aborted_before else sequence.gap // 2
         if sequence.started_at is None:
             sequence.started_at, sequence.cached = self.clock(), sequence.computed
             if not sequence.number:

@@ -257,3 +257,17 @@ def test_a_lift_lasts_one_turn():
         if patient in decode.calls and decode.started < urgent[-1].first_token_at
     ]
     assert 2 < sum(served) < 12
+
+
+def test_a_group_that_gave_way_to_an_equal_does_not_lose_its_slots_to_less_urgent_work():
+    def group_ends(rivals):
+        world = World(slots=8, cells=8192)
+        group = world.submit(text(10), n=64, max_tokens=30, stops=0.05, tenant="a")
+        for _ in range(30):
+            world.submit(text(10), max_tokens=100, priority=10, tenant="c", at=0.05)
+        for _ in range(rivals):
+            world.submit(text(10), max_tokens=30, tenant="b", at=0.3)
+        world.run()
+        return group.ended_at
+
+    assert max(group_ends(1), group_ends(7)) < 2 * group_ends(0)

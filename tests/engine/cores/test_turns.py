@@ -2,7 +2,11 @@
 
 import threading
 import time
+from types import SimpleNamespace
 
+import pytest
+
+from callboard.engine.cores import meter as metering
 from callboard.engine.cores import turns
 from callboard.engine.cores.meter import Meter
 from callboard.engine.cores.turns import Cores, CoreTurn
@@ -86,3 +90,23 @@ def test_the_meter_tells_our_threads_from_the_hosts():
     hosts = meter.load(0.0, {})
     assert ours.ours * ours.seconds > 0.05
     assert hosts.ours == 0 < hosts.others
+
+
+def test_a_step_is_asked_to_end_when_it_has_too_many_threads_or_far_too_few(monkeypatch):
+    cores, asked = Cores(8), []
+    monkeypatch.setattr(cores.watch, "report", nothing)
+    cores.watch._limit.value = 2
+    CoreTurn(8, nothing, cores).take(0, lambda: asked.append(cores.watch.limit))
+    for limit in (1, 2, 3, 8):
+        cores.watch._limit.value = limit
+        cores._make_way()
+    assert asked == [1, 8]
+
+
+@pytest.mark.parametrize(("shown", "idle"), [(64, lambda: 0.0), (4, time.monotonic)], ids=["gVisor", "lxcfs"])
+def test_cores_that_the_system_does_not_count_are_not_taken_for_busy(monkeypatch, shown, idle):
+    monkeypatch.setattr(metering, "usable_cpus", lambda: list(range(64)))
+    monkeypatch.setattr(metering.psutil, "cpu_times", lambda percpu: [SimpleNamespace(idle=idle())] * shown)
+    meter = Meter()
+    time.sleep(0.1)
+    assert meter.load(0.0, {}).others < 8

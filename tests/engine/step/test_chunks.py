@@ -164,3 +164,25 @@ def test_costly_masks_slow_their_own_request(monkeypatch, priority):
     times = [decode.started for decode in world.decodes if stream in decode.calls]
     assert max(later - earlier for earlier, later in pairwise(times)) < 0.3
     assert group.reasons == {"length"}
+
+
+def test_a_prompt_that_was_aborted_and_paused_resumes_with_short_steps():
+    world = World(curve=large_model, slots=1)
+    world.submit(text(3000), max_tokens=1, priority=10)
+    urgent = [world.submit(text(5), max_tokens=1, priority=-10, at=time) for time in (2, 4)]
+    world.run()
+    assert max(call.wait for call in urgent) < 3
+
+
+def test_a_stream_that_sits_a_step_out_is_not_kept_waiting_by_a_long_chunk(monkeypatch):
+    world, sample = World(curve=large_model), Writer.sample
+
+    def costly(writer, row):
+        world.pass_time(world.now + 0.13)
+        return sample(writer, row)
+
+    monkeypatch.setattr(Writer, "sample", costly)
+    monkeypatch.setattr(world.checker, "_check_streams", lambda *arguments: None)
+    world.submit(text(10), max_tokens=80)
+    long = world.submit(text(3000), max_tokens=1, at=3)
+    assert max(chunks(world.run(), long)) <= 128
