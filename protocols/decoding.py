@@ -44,10 +44,11 @@ def _decode(data: bytes) -> object:
     try:
         return msgspec.json.decode(data)
     except msgspec.DecodeError:
-        if not _LONE_SURROGATE.search(data):
+        # An escaped backslash starts no escape, so it is spelt another way.
+        mended, halves = _LONE_SURROGATE.subn(rb"\\ufffd", data.replace(b"\\\\", rb"\u005c"))
+        if not halves:
             raise
-    # An escaped backslash starts no escape, so it is spelt another way.
-    return msgspec.json.decode(_LONE_SURROGATE.sub(rb"\\ufffd", data.replace(b"\\\\", rb"\u005c")))
+    return msgspec.json.decode(mended)
 
 
 def _as_utf8(data: bytes) -> bytes:

@@ -1,17 +1,15 @@
-"""Anthropic's messages and tools, put in the native shape."""
+"""Anthropic's messages, put in the native shape."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from ..errors import InvalidRequestError
 from ..requests import Chat, JsonObject
-from .conversation import call_of, function_tool, picture, read_chat_options, without_billing_header
+from .anthropic_tools import MENTIONS, Toolset, tool_choice
+from .conversation import call_of, picture, read_chat_options, without_billing_header
 from .fields import Body, RequestBuilder
 
 _ROLES = ("user", "assistant", "system")
-_TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
-# Anthropic's own servers run these, so a client loses nothing but an offer when they are skipped.
-_HOSTED_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search", "advisor")
 
 
 def read_conversation(body: Body, builder: RequestBuilder[Chat]) -> None:
@@ -20,14 +18,15 @@ def read_conversation(body: Body, builder: RequestBuilder[Chat]) -> None:
         raise InvalidRequestError("`messages` must not be empty")
     system = without_billing_header([part for block in _blocks(body, "system") for part in _parts(block)])
     turns = [(0, {"role": "system", "content": system})] if any(system) else []
-    turns += [(at, turn) for at, message in enumerate(body.children("messages")) for turn in _turns(message)]
+    tools = Toolset(body)
+    for at, message in enumerate(body.children("messages")):
+        turns += [(at, turn) for turn in _turns(message, tools)]
     builder.set("messages", [turn for _, turn in turns])
     builder.origins = [at for at, _ in turns]
-    tools = [each for each in body.children("tools") if not _kind(each).startswith(_HOSTED_TOOLS)]
-    builder.set("tools", [_tool(tool) for tool in tools])
-    builder.tool_places = [tool.place for tool in tools]
+    builder.set("tools", tools.functions)
+    builder.tool_places = tools.places
     if (choice := body.child("tool_choice")).values:
-        builder.set("tool_choice", _tool_choice(choice))
+        builder.set("tool_choice", tool_choice(choice))
         builder.set("parallel_tool_calls", not choice.flag("disable_parallel_tool_use"))
     thinking = body.child("thinking")
     mode, effort = _kind(thinking), body.child("output_config").get("effort", str)
@@ -47,7 +46,7 @@ def _blocks(holder: Body, key: str) -> list[Body]:
     return [Body({"type": "text", "text": content}, holder.name(key))]
 
 
-def _turns(message: Body) -> Iterator[JsonObject]:
+def _turns(message: Body, tools: Toolset) -> Iterator[JsonObject]:
     """Each tool result is a turn of its own, before what the user says with it."""
     role = message.need("role", str)
     if role not in _ROLES:
@@ -57,10 +56,13 @@ def _turns(message: Body) -> Iterator[JsonObject]:
         return
     message.need("content", Any)
     blocks = _blocks(message, "content")
-    results = [_result(block) for block in blocks if _kind(block) == "tool_result"]
+    results = [_result(block, tools) for block in blocks if _kind(block) == "tool_result"]
     # Claude Code puts a file that a tool has read beside the result, and not in it.
     read = _parts_or_note if results else _parts
-    parts = [part for block in blocks if _kind(block) != "tool_result" for part in read(block)]
+    parts: list[object] = []
+    for block in blocks:
+        if _kind(block) != "tool_result":
+            parts += [tools.mention(block)] if _kind(block) in MENTIONS else read(block)
     yield from results
     if parts or not results:
         yield {"role": role, "content": parts}
@@ -105,32 +107,19 @@ def _parts_or_note(block: Body) -> list[object]:
         return [f"[{block.raw('type')!s:.40} left out]"]
 
 
-def _result(block: Body) -> JsonObject:
+def _result(block: Body, tools: Toolset) -> JsonObject:
     given = block.raw("content")
-    parts = [part for each in (given if isinstance(given, list) else [given]) for part in _result_parts(each)]
+    listed = given if isinstance(given, list) else [given]
+    parts = [part for each in listed for part in _result_parts(each, tools)]
     # No template has a place for the flag, so the model is told in words.
     content = ["Error: "] * block.flag("is_error") + parts
     return {"role": "tool", "tool_call_id": block.raw("tool_use_id"), "content": content or ""}
 
 
-def _result_parts(given: object) -> list[object]:
-    """The engine shows what is not known here, such as a `tool_reference`, as JSON."""
+def _result_parts(given: object, tools: Toolset) -> list[object]:
+    """The engine shows what is not known here as JSON."""
+    if isinstance(given, dict) and given.get("type") == "tool_reference":
+        return [tools.mention(Body(given))]
     if isinstance(given, dict) and given.get("type") in ("text", "image", "search_result", "document"):
         return _parts_or_note(Body(given))
     return [] if given is None else [given]
-
-
-def _tool(tool: Body) -> JsonObject:
-    if _kind(tool) not in ("", "custom"):
-        raise tool.wrong_type("only tools with their own `input_schema` are supported")
-    description, schema = tool.get("description", str), tool.get("input_schema", dict)
-    return function_tool(tool.need("name", str), description, schema, tool.flag("strict"))
-
-
-def _tool_choice(choice: Body) -> str | JsonObject:
-    kind = choice.need("type", str)
-    if kind == "tool":
-        return {"type": "function", "function": {"name": choice.need("name", str)}}
-    if kind not in _TOOL_CHOICES:
-        raise choice.wrong_type("it must be auto, any, tool or none")
-    return _TOOL_CHOICES[kind]

@@ -193,6 +193,12 @@ def test_depth_is_counted_outside_strings_only(value):
         decode_object(data, depth - 1)
 
 
+@given(st.lists(st.sampled_from(["\ud83e", "\udd14", "\\", "ud83e", "udd14", "é"]), max_size=6).map("".join))
+def test_half_a_character_becomes_the_replacement_character(text):
+    mended = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    assert decode_object(json.dumps({text: text}).encode(), 1) == {mended: mended}
+
+
 def test_a_flood_of_containers_is_refused_undecoded():
     with pytest.raises(InvalidRequestError, match="arrays and objects"):
         decode_object(b'{"a":[' + b"[]," * MAX_CONTAINERS, 64)

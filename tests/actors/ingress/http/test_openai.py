@@ -278,3 +278,22 @@ async def test_response_items_stream_and_go_back_as_one_turn(thinker):
         == same.usage.prompt_tokens
         == same.usage.prompt_tokens_details.cached_tokens + 1
     )
+
+
+async def test_a_bias_takes_text_and_the_end_can_be_set_by_tokens(thinker):
+    async def completed(**options):
+        reply = await thinker.post("/v1/completions", prompt="x", max_tokens=5, temperature=0, **options)
+        assert reply["system_fingerprint"].startswith("fp_")
+        return reply["choices"][0]["text"], reply["usage"]["completion_tokens"]
+
+    assert await completed(logit_bias={"~": 100}) == await completed(logit_bias=[["~", 100]]) == ("~" * 5, 5)
+    token = (await thinker.post("/tokenize", content="~"))["tokens"][-1]
+    stopping = {"logit_bias": {str(token): 100}, "stop_token_ids": [token]}
+    assert await completed(**stopping) == ("", 1)
+    assert (await completed(**stopping, min_tokens=3))[1] == 4
+
+
+async def test_earlier_reasoning_is_taken_under_either_name(thinker):
+    for field in ("reasoning", "reasoning_content"):
+        messages = [*QUESTION, {"role": "assistant", "content": "Rome.", field: "Easy."}, *QUESTION]
+        assert "<think>Easy.</think>" in (await thinker.post("/apply-template", messages=messages))["prompt"]
