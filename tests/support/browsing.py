@@ -1,5 +1,6 @@
 """Headless Chromium, on pages that a real server serves."""
 
+import json
 import shutil
 from contextlib import ExitStack
 
@@ -60,3 +61,20 @@ def ask(page, text):
     say(page, text)
     expect(exchange.locator(".regenerate")).to_be_visible()
     return exchange
+
+
+def frames(page, direction):
+    """The messages of every later WebSocket of the page, as they come."""
+    seen = []
+    page.on("websocket", lambda socket: socket.on(direction, lambda frame: seen.append(json.loads(frame))))
+    return seen
+
+
+def another_tab(page):
+    other = page.context.new_page()
+    other.goto(page.url)
+    return other
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).first.click()

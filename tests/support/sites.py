@@ -1,6 +1,6 @@
 """Servers in a background thread, for tests that drive a browser or a terminal from the main one."""
 
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from anyio.from_thread import start_blocking_portal
 
@@ -10,13 +10,11 @@ from tests.support.serving import serving
 
 @contextmanager
 def site(engine, **options):
-    """Starts the engine, serves it, and gives the URL."""
-    with (
-        start_blocking_portal() as portal,
-        portal.wrap_async_context_manager(engine),
-        portal.wrap_async_context_manager(serving(engine, **options)) as served,
-    ):
-        yield served.url
+    """Starts the engine, or each of a list, serves it, and gives the URL."""
+    with start_blocking_portal() as portal, ExitStack() as started:
+        for each in engine if isinstance(engine, list) else [engine]:
+            started.enter_context(portal.wrap_async_context_manager(each))
+        yield started.enter_context(portal.wrap_async_context_manager(serving(engine, **options))).url
 
 
 def recording(*replies, **options):

@@ -2,27 +2,40 @@
 
 import { copyButton, count, el, plural, setText } from "./dom.js";
 import { renderMarkdown } from "./markdown.js";
+import { notify } from "./notices.js";
 
 const ENDINGS = { cancelled: "Stopped", length: "Cut off at the token limit", timeout: "Timed out", error: "Failed" };
 
 /** Returns the element, and a function that brings it up to date. */
-export function answerView(chat, exchange, index) {
-  const answer = exchange.answers[index];
+export function answerView(chat, conversation, exchange, index) {
   const thoughts = el("div", { class: "markdown" });
   const reasoning = el("details", { class: "reasoning" }, [el("summary", {}, "Reasoning"), thoughts]);
   const text = el("div", { class: "markdown text", dir: "auto" });
   const progress = el("progress", { "aria-label": "Reading the prompt" });
   const figures = el("span", { class: "figures" });
-  const copy = copyButton("Copy answer", () => answer.text);
-  const choose = el("button", { type: "button", class: "choose", click: () => chat.choose(exchange, index) });
-  const header = exchange.answers.length > 1 ? [el("header", {}, [`Answer ${index + 1}`, choose])] : [];
+  const copy = copyButton("Copy answer", () => exchange.answers[index].text);
+  const choose = el("button", { type: "button", class: "choose", click: use });
+  const name = el("span");
+  const header = exchange.answers.length > 1 ? [el("header", {}, [name, choose])] : [];
   const footer = el("footer", {}, [copy, progress, figures]);
   const element = el("article", { class: "answer" }, [...header, reasoning, text, footer]);
   const shown = {};
 
-  function update() {
+  function use() {
+    const before = conversation.chosen(exchange);
+    const later = conversation.countLater(exchange);
+    if (later && before !== index) {
+      notify(`Answer ${before + 1} keeps its ${plural(later, "later question")}.`, () => chat.choose(exchange, before, conversation));
+    }
+    chat.choose(exchange, index);
+  }
+
+  function update({ named }) {
+    const answer = exchange.answers[index];
     const live = chat.live.get(answer);
-    const chosen = exchange.chosen === index;
+    const chosen = conversation.chosen(exchange) === index;
+    const later = chosen ? 0 : conversation.countLater(exchange, index);
+    setText(name, join(`Answer ${index + 1}`, later && plural(later, "later question")));
     for (const [field, container] of [["reasoning", thoughts], ["text", text]]) {
       if (shown[field] !== answer[field]) renderMarkdown(container, String((shown[field] = answer[field]) ?? ""));
     }
@@ -34,7 +47,7 @@ export function answerView(chat, exchange, index) {
     copy.hidden = Boolean(live) || !answer.text;
     progress.hidden = !live || live.tokens > 0;
     if (live?.progress) progress.value = live.progress.processed / live.progress.total;
-    setText(figures, live ? describeLive(live) : describeEnded(answer, exchange.error));
+    setText(figures, join(live ? describeLive(live) : describeEnded(answer, exchange.error), named && exchange.model));
   }
   return { element, update };
 }

@@ -6,7 +6,8 @@ import { Timeline } from "./timeline.js";
 
 // The browser often shares its cores with the model.
 const REST_MS = 80;
-const MAX_PARTS_DESCRIBED = 8;
+const MAX_PARTS_DESCRIBED = 6;
+const MAX_SLOTS_SHOWN = 12;
 
 export class Board {
   #connection;
@@ -14,36 +15,54 @@ export class Board {
   #timeline = new Timeline();
   #status = null;
   #selected = null;
-  #subscribed = false;
+  /** The name of the model that it is subscribed to. */
+  #watched = null;
   #redraw = oncePerFrame(() => this.#draw(), REST_MS);
 
   constructor(connection) {
     this.#connection = connection;
     connection.addEventListener("state", () => {
-      this.#subscribed = false;
+      if (connection.state === "open") this.#startAfresh(connection.model);
+      else this.#watched = null;
       this.#subscribe();
     });
     connection.addEventListener("status", ({ detail }) => {
+      if (detail.model !== this.#watched) return;
       this.#status = detail;
+      this.#history.noteSlots(detail.slots);
       this.#redraw();
     });
     connection.addEventListener("step", ({ detail }) => {
+      if (detail.model !== this.#watched) return;
       this.#history.add(detail, this.#status?.queue ?? 0);
       this.#redraw();
     });
     document.addEventListener("visibilitychange", () => this.#subscribe());
     new ResizeObserver(() => this.#subscribe()).observe(byId("board"));
     matchMedia("(prefers-color-scheme: dark)").addEventListener("change", this.#redraw);
-    // The span and the theme.
-    document.addEventListener("change", this.#redraw);
-    document.addEventListener("reset", this.#redraw);
+    new MutationObserver(this.#redraw).observe(document.documentElement, { attributeFilter: ["data-theme"] });
+    byId("span").addEventListener("change", this.#redraw);
     this.#allowInspection(byId("timeline"));
   }
 
+  /** Nothing carries over from another model, or from a server that may since have restarted. */
+  #startAfresh({ name, tasks, memory, vision }) {
+    if (name === this.#watched) return;
+    this.#history = new History();
+    this.#status = this.#selected = null;
+    const has = { generate: tasks.includes("generate"), memory: memory !== "none", vision };
+    for (const part of document.querySelectorAll("[data-needs]")) part.hidden = !has[part.dataset.needs];
+  }
+
   #subscribe() {
-    const wanted = this.#connection.state === "open" && !document.hidden && byId("board").clientWidth > 0;
-    if (wanted !== this.#subscribed) this.#connection.send({ type: "subscribe", status: wanted, steps: wanted });
-    this.#subscribed = wanted;
+    const { state, model } = this.#connection;
+    const wanted = state === "open" && !document.hidden && byId("board").clientWidth > 0 ? model.name : null;
+    if (wanted !== this.#watched) {
+      const send = (model, on) => this.#connection.send({ type: "subscribe", model, status: on, steps: on });
+      if (this.#watched !== null) send(this.#watched, false);
+      if (wanted !== null) send(wanted, true);
+    }
+    this.#watched = wanted;
     this.#redraw();
   }
 
@@ -65,64 +84,82 @@ export class Board {
   }
 
   #draw() {
-    const phase = this.#subscribed && this.#status ? this.#status.phase : "offline";
+    const phase = this.#watched !== null && this.#status ? this.#status.phase : "offline";
     setText(byId("phase"), (byId("phase").dataset.phase = phase));
-    if (phase === "offline") return;
-    const { slots, cache } = this.#status;
+    byId("board").classList.toggle("stale", phase === "offline");
+    byId("stale").hidden = this.#connection.state !== "lost";
+    if (!this.#status) return;
+    const { slots, cache, threads } = this.#status;
+    setText(byId("threads"), threads && phase !== "offline" ? plural(threads, "thread") : "");
     const selected = this.#selected;
     this.#timeline.draw(this.#history, { slots: slots.length, span: Number(byId("span").value), selected });
-    this.#drawFigures();
+    this.#drawFigures(phase);
     drawPool(cache);
-    drawSlots(slots);
+    drawSlots(this.#connection.model.tasks.includes("generate") ? slots : slots.map(asReading));
     byId("step").setAttribute("aria-live", selected ? "polite" : "off");
     setText(byId("step"), describeStep(selected ?? this.#history.steps.at(-1)));
   }
 
-  #drawFigures() {
-    const { phase, queue, paused } = this.#status;
+  #drawFigures(phase) {
+    const { queue, paused } = this.#status;
     const rates = phase === "idle" ? { prompt: 0, generated: 0 } : this.#history.rates();
     for (const [name, value] of Object.entries({ ...rates, ...this.#history.totals, queue })) {
-      setText(byId(`figure-${name}`), count(value));
+      setText(byId(`figure-${name}`), phase === "offline" && !(name in this.#history.totals) ? "–" : count(value));
     }
     setText(byId("queue-name"), paused ? `Queued, ${count(paused)} paused` : "Queued");
   }
 }
 
-function drawPool({ cells, active, cached, host_bytes: hostBytes }) {
+function drawPool({ cells, active, cached, host_bytes: hostBytes, disk_bytes: diskBytes }) {
   byId("pool-active").style.width = `${(100 * active) / cells}%`;
   byId("pool-cached").style.width = `${(100 * cached) / cells}%`;
-  const host = hostBytes ? ` · ${count(hostBytes / 2 ** 20)} MiB in host memory` : "";
+  const kept = (bytes, where) => (bytes ? ` · ${count(Math.ceil(bytes / 2 ** 20))} MiB ${where}` : "");
+  const elsewhere = kept(hostBytes, "in host memory") + kept(diskBytes, "on disk");
   const free = cells - active - cached;
-  setText(byId("pool"), `${count(active)} in use · ${count(cached)} cached · ${count(free)} free${host}`);
+  setText(byId("pool"), `${count(active)} in use · ${count(cached)} cached · ${count(free)} free${elsewhere}`);
 }
 
+/** The engine tells of an occupant after its first step, and an input to embed or rerank often has only one. */
+const asReading = (slot) => (slot.state === "waiting" ? { ...slot, state: "prefill" } : slot);
+
 function drawSlots(slots) {
-  byId("slots").replaceChildren(
-    ...slots.map((slot) => {
-      const job = slot.job === null ? "" : ` · job ${slot.job}`;
-      const priority = slot.priority ? ` · priority ${slot.priority}` : "";
-      const name = el("b", {}, `Slot ${slot.id}${job}`);
-      return el("li", { "data-state": slot.state }, [name, el("span", {}, describeSlot(slot) + priority)]);
-    }),
-  );
+  const busy = slots.filter((slot) => slot.state !== "idle");
+  const cards = busy.slice(0, MAX_SLOTS_SHOWN).map((slot) => {
+    const priority = slot.priority ? ` · priority ${slot.priority}` : "";
+    const name = el("b", {}, `Slot ${slot.id} · job ${slot.job}`);
+    return el("li", { "data-state": slot.state }, [name, el("span", {}, describeSlot(slot) + priority)]);
+  });
+  if (busy.length > cards.length) cards.push(el("li", {}, el("span", {}, `${count(busy.length - cards.length)} more`)));
+  byId("slots").replaceChildren(...cards);
+  setText(byId("occupancy"), `${count(busy.length)} of ${count(slots.length)} busy`);
 }
 
 function describeSlot({ state, prompt_tokens: prompt, computed_tokens: computed, generated_tokens: generated }) {
-  if (state === "prefill") return `read ${count(computed)} of ${count(prompt + generated)}`;
-  return state === "generating" ? `wrote ${count(generated)}` : state;
+  const words = {
+    prefill: computed ? `read ${count(computed)} of ${count(prompt + generated)}` : `${plural(prompt + generated, "token")} to read`,
+    generating: `wrote ${count(generated)}`,
+    encoding: "encoding a picture",
+    restoring: "restoring from disk",
+  };
+  return words[state] ?? state;
 }
 
 function describeStep(step) {
   if (!step) return "No steps yet. Requests from every client show up here as they run.";
-  const parts = step.parts.slice(0, MAX_PARTS_DESCRIBED).map(describePart);
+  const parts = step.parts.slice(0, MAX_PARTS_DESCRIBED).map(step.outcome === "ok" ? describePart : describeLostPart);
   if (step.parts.length > parts.length) parts.push(`${step.parts.length - parts.length} more`);
   const outcome = step.outcome === "ok" ? "took" : `${step.outcome} after`;
-  const cached = step.cached_tokens ? ` ${plural(step.cached_tokens, "token")} came from the cache.` : "";
+  const cached = step.cached_tokens ? ` ${plural(step.cached_tokens, "token")} came from the cache${step.restored ? " on disk" : ""}.` : "";
   const pauses = step.pauses ? ` It followed ${plural(step.pauses, "pause")}.` : "";
   return `Step ${count(step.number)} ${outcome} ${count(step.seconds * 1000)} ms: ${parts.join(", ")}.${cached}${pauses}`;
 }
 
+function describeLostPart({ job, kind, tokens }) {
+  return `job ${job} lost its work on ${kind === "encode" ? "a picture" : plural(tokens, "token")}`;
+}
+
 function describePart({ job, kind, tokens, drafted, accepted }) {
+  if (kind === "encode") return `job ${job} worked on a picture`;
   if (kind === "prefill") return `job ${job} read ${count(tokens)}`;
   const guesses = drafted ? ` (${accepted} of ${drafted} guesses right)` : "";
   return `job ${job} wrote ${tokens - drafted + accepted}${guesses}`;

@@ -1,26 +1,30 @@
-// The conversations, and the requests that write their answers. Nothing here touches the page.
+// The open conversation, and the requests that write answers.
 
-import * as store from "./store.js";
+import { notify } from "./notices.js";
+import { keepPicture } from "./pictures.js";
+import { writePrompt } from "./prompt.js";
+import { newId, tabValue } from "./store.js";
 
-/** Dispatches "change" whenever there is something new to show, and "answered" when a request ends. */
+const SAVE_EVERY_MS = 1000;
+
+/** Dispatches "change" whenever there is something new to show, and "answered" with words when a request ends. */
 export class Chat extends EventTarget {
-  conversations = new Map();
   /** An answer's progress while it is being written. */
   live = new WeakMap();
   #requests = new Map();
   #connection;
   #settings;
 
-  constructor(connection, settings) {
+  constructor(library, connection, settings) {
     super();
+    this.library = library;
     this.#connection = connection;
     this.#settings = settings;
-    const { conversations, unreadable } = store.loadConversations();
-    for (const conversation of conversations) this.conversations.set(conversation.id, conversation);
-    this.unreadable = unreadable;
-    this.select(store.tabValue("conversation"));
-    store.watchOtherTabs((id, conversation) => this.#adopt(id, conversation));
-    addEventListener("pagehide", () => [...this.#requests.keys()].forEach((each) => this.#save(each)));
+    this.select(tabValue("conversation"));
+    library.addEventListener("change", () => this.#changed());
+    library.addEventListener("deleted", ({ detail }) => this.#leave(detail));
+    connection.addEventListener("state", () => this.#changed());
+    addEventListener("pagehide", () => this.#requests.forEach((request) => this.#save(request)));
   }
 
   isBusy(conversation = this.current) {
@@ -32,56 +36,79 @@ export class Chat extends EventTarget {
     return state === "open" && model.tasks.includes("generate") && !this.isBusy();
   }
 
-  /** Without a known id, starts a new conversation. It is kept from its first question on. */
+  /** Without an id, starts a new conversation. It is kept from its first question on. */
   select(id) {
-    this.current = this.conversations.get(id) ?? { id: newId(), exchanges: [] };
-    store.tabValue("conversation", this.current.id);
+    this.current = this.library.get(id && !this.library.get(id).deleted ? id : newId());
+    if (!this.isBusy()) this.library.loadPicks(this.current);
+    tabValue("conversation", this.current.id);
     this.#changed();
   }
 
-  /** Asks at the end, or at `position` in place of that exchange and all later ones. */
-  ask(question, position = this.current.exchanges.length) {
-    if (!this.canAsk) return;
+  /** Asks at the end with these data URLs, or as a new version of the exchange `replaced`, with its pictures. */
+  ask(question, { pictures = [], replaced = null } = {}) {
     const conversation = this.current;
+    const path = conversation.path();
+    if (!this.canAsk || (replaced && !path.includes(replaced))) return;
+    const earlier = replaced ? path.slice(0, path.indexOf(replaced)) : path;
+    const previous = earlier.at(-1);
     const { system, options } = this.#settings.forRequest();
-    const answers = Array.from({ length: options.n }, () => ({ text: "", reasoning: "", finish_reason: null }));
-    const exchange = { question, answers, chosen: 0 };
-    const earlier = conversation.exchanges.slice(0, position);
-    const messages = [...toMessages(system, earlier), { role: "user", content: question }];
-    for (const answer of answers) this.live.set(answer, { tokens: 0 });
-    const onEvent = (event) => this.#receive(conversation, exchange, event);
-    const id = this.#connection.request({ type: "chat", messages, progress: true, ...options }, onEvent);
-    this.#requests.set(conversation, id);
-    this.keep(Object.assign(conversation, { exchanges: [...earlier, exchange], updated: Date.now() }));
+    const { model, adapter } = this.#connection;
+    const exchange = {
+      id: newId(),
+      after: previous ? conversation.after(previous) : "",
+      saw: previous && conversation.answerText(previous).length,
+      created: Math.max(Date.now(), conversation.updated + 1),
+      model: adapter ?? model.name,
+      question,
+      pictures: replaced?.pictures ?? pictures.map((url) => keepPicture(conversation.id, url)),
+      answers: Array.from({ length: options.n }, () => ({ text: "", reasoning: "", finish_reason: null })),
+    };
+    const request = { conversation, exchange, replaced };
+    for (const answer of exchange.answers) this.live.set(answer, { tokens: 0 });
+    this.#requests.set(conversation, request);
+    conversation.add(exchange);
+    this.#save(request);
+    this.show(exchange);
+    this.#send(request, earlier, system, { ...options, model: model.name, adapter });
   }
 
   stop(conversation = this.current) {
-    if (this.isBusy(conversation)) this.#connection.send({ type: "cancel", id: this.#requests.get(conversation) });
+    const request = this.#requests.get(conversation);
+    if (request?.id) this.#connection.send({ type: "cancel", id: request.id });
+    else if (request) this.#end(request);
   }
 
-  choose(exchange, index) {
-    exchange.chosen = index;
-    this.keep(this.current);
+  /** Shows this version of an exchange, and what followed it. */
+  show(exchange, conversation = this.current) {
+    this.library.pick(conversation, conversation.placeOf(exchange), exchange.id);
   }
 
-  keep(conversation) {
-    this.conversations.set(conversation.id, conversation);
-    this.#save(conversation);
-    this.#changed();
+  /** Goes on from this answer. What followed another one stays with that. */
+  choose(exchange, index, conversation = this.current) {
+    this.library.pick(conversation, exchange.id, index);
   }
 
-  remove(conversation) {
-    this.stop(conversation);
-    this.conversations.delete(conversation.id);
-    store.removeConversation(conversation.id);
-    if (conversation === this.current) this.select();
-    else this.#changed();
+  async #send(request, earlier, system, options) {
+    const { conversation, exchange } = request;
+    const { model, limits } = this.#connection;
+    const reader = { system, vision: model.vision, maxBytes: limits.max_body_bytes };
+    const { messages, sent, error } = await writePrompt(conversation, earlier, exchange, reader).catch((error) => ({ error }));
+    // It may have been stopped while its pictures loaded.
+    if (this.#requests.get(conversation) !== request) return;
+    if (error) return this.#end(request, error.message);
+    request.sent = sent;
+    const message = { type: "chat", messages, progress: true, truncate: true, ...options };
+    request.id = this.#connection.request(message, (event) => this.#receive(request, event));
   }
 
-  #receive(conversation, exchange, event) {
+  #receive(request, event) {
+    const { exchange } = request;
     const answer = exchange.answers[event.index];
     const live = this.live.get(answer);
-    if (event.type === "progress") {
+    if (event.type === "accepted") {
+      // Whole turns are dropped, and each has two messages.
+      exchange.first_seen = request.sent[event.dropped_messages / 2].id;
+    } else if (event.type === "progress") {
       live.progress = event;
     } else if (event.type === "delta") {
       answer.text += event.text;
@@ -89,53 +116,51 @@ export class Chat extends EventTarget {
       live.tokens += event.tokens.length;
       live.latest = { tokens: live.tokens, at: performance.now() };
       live.first ??= live.latest;
+      if (performance.now() - request.savedAt > SAVE_EVERY_MS) this.#save(request);
     } else if (event.type === "finished") {
       Object.assign(answer, { finish_reason: event.finish_reason, usage: event.usage });
       this.live.delete(answer);
     } else if (event.type === "done" || event.type === "failed") {
-      this.#end(conversation, exchange, event.message);
+      this.#end(request, event.message);
     }
     this.#changed();
   }
 
-  #end(conversation, exchange, error) {
+  #end(request, error) {
+    const { conversation, exchange, replaced } = request;
     if (error) exchange.error = error;
-    for (const answer of exchange.answers) this.live.delete(answer);
+    for (const answer of exchange.answers) {
+      this.live.delete(answer);
+      if (!error) answer.finish_reason ??= "cancelled";
+    }
     this.#requests.delete(conversation);
-    this.#save(conversation);
-    this.dispatchEvent(new CustomEvent("answered", { detail: exchange }));
+    this.#save(request);
+    if (error && replaced && !exchange.answers.some(({ text }) => text)) {
+      this.show(replaced, conversation);
+      notify(`That failed, so the earlier version is back. ${error}`);
+    }
+    this.dispatchEvent(new CustomEvent("answered", { detail: error ?? conversation.answerText(exchange) }));
+    this.#changed();
   }
 
-  #adopt(id, conversation) {
-    if (this.#requests.has(this.conversations.get(id))) return;
-    if (conversation) this.conversations.set(id, conversation);
-    else this.conversations.delete(id);
-    if (id === this.current.id) this.select(id);
-    else this.#changed();
+  #leave(conversation) {
+    this.stop(conversation);
+    if (conversation !== this.current) return;
+    this.select();
+    notify("This conversation was deleted in another tab.", () => this.restore(conversation));
   }
 
-  #save(conversation) {
-    // A conversation can be deleted while its last events are still on their way.
-    if (this.conversations.has(conversation.id)) store.saveConversation(conversation);
+  restore(conversation) {
+    this.library.setDeleted(conversation, false);
+    this.select(conversation.id);
+  }
+
+  #save(request) {
+    request.savedAt = performance.now();
+    this.library.save(request.conversation, request.exchange);
   }
 
   #changed() {
     this.dispatchEvent(new Event("change"));
   }
-}
-
-function toMessages(system, exchanges) {
-  // A refused question, such as one too long for the model, would get every later one refused too.
-  const turns = exchanges
-    .filter(({ error, answers, chosen }) => !error || answers[chosen].text)
-    .flatMap(({ question, answers, chosen }) => [
-      { role: "user", content: question },
-      { role: "assistant", content: answers[chosen].text },
-    ]);
-  return system ? [{ role: "system", content: system }, ...turns] : turns;
-}
-
-function newId() {
-  // `crypto.randomUUID` needs HTTPS.
-  return Array.from(crypto.getRandomValues(new Uint32Array(3)), (number) => number.toString(36)).join("");
 }

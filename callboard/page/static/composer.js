@@ -1,21 +1,27 @@
 // The field for the next message, with its send and stop buttons.
 
+import { Attachments } from "./attachments.js";
 import { byId } from "./dom.js";
+import { tabValue } from "./store.js";
 
 const touch = matchMedia("(hover: none)");
 
 export function showComposer(chat, connection) {
   const [form, field, send, stop] = ["composer", "message", "send", "stop"].map(byId);
+  const attachments = new Attachments(connection, update);
+  const isReady = () => chat.canAsk && !attachments.pending && (field.value.trim() || attachments.urls.length);
 
   function update() {
     const hadFocus = [send, stop].includes(document.activeElement);
     stop.hidden = !chat.isBusy();
     send.hidden = chat.isBusy();
-    send.disabled = !chat.canAsk || !field.value.trim();
+    send.disabled = !isReady();
+    byId("attach").hidden = !connection.model?.vision;
     if (hadFocus && document.activeElement !== (chat.isBusy() ? stop : send)) focusComposer();
   }
 
-  function resize() {
+  function edited() {
+    tabValue("draft", field.value);
     field.style.height = "auto";
     if (field.value) field.style.height = `${field.scrollHeight}px`;
     update();
@@ -23,30 +29,31 @@ export function showComposer(chat, connection) {
 
   form.addEventListener("submit", (event) => {
     event.preventDefault();
-    if (!chat.canAsk || !field.value.trim()) return;
-    chat.ask(field.value);
+    if (!isReady()) return;
+    chat.ask(field.value, { pictures: attachments.urls });
+    attachments.set([]);
     field.value = "";
-    resize();
+    edited();
   });
   field.addEventListener("keydown", (event) => {
     if (event.key !== "ArrowUp" || field.value) return;
     event.preventDefault();
-    document.querySelector(".exchange:last-child .question button")?.click();
+    document.querySelector(".exchange:last-child .editor[hidden] + .question .edit")?.click();
   });
   for (const button of byId("suggestions").children) {
     button.addEventListener("click", () => {
       field.value ||= button.textContent;
-      resize();
+      edited();
       focusComposer();
       form.requestSubmit();
     });
   }
   submitOnEnter(field);
-  field.addEventListener("input", resize);
+  field.addEventListener("input", edited);
   stop.addEventListener("click", () => chat.stop());
   chat.addEventListener("change", update);
-  connection.addEventListener("state", update);
-  update();
+  field.value = tabValue("draft") ?? "";
+  edited();
 }
 
 export function focusComposer() {

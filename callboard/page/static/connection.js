@@ -1,27 +1,44 @@
 // The message protocol over a WebSocket that comes back by itself.
 
+import { tabValue } from "./store.js";
+
 const PROTOCOL_VERSION = 1;
 const FIRST_RETRY_MS = 250;
 const LAST_RETRY_MS = 5000;
 
-/** Dispatches "state", and the broadcasts "status" and "step". */
+/** Dispatches "state", also when another model is chosen, and the broadcasts "status" and "step". */
 export class Connection extends EventTarget {
   /** "connecting", "open", "lost", "locked" (it needs a key) or "refused" (see `reason`). */
   state = "connecting";
   reason = "";
+  models = [];
+  /** Every model, alone and with each of its adapters. */
+  choices = [];
   model = null;
+  adapter = null;
+  limits = null;
+  hasKey = false;
   #socket = null;
   #requests = new Map();
   #serial = 0;
   #retryMs = FIRST_RETRY_MS;
 
   open(apiKey) {
+    this.hasKey = Boolean(apiKey);
     const url = new URL("../ws", import.meta.url);
     url.protocol = url.protocol.replace("http", "ws");
     const socket = (this.#socket = new WebSocket(url));
     socket.onopen = () => this.send({ type: "hello", version: PROTOCOL_VERSION, api_key: apiKey });
     socket.onmessage = ({ data }) => this.#receive(JSON.parse(data));
     socket.onclose = () => this.#reconnect(apiKey);
+  }
+
+  /** Takes the `key` of one of the choices. */
+  choose(key) {
+    const { model, adapter } = this.choices.find((choice) => choice.key === key);
+    Object.assign(this, { model, adapter });
+    tabValue("model", key);
+    this.#enter("open");
   }
 
   send(message) {
@@ -32,15 +49,14 @@ export class Connection extends EventTarget {
   request(message, onEvent) {
     const id = `page-${++this.#serial}`;
     this.#requests.set(id, { onEvent, accepted: false });
-    this.send({ ...message, id });
+    if (this.state === "open") this.send({ ...message, id });
+    else queueMicrotask(() => this.#lose(id));
     return id;
   }
 
   #receive(event) {
     if (event.type === "welcome") {
-      this.model = event.model;
-      this.#retryMs = FIRST_RETRY_MS;
-      this.#enter("open");
+      this.#welcome(event);
     } else if (event.type === "status" || event.type === "step") {
       this.#dispatch(event.type, event);
     } else if (event.type === "failed" && event.id === null) {
@@ -48,6 +64,21 @@ export class Connection extends EventTarget {
     } else {
       this.#deliver(event);
     }
+  }
+
+  #welcome({ model: usual, models, limits }) {
+    this.choices = models.flatMap((model) =>
+      [null, ...model.adapters].map((adapter) => ({ model, adapter, key: JSON.stringify([model.name, adapter]) })),
+    );
+    const { model, adapter } =
+      this.choices.find(({ key }) => key === tabValue("model")) ?? this.choices.find(({ model }) => model.name === usual.name);
+    Object.assign(this, { models, limits, model, adapter });
+    this.#retryMs = FIRST_RETRY_MS;
+    this.#enter("open");
+  }
+
+  #lose(id) {
+    this.#deliver({ type: "failed", id, code: "unavailable", message: "The connection was lost." });
   }
 
   #deliver(event) {
@@ -75,9 +106,7 @@ export class Connection extends EventTarget {
 
   #reconnect(apiKey) {
     this.#enter("lost");
-    for (const id of this.#requests.keys()) {
-      this.#deliver({ type: "failed", id, code: "unavailable", message: "The connection was lost." });
-    }
+    for (const id of this.#requests.keys()) this.#lose(id);
     setTimeout(() => this.open(apiKey), this.#retryMs);
     this.#retryMs = Math.min(LAST_RETRY_MS, this.#retryMs * 2);
   }

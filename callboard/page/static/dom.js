@@ -46,6 +46,16 @@ async function copy(text, button) {
   }
 }
 
+/** A double click is one action: its second half would land on whatever the first put under the pointer. */
+export function ignoreSecondClicks() {
+  const ignore = (event) => {
+    if (event.detail < 2 || !event.target.closest("button") || event.target.closest("[data-repeats]")) return;
+    event.preventDefault();
+    event.stopPropagation();
+  };
+  for (const type of ["mousedown", "click"]) document.addEventListener(type, ignore, { capture: true });
+}
+
 /** Returns a function that runs `draw` once before a coming frame, however often it is called. */
 export function oncePerFrame(draw, restMs = 0) {
   let due = false;

@@ -8,6 +8,15 @@ const RATE_SECONDS = 2;
 export class History {
   steps = [];
   totals = { cached: 0, pauses: 0, aborts: 0 };
+  #restoring = new Set();
+
+  /** A restore is no step of its own, so it is remembered until its job's next one. */
+  noteSlots(slots) {
+    const seated = new Set(slots.map((slot) => slot.job));
+    for (const { state, job } of slots) if (state === "restoring") this.#restoring.add(job);
+    // A short job's last status can overtake its steps.
+    if (this.#restoring.size > slots.length) this.#restoring = new Set([...this.#restoring].filter((job) => seated.has(job)));
+  }
 
   get now() {
     return this.steps.at(-1)?.end ?? 0;
@@ -17,7 +26,8 @@ export class History {
     const last = this.steps.at(-1);
     const gap = last ? step.started - last.started - last.seconds : 0;
     const start = this.now + Math.max(0, Math.min(gap, LONGEST_GAP_SECONDS));
-    this.steps.push({ ...step, ...tokensOf(step), start, end: start + step.seconds, queue });
+    const restored = step.parts.filter((part) => this.#restoring.delete(part.job)).length > 0;
+    this.steps.push({ ...step, ...tokensOf(step), start, end: start + step.seconds, queue, restored });
     this.totals.cached += step.cached_tokens;
     this.totals.pauses += step.pauses;
     this.totals.aborts += step.outcome === "aborted";

@@ -4,7 +4,9 @@ import { Board } from "./board.js";
 import { Chat } from "./chat.js";
 import { showComposer } from "./composer.js";
 import { Connection } from "./connection.js";
-import { byId } from "./dom.js";
+import { byId, ignoreSecondClicks } from "./dom.js";
+import { Library } from "./library.js";
+import { showModels } from "./models.js";
 import { announce } from "./notices.js";
 import { arrangePanes, showChat } from "./panes.js";
 import { Settings } from "./settings.js";
@@ -14,21 +16,8 @@ import { showTranscript } from "./transcript.js";
 
 const connection = new Connection();
 const settings = new Settings();
-const chat = new Chat(connection, settings);
+const chat = new Chat(new Library(), connection, settings);
 let apiKey = tabValue("key");
-
-function showState() {
-  const { state, reason, model } = connection;
-  const words = { open: model?.name, lost: "Reconnecting…", locked: "Needs an API key", refused: reason };
-  byId("connection").dataset.state = state;
-  byId("connection").textContent = words[state];
-  if (state === "locked") askForKey();
-  if (state !== "open") return;
-  settings.showDefaults(model);
-  const chats = model.tasks.includes("generate");
-  byId("message").disabled = byId("suggestions").hidden = !chats;
-  byId("message").placeholder = chats ? "Write a message" : "This model does not chat. The board shows its work.";
-}
 
 function askForKey() {
   byId("key-error").hidden = !apiKey;
@@ -36,19 +25,24 @@ function askForKey() {
   byId("unlock").showModal();
 }
 
-connection.addEventListener("state", showState);
+connection.addEventListener("state", () => {
+  if (connection.state === "locked") askForKey();
+  if (connection.state === "open") settings.showDefaults(connection.model);
+});
 byId("unlock").addEventListener("close", () => {
   apiKey = tabValue("key", byId("key").value.trim()) || null;
   connection.open(apiKey);
 });
-chat.addEventListener("answered", ({ detail: { error, answers, chosen } }) => announce(error ?? answers[chosen].text));
+chat.addEventListener("answered", ({ detail }) => announce(detail));
 document.addEventListener("keydown", (event) => {
   if (event.key !== "Escape" || document.querySelector("dialog[open]")) return;
   if (!byId("chat").hidden) chat.stop();
   showChat();
 });
 
+ignoreSecondClicks();
 arrangePanes();
+showModels(connection);
 showSidebar(chat, showChat);
 showTranscript(chat, connection);
 showComposer(chat, connection);

@@ -1,9 +1,10 @@
-// Which panes are open. A narrow screen has room for one at a time.
+// Which panes are open. A narrow screen has room for one at a time, and a middling one for the chat and one more.
 
 import { focusComposer } from "./composer.js";
 import { byId } from "./dom.js";
 
 const narrow = matchMedia("(max-width: 899px)");
+const wide = matchMedia("(min-width: 1200px)");
 const PANES = ["sidebar", "board"];
 
 function setOpen(name, open) {
@@ -19,17 +20,17 @@ export function showChat() {
 
 export function arrangePanes() {
   const fit = () => {
-    setOpen("sidebar", innerWidth >= 1400);
+    setOpen("sidebar", wide.matches);
     setOpen("board", !narrow.matches);
   };
   for (const name of PANES) {
     byId(`toggle-${name}`).addEventListener("click", () => {
       const open = byId(name).hidden;
-      if (narrow.matches) for (const pane of PANES) setOpen(pane, false);
+      if (!wide.matches) for (const pane of PANES) setOpen(pane, false);
       setOpen(name, open);
     });
   }
-  narrow.addEventListener("change", fit);
+  for (const width of [narrow, wide]) width.addEventListener("change", fit);
   fit();
   showChat();
 }

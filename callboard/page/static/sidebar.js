@@ -1,11 +1,12 @@
-// The list of conversations.
+// The list of conversations, and of the deleted ones.
 
-import { byId, el, iconButton, oncePerFrame, plural } from "./dom.js";
+import { byId, el, iconButton, oncePerFrame, plural, setText } from "./dom.js";
 import { notify } from "./notices.js";
 
 const TITLE_LENGTH = 80;
 
 export function showSidebar(chat, onSelect) {
+  const { library } = chat;
   let shown = "";
   const select = (id) => {
     chat.select(id);
@@ -13,36 +14,56 @@ export function showSidebar(chat, onSelect) {
   };
 
   function remove(conversation) {
-    chat.remove(conversation);
-    notify("Conversation deleted.", () => chat.keep(conversation));
+    const wasOpen = conversation === chat.current;
+    if (wasOpen) chat.select();
+    library.setDeleted(conversation, true);
+    notify("Conversation deleted.", () => (wasOpen ? chat.restore(conversation) : library.setDeleted(conversation, false)));
     byId("new").focus();
+  }
+
+  function eraseDeleted() {
+    const deleted = library.list({ deleted: true });
+    if (!confirm(`Erase ${plural(deleted.length, "deleted conversation")}? This cannot be undone.`)) return;
+    for (const conversation of deleted) library.erase(conversation);
+    notify(`Erased ${plural(deleted.length, "conversation")}.`);
   }
 
   function row({ id, title, current, busy }) {
     const attributes = { type: "button", class: busy ? "title busy" : "title", "aria-current": current };
     return el("li", {}, [
       el("button", { ...attributes, click: () => select(id) }, title),
-      iconButton("trash", `Delete “${title}”`, () => remove(chat.conversations.get(id))),
+      iconButton("trash", `Delete “${title}”`, () => remove(library.get(id))),
     ]);
   }
 
-  const draw = oncePerFrame(() => {
-    const newestFirst = [...chat.conversations.values()].sort((a, b) => b.updated - a.updated);
-    const rows = newestFirst.map((conversation) => ({
-      id: conversation.id,
-      title: conversation.exchanges[0].question.trim().slice(0, TITLE_LENGTH),
-      current: conversation === chat.current,
-      busy: chat.isBusy(conversation),
-    }));
-    if (shown === (shown = JSON.stringify(rows))) return;
-    byId("conversations").replaceChildren(...rows.map(row));
+  function deletedRow({ id, title }) {
+    const restore = iconButton("again", `Restore “${title}”`, () => chat.restore(library.get(id)));
+    return el("li", {}, [el("span", { class: "title" }, title), restore]);
+  }
+
+  const describe = (conversation) => ({
+    id: conversation.id,
+    title: conversation.title.slice(0, TITLE_LENGTH),
+    current: conversation === chat.current,
+    busy: chat.isBusy(conversation),
   });
 
-  if (chat.unreadable) {
-    const what = plural(chat.unreadable, "conversation");
+  const draw = oncePerFrame(() => {
+    const [kept, deleted] = [false, true].map((deleted) => library.list({ deleted }).map(describe));
+    if (shown === (shown = JSON.stringify([kept, deleted]))) return;
+    byId("conversations").replaceChildren(...kept.map(row));
+    byId("deleted").replaceChildren(...deleted.map(deletedRow));
+    byId("bin").hidden = !deleted.length;
+    setText(byId("bin-title"), `Deleted (${deleted.length})`);
+    setText(byId("saved-count"), kept.length ? String(kept.length) : "");
+  });
+
+  if (library.unreadable) {
+    const what = plural(library.unreadable, "conversation");
     byId("kept").append(` ${what} cannot be read by this version, and will be left untouched.`);
   }
   byId("new").addEventListener("click", () => select());
+  byId("erase").addEventListener("click", eraseDeleted);
   chat.addEventListener("change", draw);
   draw();
 }

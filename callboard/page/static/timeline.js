@@ -2,7 +2,7 @@
 
 import { byId, count } from "./dom.js";
 
-const GUTTER = 48;
+const GUTTER = 54;
 const GAP = 10;
 const HEIGHTS = { events: 38, label: 15, lanes: 208, lane: 28, batch: 64, queue: 26, axis: 18 };
 const MIN_LANES = 8;
@@ -26,7 +26,7 @@ export class Timeline {
     const width = this.#prepare(bottom + HEIGHTS.axis);
     const x = (time) => GUTTER + (Math.max(0, time - from) / span) * (width - GUTTER);
     // Many steps can share a pixel, so the rare kinds are painted last.
-    const rarity = (step) => (step.outcome !== "ok" ? 2 : Math.sign(step.prefill));
+    const rarity = (step) => (step.outcome !== "ok" ? 2 : Number(step.parts.some((part) => part.kind !== "generate")));
     this.#view = { steps, layered: steps.toSorted((a, b) => rarity(a) - rarity(b)), x, width };
 
     this.#drawLanes(lanes, lane);
@@ -102,6 +102,7 @@ export class Timeline {
     const marks = steps.flatMap((step) =>
       [
         step.cached_tokens && ["cache", `${count(step.cached_tokens)} cached`, x(step.start)],
+        step.restored && ["cache", "from disk", x(step.start)],
         step.pauses && ["pause", "pause", x(step.start)],
         step.outcome !== "ok" && ["abort", step.outcome, x(step.end)],
       ].filter(Boolean),
@@ -111,7 +112,7 @@ export class Timeline {
     for (const kind of ["abort", "pause", "cache"]) {
       for (const [color, text, at] of marks.filter((mark) => mark[0] === kind)) {
         const length = this.#pen.measureText(text).width + 8;
-        const left = Math.min(at - 0.75, width - length);
+        const left = Math.max(0, Math.min(at - 0.75, width - length));
         const row = rows.findLastIndex((taken) => taken.every((each) => left > each.end || left + length < each.left));
         rows[row]?.push({ color, text, left, end: left + length });
         const top = row < 0 ? HEIGHTS.events - 5 : row * (HEIGHTS.label + 2);

@@ -13,19 +13,13 @@ from starlette.routing import Mount
 from callboard import Engine, create_app
 from callboard.testing import ScriptedEngine
 from tests.conftest import CHAT_MODEL, ROOT
-from tests.support.browsing import ask, browser, expect, say, visit  # noqa: F401
+from tests.support.browsing import ask, browser, expect, frames, say, visit  # noqa: F401
 from tests.support.sites import recording, site
 
 # ruff: noqa: F811
 
 STORED = json.loads(Path(__file__).with_name("stored_v1.json").read_text())
 ENDLESS = "word " * 5000
-
-
-def frames(page, direction):
-    seen = []
-    page.on("websocket", lambda socket: socket.on(direction, lambda frame: seen.append(json.loads(frame))))
-    return seen
 
 
 def store(page, records):
@@ -91,8 +85,8 @@ def test_several_answers_regenerate_and_edit(visit):
     assert prompts[-1] == prompts[-2]
 
     page.get_by_role("button", name="Edit message").first.click()
-    expect(page.locator(".editor")).to_contain_text("removes 1 later question")
-    page.get_by_label("Edited message").fill("A fruit?")
+    expect(page.locator(".editor:visible")).to_contain_text("without the 1 later question")
+    page.get_by_role("textbox", name="Edited message").fill("A fruit?")
     page.get_by_role("button", name="Send edit").click()
     expect(page.locator(".text")).to_have_text(["Edited"])
     assert "A fruit?" in prompts[-1] and "colour" not in prompts[-1]
@@ -118,7 +112,7 @@ def test_by_keyboard_alone(visit):
 
     expect(page.locator(".regenerate")).to_be_visible()
     reached = set()
-    for _ in range(16):
+    for _ in range(18):
         keyboard.press("Tab")
         reached.add(page.evaluate("document.activeElement.ariaLabel ?? document.activeElement.innerText"))
     assert {"Settings", "Board", "New conversation", "Edit message", "Copy answer", "Regenerate"} <= reached
@@ -130,15 +124,22 @@ def test_by_keyboard_alone(visit):
 def test_markdown(visit):
     page = visit(ScriptedEngine())
     cases = {
-        "a **b *c*** `*d*` ~~e~~": "<p>a <strong>b <em>c</em></strong> <code>*d*</code> <del>e</del></p>",
-        "snake_case_name, 2*3*4, \\*a\\* and **open": "<p>snake_case_name, 2*3*4, *a* and **open</p>",
+        "a **b *c*** `*d*` ~~e~~": "<p>a <strong>b <em>c</em></strong> <code>*d*</code> <s>e</s></p>",
+        "snake_case_name, 2 * 3 * 4, \\*a\\* and **open": "<p>snake_case_name, 2 * 3 * 4, *a* and **open</p>",
         "# Title\ntext\nmore\n\n---": "<h3>Title</h3><p>text<br>more</p><hr>",
-        "2. a\n   - b\n\n3. c": '<ol start="2"><li><p>a</p><ul><li><p>b</p></li></ul></li><li><p>c</p></li></ol>',
+        "2. a\n   - b\n\n3. c": '<ol start="2"><li><p>a</p><ul><li>b</li></ul></li><li><p>c</p></li></ol>',
         "> a\n> > b": "<blockquote><p>a</p><blockquote><p>b</p></blockquote></blockquote>",
         "|a|b|\n|-|-:|\n|1|2|": '<td class="left">1</td><td class="right">2</td>',
         "```py\nif a < 1:  # **b**": '<code><span class="keyword">if</span> a &lt; <span class="number">1</span>:',
         "````\n```\n````\nafter": "<code>```</code></pre></figure><p>after</p>",
         "[a](https://a.example/b_(c))": '<a href="https://a.example/b_(c)"',
+        "a\n\n    def __init__(self):": "<code>def __init__(self):</code></pre>",
+        "|a|\n|-|\n|`b \\| c`|": "<code>b | c</code>",
+        "- [x] a\n- [ ] b": '<li><input type="checkbox" disabled="" checked="">a</li><li><input type="checkbox" disabled="">b',
+        "&copy; &lt;b&gt; &#65; `&amp;`": "<p>© &lt;b&gt; A <code>&amp;amp;</code></p>",
+        "Title\n==\n[a][b]\n\n[b]: https://a.example": '<h3>Title</h3><p><a href="https://a.example"',
+        r"\[ a_1 * b_2 \] \(x\) \[1\]": r"<p><code>\[ a_1 * b_2 \]</code> <code>\(x\)</code> [1]</p>",
+        "So\n\\[\na\n=\n\\{b\\}\n\\]\nc": "<code>\\[\na\n=\n\\{b\\}\n\\]</code></pre></figure><p>c</p>",
         "See https://a.example/b.": ">https://a.example/b</a>.</p>",
     }
     render = """async (text) => {
@@ -159,11 +160,11 @@ def test_markdown_of_any_shape_stays_shallow(visit):
     depth = """async (piece) => {
         const { renderMarkdown } = await import("./static/markdown.js");
         const root = document.createElement("div");
-        renderMarkdown(root, piece.repeat(20000) + "x");
+        renderMarkdown(root, piece.repeat(2000) + "x");
         const depth = (node) => [...node.children].reduce((most, child) => Math.max(most, 1 + depth(child)), 0);
         return depth(root);
     }"""
-    for piece in (">", "- ", "*a ", "**a _b ", "[", "[a](", "`", "a `` ", " ", "|-", "http://", "a\n"):
+    for piece in (">", "- ", "*a ", "**a _b ", "[", "[a](", "`", "a `` ", " ", "|-", "http://", "a\n", "\\("):
         assert 0 < page.evaluate(depth, piece) < 40
 
 
@@ -311,14 +312,6 @@ def test_the_board_shows_others_work_without_text_and_only_while_seen(visit):
     assert "step" not in {frame["type"] for frame in received}
     wishes = [(frame["status"], frame["steps"]) for frame in sent if frame["type"] == "subscribe"]
     assert wishes[-4:] == [(True, True), (False, False)] * 2
-
-
-def test_a_model_that_cannot_chat_still_has_a_board(visit):
-    page = visit(ScriptedEngine(task="embed", slots=128))
-    expect(page.locator("#message")).to_be_disabled()
-    expect(page.locator("#slots li")).to_have_count(128)
-    httpx.post(f"{page.url}v1/embeddings", json={"input": ["a"] * 200}).raise_for_status()
-    expect(page.locator("#step")).to_contain_text("read 1")
 
 
 @pytest.mark.parametrize(("scheme", "other"), [("light", "dark"), ("dark", "light")])

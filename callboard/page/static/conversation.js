@@ -1,0 +1,76 @@
+// A conversation is a tree of exchanges that only grows. An edit or a second try stands beside what it replaces.
+
+/** Where an exchange can stand: after one answer of another. The first ones stand at "". */
+const placeAfter = (exchange, index) => `${exchange.id}.${index}`;
+
+export class Conversation {
+  exchanges = new Map();
+  /** What this tab shows: for a place, an exchange's id, and for an exchange's id, the index of an answer. */
+  picks = {};
+  deleted = false;
+  updated = 0;
+  #places = null;
+
+  constructor(id) {
+    this.id = id;
+  }
+
+  /** A known exchange is updated in place, so that its view lasts. */
+  add(exchange) {
+    this.exchanges.set(exchange.id, Object.assign(this.exchanges.get(exchange.id) ?? exchange, exchange));
+    this.updated = Math.max(this.updated, exchange.created || 0);
+    this.#places = null;
+  }
+
+  /** Format 1 kept a whole conversation in one record, as a list. */
+  addList({ exchanges, updated }) {
+    exchanges.forEach((exchange, at) => {
+      const after = at ? placeAfter({ id: at - 1 }, exchanges[at - 1].chosen) : "";
+      this.add({ ...exchange, id: String(at), after, created: updated, pictures: [] });
+    });
+  }
+
+  get title() {
+    return this.at("")[0].question.trim() || "A picture";
+  }
+
+  /** The versions at a place, oldest first. */
+  at(place) {
+    const oldestFirst = () => [...this.exchanges.values()].sort((a, b) => a.created - b.created);
+    this.#places ??= Map.groupBy(oldestFirst(), (exchange) => this.placeOf(exchange));
+    return this.#places.get(place) ?? [];
+  }
+
+  placeOf({ after }) {
+    // It stays within reach even if the one before it could not be saved.
+    return this.exchanges.has(after.split(".")[0]) ? after : "";
+  }
+
+  chosen(exchange) {
+    const index = this.picks[exchange.id] ?? exchange.chosen;
+    return exchange.answers[index] ? index : 0;
+  }
+
+  answerText(exchange) {
+    return exchange.answers[this.chosen(exchange)].text;
+  }
+
+  /** The exchanges that are shown, from a place on. */
+  path(place = "") {
+    const path = [];
+    for (let versions; (versions = this.at(place)).length; place = this.after(path.at(-1))) {
+      // The oldest by default, so that what another tab adds never replaces what is being read here.
+      path.push(versions.find(({ id }) => id === this.picks[place]) ?? versions[0]);
+    }
+    return path;
+  }
+
+  after(exchange, index = this.chosen(exchange)) {
+    return placeAfter(exchange, index);
+  }
+
+  /** How many shown exchanges follow an answer. */
+  countLater(exchange, index) {
+    return this.path(this.after(exchange, index)).length;
+  }
+}

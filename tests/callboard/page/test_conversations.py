@@ -1,0 +1,163 @@
+"""The page never loses or silently changes a conversation, and says what the model does not see."""
+
+import pytest
+
+from callboard.protocols.limits import Limits
+from callboard.testing import ScriptedEngine
+from tests.support.browsing import another_tab, ask, browser, expect, frames, press, say, visit  # noqa: F401
+from tests.support.sites import recording
+
+# ruff: noqa: F811
+
+ENDLESS = "word " * 5000
+
+
+def questions(page):
+    return page.locator(".question p")
+
+
+def titles(page):
+    return page.locator("#conversations .title")
+
+
+def test_two_tabs_lose_nothing_and_revive_nothing(visit):
+    engine, _ = recording(ENDLESS, "Short", ENDLESS, token_delay=0.1)
+    page = visit(engine)
+    other = another_tab(page)
+    say(page, "From A")
+    titles(other).click()
+    expect(other.locator(".text")).to_contain_text("word")
+    ask(other, "From B")
+    expect(other.locator(".note").last).to_contain_text("before the answer above was finished")
+    press(page, "Stop")
+    expect(other.locator(".figures").first).to_contain_text("Stopped")
+    page.reload()
+    for tab in (page, other):
+        expect(questions(tab)).to_have_text(["From A", "From B"])
+
+    say(page, "Third")
+    expect(other.locator(".text").nth(2)).to_contain_text("word")
+    other.get_by_role("button", name="Delete “From A”").press("Enter")
+    expect(page.locator("#notice")).to_contain_text("deleted in another tab")
+    expect(page.locator("#phase")).to_have_text("idle")
+    page.reload()
+    page.get_by_text("Deleted (1)").click()
+    assert titles(page).count() == titles(other).count() == 0
+    press(page, "Restore “From A”")
+    expect(questions(page)).to_have_text(["From A", "From B", "Third"])
+
+    page.get_by_role("button", name="Delete “From A”").press("Enter")
+    page.on("dialog", lambda dialog: dialog.accept())
+    press(page, "Erase for good")
+    expect(other.locator("#bin")).to_be_hidden()
+    assert "From" not in page.evaluate("JSON.stringify(localStorage)")
+
+
+def test_a_double_click_is_one_action(visit):
+    engine, _ = recording("One", "Two", ENDLESS, token_delay=0.01)
+    page = visit(engine)
+    sent = frames(page, "framesent")
+    page.reload()
+    for question in ("First", "Second"):
+        ask(page, question)
+        press(page, "New conversation")
+        expect(questions(page)).to_have_count(0)
+    titles(page).first.hover()
+    page.get_by_role("button", name="Delete “Second”").dblclick(delay=80)
+    expect(page.locator("#bin-title")).to_have_text("Deleted (1)")
+    page.locator("#message").fill("Third")
+    page.locator("#send").dblclick(delay=80)
+    expect(page.locator(".text")).to_contain_text("word word")
+    assert "cancel" not in [frame["type"] for frame in sent]
+    expect(titles(page)).to_have_text(["Third", "First"])
+
+
+def test_edits_and_other_answers_are_branches(visit):
+    engine, prompts = recording("Red", "Green", "Fine", ctx_size=512)
+    page = visit(engine)
+    page.get_by_label("Number of answers").select_option("2")
+    ask(page, "Colour?")
+    page.get_by_label("Number of answers").select_option("1")
+    press(page, "Edit message")
+    editor = page.get_by_role("textbox", name="Edited message")
+    editor.fill("Fruit?")
+    ask(page, "Why?")
+    ask(page, "Sure?")
+    page.reload()
+    expect(page.locator(".editor:visible")).to_contain_text("without the 2 later questions")
+    press(page, "Send edit")
+    expect(questions(page)).to_have_text(["Fruit?"])
+    expect(page.locator(".regenerate")).to_be_visible()
+    press(page, "Undo")
+    expect(questions(page)).to_have_text(["Colour?", "Why?", "Sure?"])
+
+    press(page, "Edit message")
+    editor.fill("long " * 200)
+    press(page, "Send edit")
+    expect(page.locator("#notice")).to_contain_text("the earlier version is back")
+    expect(questions(page)).to_have_text(["Colour?", "Why?", "Sure?"])
+
+    press(page, "Use this")
+    expect(page.locator(".answer header").first).to_contain_text("2 later questions")
+    ask(page, "Really?")
+    assert "Green" in prompts[-1] and "Why?" not in prompts[-1]
+    press(page, "Later version")
+    page.reload()
+    expect(questions(page)).to_have_text(["Fruit?"])
+    press(page, "Earlier version")
+    expect(questions(page)).to_have_text(["Colour?", "Really?"])
+
+
+def test_a_turn_without_an_answer_is_left_out_and_marked(visit):
+    engine, prompts = recording("Never", "", token_delay=0.5)
+    page = visit(engine)
+    expect(page.locator("#connection")).to_have_text("scripted")
+    page.locator("#message").fill("Stopped early")
+    page.evaluate("composer.requestSubmit(); setTimeout(() => document.getElementById('stop').click())")
+    expect(page.locator(".note")).to_contain_text("The model does not see this message")
+    ask(page, "Again")
+    assert "Stopped early" not in prompts[-1] and prompts[-1].count("assistant") == 1
+
+
+@pytest.mark.parametrize("bound", [{"ctx_size": 1024}, {"limits": Limits(max_body_bytes=2000)}])
+def test_old_turns_are_dropped_and_the_mark_is_where_the_prompt_starts(visit, bound):
+    engine, prompts = recording("Fine", **bound)
+    page = visit(engine)
+    asked = [letter * 300 for letter in "abcd"]
+    for question in asked:
+        expect(ask(page, question).locator(".text")).to_have_text("Fine")
+    seen = [question for question in asked if question in prompts[-1]]
+    assert 0 < len(seen) < len(asked)
+    assert page.locator(".exchange:not(.unseen) .question p").all_inner_texts() == seen
+    expect(page.locator(".exchange:has(.cut:not(:empty)) .question p")).to_have_text(seen[0])
+
+
+def test_drafts_and_settings_are_kept(visit):
+    page = visit(ScriptedEngine())
+    other = another_tab(page)
+    page.locator("#message").fill("Half a thought")
+    press(page, "Settings")
+    page.get_by_label("System prompt").fill("Be brief.")
+    for temperature in ("0.5", "11"):
+        page.get_by_label("Temperature").fill(temperature)
+        page.get_by_label("Temperature").blur()
+    page.reload()
+    expect(page.locator("#message")).to_have_value("Half a thought")
+    for tab in (page, other):
+        expect(tab.get_by_label("Temperature")).to_have_value("0.5")
+    press(page, "Settings")
+    press(page, "Reset")
+    expect(other.get_by_label("System prompt")).to_have_value("")
+    press(page, "Undo")
+    expect(other.get_by_label("System prompt")).to_have_value("Be brief.")
+
+
+def test_middling_windows_leave_room_for_the_chat(visit):
+    page = visit(ScriptedEngine("Fine"), viewport={"width": 1280, "height": 720})
+    ask(page, "Hi")
+    expect(titles(page)).to_be_visible()
+    page.set_viewport_size({"width": 910, "height": 720})
+    expect(page.locator("#saved-count")).to_be_visible()
+    assert page.locator("#chat").bounding_box()["width"] > 450
+    press(page, "Conversations")
+    assert page.locator("#chat").bounding_box()["width"] > 450
