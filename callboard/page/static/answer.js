@@ -25,7 +25,9 @@ export function answerView(chat, conversation, exchange, index) {
     const before = conversation.chosen(exchange);
     const later = conversation.countLater(exchange);
     if (later && before !== index) {
-      notify(`Answer ${before + 1} keeps its ${plural(later, "later question")}.`, () => chat.choose(exchange, before, conversation));
+      notify(`Answer ${before + 1} keeps its ${plural(later, "later question")}.`, () =>
+        chat.choose(exchange, before, conversation),
+      );
     }
     chat.choose(exchange, index);
   }
@@ -36,7 +38,10 @@ export function answerView(chat, conversation, exchange, index) {
     const chosen = conversation.chosen(exchange) === index;
     const later = chosen ? 0 : conversation.countLater(exchange, index);
     setText(name, join(`Answer ${index + 1}`, later && plural(later, "later question")));
-    for (const [field, container] of [["reasoning", thoughts], ["text", text]]) {
+    for (const [field, container] of [
+      ["reasoning", thoughts],
+      ["text", text],
+    ]) {
       if (shown[field] !== answer[field]) renderMarkdown(container, String((shown[field] = answer[field]) ?? ""));
     }
     element.setAttribute("aria-busy", Boolean(live));

@@ -26,7 +26,10 @@ export class Attachments {
       if (!event.clipboardData.types.includes("text/rtf")) this.#take(event, event.clipboardData);
     });
     // Left alone, a dropped file would replace the page.
-    document.addEventListener("dragover", (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
+    document.addEventListener(
+      "dragover",
+      (event) => event.dataTransfer.types.includes("Files") && event.preventDefault(),
+    );
     document.addEventListener("drop", (event) => this.#take(event, event.dataTransfer));
     this.#draw();
   }
@@ -49,7 +52,9 @@ export class Attachments {
     this.pending += files.length;
     this.#onChange();
     for (const file of files) {
-      const url = await readPicture(file).catch(() => notify(`“${file.name}” is not a picture that this browser can read.`));
+      const url = await readPicture(file).catch(() =>
+        notify(`“${file.name}” is not a picture that this browser can read.`),
+      );
       this.pending--;
       this.set(url ? [...this.urls, url] : this.urls);
     }

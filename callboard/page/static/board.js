@@ -136,7 +136,9 @@ function drawSlots(slots) {
 
 function describeSlot({ state, prompt_tokens: prompt, computed_tokens: computed, generated_tokens: generated }) {
   const words = {
-    prefill: computed ? `read ${count(computed)} of ${count(prompt + generated)}` : `${plural(prompt + generated, "token")} to read`,
+    prefill: computed
+      ? `read ${count(computed)} of ${count(prompt + generated)}`
+      : `${plural(prompt + generated, "token")} to read`,
     generating: `wrote ${count(generated)}`,
     encoding: "encoding a picture",
     restoring: "restoring from disk",
@@ -149,7 +151,9 @@ function describeStep(step) {
   const parts = step.parts.slice(0, MAX_PARTS_DESCRIBED).map(step.outcome === "ok" ? describePart : describeLostPart);
   if (step.parts.length > parts.length) parts.push(`${step.parts.length - parts.length} more`);
   const outcome = step.outcome === "ok" ? "took" : `${step.outcome} after`;
-  const cached = step.cached_tokens ? ` ${plural(step.cached_tokens, "token")} came from the cache${step.restored ? " on disk" : ""}.` : "";
+  const cached = step.cached_tokens
+    ? ` ${plural(step.cached_tokens, "token")} came from the cache${step.restored ? " on disk" : ""}.`
+    : "";
   const pauses = step.pauses ? ` It followed ${plural(step.pauses, "pause")}.` : "";
   return `Step ${count(step.number)} ${outcome} ${count(step.seconds * 1000)} ms: ${parts.join(", ")}.${cached}${pauses}`;
 }

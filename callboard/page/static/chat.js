@@ -68,6 +68,7 @@ export class Chat extends EventTarget {
     this.#requests.set(conversation, request);
     conversation.add(exchange);
     this.#save(request);
+    conversation.pin(earlier);
     this.show(exchange);
     this.#send(request, earlier, system, { ...options, model: model.name, adapter });
   }
@@ -92,7 +93,9 @@ export class Chat extends EventTarget {
     const { conversation, exchange } = request;
     const { model, limits } = this.#connection;
     const reader = { system, vision: model.vision, maxBytes: limits.max_body_bytes };
-    const { messages, sent, error } = await writePrompt(conversation, earlier, exchange, reader).catch((error) => ({ error }));
+    const { messages, sent, error } = await writePrompt(conversation, earlier, exchange, reader).catch((error) => ({
+      error,
+    }));
     // It may have been stopped while its pictures loaded.
     if (this.#requests.get(conversation) !== request) return;
     if (error) return this.#end(request, error.message);

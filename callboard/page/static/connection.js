@@ -71,7 +71,8 @@ export class Connection extends EventTarget {
       [null, ...model.adapters].map((adapter) => ({ model, adapter, key: JSON.stringify([model.name, adapter]) })),
     );
     const { model, adapter } =
-      this.choices.find(({ key }) => key === tabValue("model")) ?? this.choices.find(({ model }) => model.name === usual.name);
+      this.choices.find(({ key }) => key === tabValue("model")) ??
+      this.choices.find(({ model }) => model.name === usual.name);
     Object.assign(this, { models, limits, model, adapter });
     this.#retryMs = FIRST_RETRY_MS;
     this.#enter("open");

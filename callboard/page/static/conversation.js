@@ -65,6 +65,14 @@ export class Conversation {
     return path;
   }
 
+  /** Makes picks of what was shown by default, so that a reload comes back here whatever other tabs have picked. */
+  pin(path) {
+    for (const exchange of path) {
+      this.picks[this.placeOf(exchange)] = exchange.id;
+      this.picks[exchange.id] = this.chosen(exchange);
+    }
+  }
+
   after(exchange, index = this.chosen(exchange)) {
     return placeAfter(exchange, index);
   }

@@ -21,7 +21,12 @@ export function askAgain(chat, exchange, question) {
 /** An open editor keeps its text through a reload, or a visit to another conversation. */
 export function editorView(chat, conversation, exchange, onCancel) {
   const draft = (text) => tabValue(`edit.${conversation.id}.${exchange.id}`, text);
-  const field = el("textarea", { "aria-label": "Edited message", rows: 3, dir: "auto", input: () => draft(field.value) });
+  const field = el("textarea", {
+    "aria-label": "Edited message",
+    rows: 3,
+    dir: "auto",
+    input: () => draft(field.value),
+  });
   const warning = el("span");
   const send = el("button", { class: "primary" }, "Send edit");
 

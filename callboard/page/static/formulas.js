@@ -1,6 +1,10 @@
 // A markdown-it plugin that shows LaTeX as it was written. Markdown would eat its backslashes and underscores.
 
-const CLOSERS = new Map([["\\[", "\\]"], ["\\(", "\\)"], ["$$", "$$"]]);
+const CLOSERS = new Map([
+  ["\\[", "\\]"],
+  ["\\(", "\\)"],
+  ["$$", "$$"],
+]);
 const MAX_INLINE_LENGTH = 2000;
 // What tells a formula from brackets that are only escaped, as in \[1\].
 const MATHEMATICAL = /^\s|[\\^_=+]/;

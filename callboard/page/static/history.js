@@ -15,7 +15,8 @@ export class History {
     const seated = new Set(slots.map((slot) => slot.job));
     for (const { state, job } of slots) if (state === "restoring") this.#restoring.add(job);
     // A short job's last status can overtake its steps.
-    if (this.#restoring.size > slots.length) this.#restoring = new Set([...this.#restoring].filter((job) => seated.has(job)));
+    if (this.#restoring.size > slots.length)
+      this.#restoring = new Set([...this.#restoring].filter((job) => seated.has(job)));
   }
 
   get now() {

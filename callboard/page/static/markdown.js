@@ -74,7 +74,8 @@ function enter(parent, token) {
 }
 
 function leaf({ type, content, info }) {
-  if (type === "fence" || type === "code_block") return codeBlock(content.replace(/\n$/, ""), info.trim().split(/\s/)[0]);
+  if (type === "fence" || type === "code_block")
+    return codeBlock(content.replace(/\n$/, ""), info.trim().split(/\s/)[0]);
   if (type === "code_inline") return el("code", {}, content);
   if (type === "softbreak" || type === "hardbreak") return el("br");
   return type === "hr" ? el("hr") : content;

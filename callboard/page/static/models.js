@@ -22,11 +22,17 @@ export function showModels(connection) {
   connection.addEventListener("state", () => {
     const { state, reason, model, adapter, choices } = connection;
     picker.hidden = state !== "open" || choices.length < 2;
-    const words = { open: picker.hidden ? model?.name : "", lost: "Reconnecting…", locked: "Needs an API key", refused: reason };
+    const words = {
+      open: picker.hidden ? model?.name : "",
+      lost: "Reconnecting…",
+      locked: "Needs an API key",
+      refused: reason,
+    };
     byId("connection").dataset.state = state;
     byId("connection").textContent = words[state];
     if (state !== "open") return;
-    const label = (choice) => (choice.adapter ? `${choice.adapter} (adapter of ${choice.model.name})` : choice.model.name);
+    const label = (choice) =>
+      choice.adapter ? `${choice.adapter} (adapter of ${choice.model.name})` : choice.model.name;
     picker.replaceChildren(...choices.map((choice) => el("option", { value: choice.key }, label(choice))));
     picker.selectedIndex = choices.findIndex((choice) => choice.model === model && choice.adapter === adapter);
     const chats = model.tasks.includes("generate");

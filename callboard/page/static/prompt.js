@@ -45,7 +45,10 @@ export function describeSight(conversation, path, { vision, isLive }) {
     const early = at > 0 && exchange.saw < conversation.answerText(path[at - 1]).length;
     const notes = [
       !sent && "The model does not see this message in later turns, because it has no answer.",
-      sent && vision === false && exchange.pictures.length && "This model cannot see pictures, so it gets only the text.",
+      sent &&
+        vision === false &&
+        exchange.pictures.length &&
+        "This model cannot see pictures, so it gets only the text.",
       early && "This was asked before the answer above was finished, so the model had not seen all of that.",
     ];
     return {

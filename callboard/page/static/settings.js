@@ -39,7 +39,9 @@ export class Settings {
   }
 
   forRequest() {
-    const given = this.#numbers.map(({ name }) => [name, this.#values[name]]).filter(([, value]) => Number.isFinite(value));
+    const given = this.#numbers
+      .map(({ name }) => [name, this.#values[name]])
+      .filter(([, value]) => Number.isFinite(value));
     const n = Number(byId("answer-count").value) || 1;
     return { system: byId("system").value.trim(), options: { ...Object.fromEntries(given), n } };
   }

@@ -17,7 +17,9 @@ export function showSidebar(chat, onSelect) {
     const wasOpen = conversation === chat.current;
     if (wasOpen) chat.select();
     library.setDeleted(conversation, true);
-    notify("Conversation deleted.", () => (wasOpen ? chat.restore(conversation) : library.setDeleted(conversation, false)));
+    notify("Conversation deleted.", () =>
+      wasOpen ? chat.restore(conversation) : library.setDeleted(conversation, false),
+    );
     byId("new").focus();
   }
 

@@ -16,7 +16,8 @@ const KINDS = {
   settings: { version: 1, check: () => true },
   conversation: {
     version: 1,
-    check: ({ exchanges }) => exchanges.length > 0 && exchanges.every((each) => isExchange(each) && each.answers[each.chosen]),
+    check: ({ exchanges }) =>
+      exchanges.length > 0 && exchanges.every((each) => isExchange(each) && each.answers[each.chosen]),
   },
   exchange: {
     version: 2,
@@ -63,7 +64,9 @@ export function write(name, record) {
 /** Every record of a conversation, each with its `kind`. `record` is null where it cannot be read. */
 export function entries() {
   try {
-    return Object.keys(localStorage).map(entry).filter((each) => each?.conversation);
+    return Object.keys(localStorage)
+      .map(entry)
+      .filter((each) => each?.conversation);
   } catch {
     return [];
   }

@@ -37,7 +37,8 @@ export function showTranscript(chat, connection) {
       view.update({ ...sights[at], named, last: at === path.length - 1 });
     });
     // The arrow that was pressed has gone with its version.
-    if (!focused.isConnected && focused.closest(".versions")) views[same]?.element.querySelector(".versions :enabled")?.focus();
+    if (!focused.isConnected && focused.closest(".versions"))
+      views[same]?.element.querySelector(".versions :enabled")?.focus();
     byId("welcome").hidden = path.length > 0 || !byId("guide").hidden;
     if (follows && path.length) scroller.scrollTop = scroller.scrollHeight;
   });
@@ -62,7 +63,11 @@ function exchangeView(chat, conversation, exchange) {
     editor.element,
     question,
     versions.element,
-    el("div", { class: "answers" }, answers.map((answer) => answer.element)),
+    el(
+      "div",
+      { class: "answers" },
+      answers.map((answer) => answer.element),
+    ),
     error,
     note,
     regenerate,
@@ -100,7 +105,10 @@ function pictureView(id) {
   const image = el("img", { alt: "Attached picture" });
   loadPicture(id).then((url) => {
     if (url) image.src = url;
-    else image.replaceWith(el("p", { class: "note" }, "The browser no longer has this picture, so the model does not see it."));
+    else
+      image.replaceWith(
+        el("p", { class: "note" }, "The browser no longer has this picture, so the model does not see it."),
+      );
   });
   return image;
 }

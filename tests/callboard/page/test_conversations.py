@@ -28,7 +28,7 @@ def test_two_tabs_lose_nothing_and_revive_nothing(visit):
     titles(other).click()
     expect(other.locator(".text")).to_contain_text("word")
     ask(other, "From B")
-    expect(other.locator(".note").last).to_contain_text("before the answer above was finished")
+    expect(other.locator(".exchange .note").last).to_contain_text("before the answer above was finished")
     press(page, "Stop")
     expect(other.locator(".figures").first).to_contain_text("Stopped")
     page.reload()
@@ -109,14 +109,17 @@ def test_edits_and_other_answers_are_branches(visit):
 
 
 def test_a_turn_without_an_answer_is_left_out_and_marked(visit):
-    engine, prompts = recording("Never", "", token_delay=0.5)
-    page = visit(engine)
-    expect(page.locator("#connection")).to_have_text("scripted")
-    page.locator("#message").fill("Stopped early")
-    page.evaluate("composer.requestSubmit(); setTimeout(() => document.getElementById('stop').click())")
-    expect(page.locator(".note")).to_contain_text("The model does not see this message")
-    ask(page, "Again")
-    assert "Stopped early" not in prompts[-1] and prompts[-1].count("assistant") == 1
+    page = visit(ScriptedEngine("Never", token_delay=60))
+    sent = frames(page, "framesent")
+    page.reload()
+    for done, question in enumerate(("Stopped early", "Again")):
+        say(page, question)
+        press(page, "Stop")
+        expect(page.locator(".exchange .note").nth(done)).to_contain_text(
+            "The model does not see this message"
+        )
+    request = [frame for frame in sent if frame["type"] == "chat"][-1]
+    assert request["messages"] == [{"role": "user", "content": "Again"}]
 
 
 @pytest.mark.parametrize("bound", [{"ctx_size": 1024}, {"limits": Limits(max_body_bytes=2000)}])

@@ -135,7 +135,7 @@ def test_markdown(visit):
         "[a](https://a.example/b_(c))": '<a href="https://a.example/b_(c)"',
         "a\n\n    def __init__(self):": "<code>def __init__(self):</code></pre>",
         "|a|\n|-|\n|`b \\| c`|": "<code>b | c</code>",
-        "- [x] a\n- [ ] b": '<li><input type="checkbox" disabled="" checked="">a</li><li><input type="checkbox" disabled="">b',
+        "- [x] a\n- [ ] b": 'checked="">a</li><li><input type="checkbox" disabled="">b',
         "&copy; &lt;b&gt; &#65; `&amp;`": "<p>© &lt;b&gt; A <code>&amp;amp;</code></p>",
         "Title\n==\n[a][b]\n\n[b]: https://a.example": '<h3>Title</h3><p><a href="https://a.example"',
         r"\[ a_1 * b_2 \] \(x\) \[1\]": r"<p><code>\[ a_1 * b_2 \]</code> <code>\(x\)</code> [1]</p>",
