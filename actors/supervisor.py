@@ -2,6 +2,7 @@
 
 import _thread
 from typing import Any
+from weakref import WeakSet
 
 import anyio
 import anyio.to_thread
@@ -29,7 +30,7 @@ class Supervisor:
         self._metrics = metrics
         self._loop = HostLoop()
         self._scope, self._running, self._done = anyio.CancelScope(), anyio.Event(), anyio.Event()
-        self._channels: set[Channel] = set()
+        self._channels = WeakSet[Channel]()
         self._ended: str | None = None
         self.thread = DecodeThread(settings, load, self._loop)
         self.actors: Actors | None = None

@@ -48,7 +48,7 @@ class SyncCalls(Generic[Target]):
     def start(self) -> None:
         """For where `with` does not fit. Also after a close."""
         with self._lock:
-            if self._running:
+            if self._running and not self._running.is_inherited:
                 raise RuntimeError(f"the {type(self).__name__} has already started")
             self._running = loop = BackgroundLoop()
         try:

@@ -18,6 +18,8 @@ _TOKEN_BYTES = 64
 # A door spells out each piece as an object.
 _PIECE_BYTES = 200
 _NUMBERS = {int, float}
+# An array, for one, raises when asked whether it is empty.
+_WEIGHED = (str, bytes, int, float, list, tuple, dict, Struct)
 
 
 def logprob_bytes(alternatives: int) -> int:
@@ -51,7 +53,7 @@ def request_bytes(request: Struct) -> int:
             # Preparation makes a checked copy.
             total += 2 * getsizeof(value)
             if isinstance(value, Struct):
-                unvisited += filter(None, astuple(value))
+                unvisited += [field for field in astuple(value) if isinstance(field, _WEIGHED) and field]
             elif isinstance(value, dict):
                 unvisited += value.values()
                 total += sum(map(getsizeof, value))

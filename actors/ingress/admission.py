@@ -21,11 +21,12 @@ from callboard.engine.messages import (
     Wrote,
 )
 from callboard.engine.preparation import Arrival, Cost, Preparation, Prepares
-from callboard.engine.prepare.validation import count_parts
+from callboard.engine.prepare.validation import count_parts, with_own_inputs
 from callboard.engine.tasks import Callbacks, Task
 from callboard.engine.usage import total_usage
 from callboard.protocols.errors import (
     CallboardError,
+    InvalidRequestError,
     OverloadedError,
     RequestTimeoutError,
     UnavailableError,
@@ -123,7 +124,7 @@ class Admission:
     def admit(
         self, request: Request, callbacks: Callbacks, mailbox: Mailbox, on_end: Callable[[str], object]
     ) -> OpenRequest | Failed:
-        holding = Holding()
+        request, holding = with_own_inputs(request), Holding()
         try:
             prompts, n = count_parts(request, self.limits)
             choices = prompts * n if isinstance(request, Scheduled) else 0
@@ -194,6 +195,9 @@ class Admission:
         if (opened := self.requests.get(prepared.serial)) is None:
             return
         outcome = prepared.outcome
+        if isinstance(outcome, list) and len(outcome) > opened.prompts:
+            # The further tasks would have the ids of another request's.
+            outcome = InvalidRequestError("the request's inputs were changed after it was sent")
         if not isinstance(outcome, BaseException):
             try:
                 self.budget.reserve(opened.holding, prepared.cost)

@@ -97,6 +97,11 @@ class Channel:
         """Never waits, and may be repeated, from any thread."""
         self._loop.call(self._close)
 
+    def __del__(self) -> None:
+        if not self._closed:
+            # Never at once: the collector may have interrupted the engine's own code.
+            self._loop.call_from_thread(self._close)
+
     def _close(self) -> None:
         if not self._closed:
             self._closed = True

@@ -7,6 +7,7 @@ unfinished, so that nobody runs half a command, or another one, by mistake.
 import json
 import re
 from collections.abc import Sequence
+from string import ascii_letters
 
 from .formats import RAW_QUOTE
 from .scanner import Reading, Scanner, Sink
@@ -26,6 +27,12 @@ _AFTER_ITEM = re.compile(r"""\s*[]}),\0]|\s+["']""")
 _AFTER_KEYWORD = re.compile(r"[\s,]*(\0|\)\s*([]<\0]|,\s*[\w.:/-]*[(\]\0]))|\s*,\s*[\w-]+\s*[=\0]")
 _AFTER_KEY = re.compile("")
 _KEYWORD_OR_NOT = re.compile(r"\s*([\w-]*)\s*([^\w\s-]|(?<=\s)\w)")
+_NEXT_CALL = re.compile(r"\)[ \t;]*\n\s*[\w.:/-]+\(")
+_JOINED = re.compile(r"""\s*\+\s*["']""")
+_DRIVES = tuple(f"{letter}:\\" for letter in ascii_letters)
+_LOOSE_NUMBER = re.compile(r"[-+]?([0-9]{1,18}\.|\.[0-9]+|[0-9]{1,3}(_[0-9]{3}){1,5})")
+# A comment, or numbers with no commas between them.
+_NO_WORD = re.compile(r"\s(//|/\*|#)|\A-?[0-9.]+(\s+-?[0-9.]+)+\Z")
 _NEXT_CHARACTER = re.compile(r"\s*(\S)")
 
 
@@ -142,9 +149,13 @@ class JsonReader:
         if literal := _literal(word):
             out(literal)
             return
+        if _LOOSE_NUMBER.fullmatch(word):
+            out(str(float(word) if "." in word else int(word)))
+            return
         yield from self._scanner.spaces()
         ended = yield from self._scanner.sees(",", *_CLOSING, *self._stops)
-        if not (self._bare_words and word and ended) or any(mark in word for mark in "([{="):
+        is_code = any(mark in word for mark in "([{=") or _NO_WORD.search(word)
+        if is_code or not (self._bare_words and word and ended):
             raise UnclearError
         out(quoted(word))
 
@@ -154,14 +165,18 @@ class JsonReader:
         if quote != RAW_QUOTE:
             quote += yield from scanner.accept(quote * 2)
         markers: tuple[str, ...] = (quote,) if quote == RAW_QUOTE else (quote, "\\")
-        inner_quotes = 0
+        inner_quotes, escapes = 0, set[str]()
+        # Beside a backslash that escapes nothing, these may not have been meant as escapes either.
+        doubtful = set("bfnrt" if (yield from scanner.sees(*_DRIVES)) else "bf")
         while end := (yield from scanner.through(markers, write)):
             if end == "\\":
-                out((yield from self._escape()))
+                letter = yield from scanner.peek()
+                out(escape := (yield from self._escape()))
+                escapes.add("stray" if escape == "\\\\" and letter != "\\" else letter)
             elif end != quote:
                 raise UnclearError
-            elif len(quote) > 1 or (yield from self._ends_string(after)):
-                if quote == '"' and inner_quotes % 2:
+            elif len(quote) > 1 or (yield from self._ends_string(after, inner_quotes)):
+                if (quote == '"' and inner_quotes % 2) or ("stray" in escapes and escapes & doubtful):
                     raise UnclearError
                 out('"')
                 return
@@ -170,12 +185,18 @@ class JsonReader:
                 inner_quotes += 1
                 markers = (quote, "\\", *self._stops)
 
-    def _ends_string(self, after: re.Pattern[str]) -> Reading[bool]:
+    def _ends_string(self, after: re.Pattern[str], inner_quotes: int) -> Reading[bool]:
         scanner = self._scanner
         if after is _AFTER_KEY or (yield from scanner.ahead(after, or_before=self._stops)):
             return True
+        if not inner_quotes:
+            if after is _AFTER_KEYWORD and (yield from scanner.ahead(_NEXT_CALL)):
+                return True
+            if (yield from scanner.ahead(_JOINED)):
+                raise UnclearError
         following = yield from scanner.ahead(_NEXT_CHARACTER)
-        if after is _AFTER_MEMBER and following and following[1] in ":=":
+        may_be_key = after is _AFTER_MEMBER or (after is _AFTER_ITEM and not inner_quotes)
+        if may_be_key and following and following[1] in ":=":
             # The quote closes a key, so this string may have run on into the next member.
             raise UnclearError
         return False

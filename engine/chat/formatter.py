@@ -75,7 +75,7 @@ class ChatFormatter:
         return "" if token is None else self._vocabulary.pieces[token].decode(errors="replace")
 
     def _format(self, request: Chat, see: See | None) -> ChatPrompt:
-        pictures = Pictures(can_see=see is not None)
+        pictures = Pictures(partial(_can_see, see))
         messages = read_messages(request.messages, pictures)
         if pictures.parts and see is None:
             raise InvalidRequestError(
@@ -95,7 +95,10 @@ class ChatFormatter:
         if not messages:
             raise InvalidRequestError("messages must hold more than an empty assistant message")
         variables = _extra_variables(request) | {"messages": messages, "add_generation_prompt": final is None}
-        form, (runs, numbers) = self._render_somehow(variables, list(tools.values()), pictures)
+        # The conversation itself describes a deferred tool, so loading one leaves the earlier prompt as it was.
+        pairs = zip(tools.values(), request.tools, strict=True)
+        listed = [tool for tool, given in pairs if given.get("defer_loading") is not True]
+        form, (runs, numbers) = self._render_somehow(variables, listed, pictures)
         if tools and form is GENERIC and not self._warned:
             self._warned = True
             log.warning("the chat template has no known format for these tools, so the generic one is used")
@@ -174,6 +177,16 @@ class ChatFormatter:
         return ChatPrompt(
             text, tokens, partial(OutputParser, layout) if layout.markers else None, visible, layout
         )
+
+
+def _can_see(see: See | None, part: JsonObject) -> bool:
+    """A limit still refuses the request, because the caller can send less."""
+    try:
+        return see is not None and bool(see(part))
+    except InvalidRequestError as error:
+        if error.code == "too_large":
+            raise
+        return False
 
 
 def _extra_variables(request: Chat) -> JsonObject:

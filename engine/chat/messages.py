@@ -68,14 +68,18 @@ def _message(given: object, index: int, pictures: Pictures) -> JsonObject:
         message["tool_call_id"] = _as_text(given.get("tool_call_id"))
         content = _result(content)
     elif role == "assistant":
-        content, extras["reasoning_content"] = _answer_and_reasoning(given)
+        answer, extras["reasoning_content"] = _answer_and_reasoning(given)
+        content = _result(answer) if answer else None
         old_style = [{"function": given["function_call"]}] if given.get("function_call") else []
         extras["tool_calls"] = [
             _call(call, f"{where}.tool_calls[{number}]", f"call_{index}_{number}")
             for number, call in enumerate(_optional(given, "tool_calls", list, where) or old_style)
         ]
-    if role == "tool" and isinstance(content, list) and not pictures.can_see:
-        content = [_LEFT_OUT if _is_picture(part) else part for part in content]
+    if role in ("tool", "assistant") and isinstance(content, list):
+        content = [
+            _LEFT_OUT if _is_picture(part) and not (role == "tool" and pictures.can_see(part)) else part
+            for part in content
+        ]
     message["content"] = _content(content, f"{where}.content", pictures if role in ("user", "tool") else None)
     return message | {key: value for key, value in extras.items() if value}
 
@@ -95,7 +99,7 @@ def _kind(part: object) -> str:
 
 
 def _result(content: object) -> object:
-    """A tool's data becomes JSON, and what it attached that no prompt can hold is named."""
+    """A tool's or a model's data becomes JSON, and what it attached that no prompt can hold is named."""
     known = (*_TEXT_FIELDS, "image_url", *_MEDIA)
     if not isinstance(content, list) or not any(
         isinstance(part, str) or _kind(part) in known for part in content
@@ -193,8 +197,10 @@ def read_tools(tools: list[JsonObject]) -> dict[str, JsonObject]:
         if (name := given["name"]) in result:
             raise InvalidRequestError(f"{where}.name: two tools are named {name!r}")
         parameters = _optional(given, "parameters", dict, where) or {"type": "object", "properties": {}}
-        if parameters.get("type", "object") != "object":
-            raise InvalidRequestError(f"{where}.parameters must be a schema of type 'object'")
+        if (kind := parameters.get("type", "object")) != "object":
+            if kind not in (None, "OBJECT", "dict") and not (isinstance(kind, list) and "object" in kind):
+                raise InvalidRequestError(f"{where}.parameters of {name!r} must be a schema of type 'object'")
+            parameters = parameters | {"type": "object"}
         description = _optional(given, "description", str, where)
         function = {"name": name, "description": description, "parameters": parameters}
         result[name] = {"type": "function", "function": function}

@@ -16,7 +16,7 @@ SHOWN_AS = "<__media__>"
 class Pictures:
     """The pictures of one request. In a text, each is its number between two marks."""
 
-    def __init__(self, can_see: bool) -> None:
+    def __init__(self, can_see: Callable[[JsonObject], bool]) -> None:
         self.can_see = can_see
         self.parts: list[JsonObject] = []
         self._mark = new_mark()

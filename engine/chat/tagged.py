@@ -54,18 +54,17 @@ class TagReader:
         out("}")
 
     def _value(self, shape: Shape, is_string: bool | None, out: Sink) -> Reading[None]:
-        if self._tags.padding:
-            yield from self._scanner.accept(self._tags.padding)
+        inline = not (self._tags.padding and (yield from self._scanner.accept(self._tags.padding)))
         if shape.kinds == {"string"} or (is_string and "string" in shape.kinds):
             out('"')
-            yield from self._text(escaping(out))
+            yield from self._text(escaping(out), inline)
             out('"')
         else:
             parts: list[str] = []
-            yield from self._text(parts.append)
+            yield from self._text(parts.append, inline)
             out(shape.typed("".join(parts), said_no_string=is_string is False))
 
-    def _text(self, out: Sink) -> Reading[None]:
+    def _text(self, out: Sink, inline: bool) -> Reading[None]:
         scanner, tags = self._scanner, self._tags
         names = (tags.value_end, tags.key_start, *self._form.closers, *self._call_starts)
         padded = (tags.padding + tags.value_end, *("\n" + name for name in names[1:]))
@@ -75,7 +74,7 @@ class TagReader:
             padding = scanner.take(1) if marker not in names else ""
             name = marker.removeprefix(padding)
             if name == tags.key_start:
-                if not quoting and (padding or not tags.padding) and (yield from self._new_key_follows()):
+                if not quoting and (padding or inline) and (yield from self._new_key_follows()):
                     return
                 scanner.take(len(name))
             else:

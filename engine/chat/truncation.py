@@ -30,7 +30,7 @@ class History:
 
     def __init__(self, given: list[JsonObject], vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._pictures = Pictures(can_see=True)
+        self._pictures = Pictures(can_see=lambda part: True)
         messages = read_messages(given, self._pictures)
         self.lead = leading_systems(messages)
         self._starts = _turn_starts(messages, self.lead)

@@ -24,6 +24,10 @@ def _takes(schema: JsonObject) -> bool:
     return not LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(schema))
 
 
+def _matching(patterns: list[str]) -> JsonObject:
+    return {"type": "string", "allOf": [{"pattern": each} for each in patterns]}
+
+
 class Relaxer:
     """`resolve` follows a subschema's `$ref`, and `define` gives a `$ref` to one."""
 
@@ -109,7 +113,10 @@ class Relaxer:
         if name not in BUILT_IN:
             # Any other format is an annotation, as JSON Schema has it.
             node.pop("format", None)
-            patterns += [f"^{PATTERNS[name]}$"] if name in PATTERNS else []
+            # zod 4 has called a time with no zone a "time". Where the two disagree, the pattern holds.
+            both = [*patterns, f"^{PATTERNS[name]}$"] if name in PATTERNS else patterns
+            if both is not patterns and (not patterns or _takes(_matching(both))):
+                patterns = both
         if patterns:
             node["pattern"] = patterns.pop(0)
         if patterns:

@@ -164,9 +164,9 @@ def _resolved(root: JsonObject, pointer: str) -> object:
 
 def _check_base(node: object) -> None:
     """An inner id changes what the pointers below it mean, so they would lead past the checks here."""
-    for key in ("$id", "id"):
-        if isinstance(node, dict) and isinstance(node.get(key), str) and not node[key].startswith("#"):
-            raise _Refusal(f"an inner {key} is not supported together with $ref")
+    # A plain `id` is only zod's name for a definition, and is dropped.
+    if isinstance(node, dict) and isinstance(node.get("$id"), str) and not node["$id"].startswith("#"):
+        raise _Refusal("an inner $id is not supported together with $ref")
 
 
 def _keys(node: JsonObject, keyword: str) -> set[str]:

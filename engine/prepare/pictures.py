@@ -89,12 +89,12 @@ class Album:
         """The tokens of an `image_url` part, with stand-ins for its rows."""
         assert self._slicer
         checkpoint()
-        self._seen += 1
-        if self._seen > (most := self._limits.max_images):
+        if self._seen >= (most := self._limits.max_images):
             raise InvalidRequestError(f"the prompt has more than the limit of {most} images", "too_large")
         url, detail = _read_part(part)
         file = PictureFile(read_data_url(url), self._limits.max_image_pixels)
         size, layout, skipped = _plan(self._slicer, file.size, low_detail=detail == "low")
+        self._seen += 1
         read, number = partial(file.pixels, size), skipped
         tokens: list[int] = []
         for piece in layout:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from numbers import Integral
 from typing import Any, TypeVar
 
 import msgspec
@@ -50,11 +51,19 @@ def count_parts(request: Request, limits: Limits) -> tuple[int, int]:
     return prompts, n
 
 
+def with_own_inputs(request: Request) -> Request:
+    """Task ids are set aside by the count at admission, and the caller may go on changing its list."""
+    for name in ("prompt", "inputs", "documents"):
+        if isinstance(items := getattr(request, name, None), list):
+            return replace(request, **{name: list(items)})
+    return request
+
+
 def is_one_prompt(prompt: object) -> bool:
     """A list with a token id in it is one prompt, as in llama-server, which mixes ids and text."""
     if isinstance(prompt, str) or not isinstance(prompt, Collection):
         return True
-    return not len(prompt) or int in map(type, prompt)
+    return not len(prompt) or int in map(type, prompt) or isinstance(next(iter(prompt)), Integral)
 
 
 def validated(request: AnyRequest, limits: Limits) -> AnyRequest:

@@ -1,5 +1,6 @@
 """The engine as a guest: restarts, other threads, forks and idleness."""
 
+import gc
 import subprocess
 import sys
 
@@ -58,6 +59,22 @@ async def test_an_idle_subscriber_sets_no_timer_and_still_hears_of_work():
             with anyio.fail_after(PATIENCE):
                 while await channel.receive() != engine.status() or engine.status().slots[0].job:
                     pass
+
+
+@pytest.mark.anyio
+async def test_a_dropped_channel_keeps_neither_its_results_nor_its_engine():
+    engine = ScriptedEngine("hello")
+    await engine.start()
+    admission, freed = engine._system.actors.ingress.admission, engine._system._run.thread.freed
+    await engine.connect().send(Complete(id="a", prompt="a"))
+    await until(lambda: not admission.requests)
+    # The actors still refer to the last messages that they handled.
+    await engine.complete("b")
+    await until(lambda: gc.collect() >= 0 and not admission.budget.held)
+    with pytest.warns(ResourceWarning, match="unclosed engine"):
+        del engine
+        gc.collect()
+    await until(freed.is_set)
 
 
 FORK = """

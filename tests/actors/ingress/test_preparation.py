@@ -2,12 +2,14 @@
 
 import threading
 import weakref
+from collections import deque
 
+import numpy as np
 import pytest
 
 from callboard import ContextOverflowError, InvalidRequestError, Limits, OverloadedError
 from callboard.engine.preparation import checkpoint
-from callboard.protocols import Accepted, Complete, Embed, Failed
+from callboard.protocols import Accepted, Complete, Done, Embed, Failed
 from callboard.testing import ScriptedEngine
 from tests.support.probes import PATIENCE, Stop, events_until_ended, until
 
@@ -68,6 +70,16 @@ async def test_busy_workers_keep_no_cancelled_request_and_make_room_for_an_urgen
         assert not rota.waiting
 
 
+async def test_a_caller_may_go_on_changing_its_list_of_prompts():
+    async with ScriptedEngine("x") as engine, engine.connect() as channel:
+        for prompts, ends in ((["a"], Done), (deque(["a"]), Done | Failed)):
+            await channel.send(Complete(id="first", prompt=prompts))
+            prompts.append("b")
+            await channel.send(Complete(id="second", prompt=prompts))
+            events = await events_until_ended(channel, "first", "second")
+            assert isinstance(events["first"][-1], ends) and isinstance(events["second"][-1], Done)
+
+
 async def test_results_that_cannot_fit_are_refused_before_they_are_made():
     async with ScriptedEngine() as engine:
         with pytest.raises(InvalidRequestError, match="max_held_bytes") as caught:
@@ -106,6 +118,14 @@ async def test_the_default_limits_take_a_full_queue_of_ordinary_requests(anyio_b
         assert {type(event) for event in events} == {Accepted}
         await channel.send(Complete(id="more", prompt="a"))
         assert isinstance(await channel.receive(), Failed)
+
+
+async def test_an_array_may_stand_for_a_list_in_any_field():
+    async with ScriptedEngine("a") as engine, engine.connect() as channel:
+        assert (await engine.complete("x", choice=np.array(["a", "b"]))).text == "a"
+        await channel.send(Complete(id="ids", prompt=np.array([97, 98])))
+        accepted = (await events_until_ended(channel, "ids"))["ids"][0]
+        assert (accepted.choices, accepted.prompt_tokens) == (1, 2)
 
 
 async def test_text_to_tokenise_has_a_limit():

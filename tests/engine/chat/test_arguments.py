@@ -176,3 +176,29 @@ def test_any_python_literal_survives(first, second):
 def test_python_strings_may_hold_their_quotes_as_lfm_writes_them():
     assert python('text="x = {"a": f("b", 1)}", n=1') == {"text": 'x = {"a": f("b", 1)}', "n": 1}
     assert python("n=len(text)") is None
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        (r'"text": "C:\Users\tom\new.txt"', None),
+        (r'"text": "\alpha + \frac{a}{b}"', None),
+        (r'"text": "C:\Users\Ada"', {"text": r"C:\Users\Ada"}),
+        (r'"text": "\d+\nx"', {"text": "\\d+\nx"}),
+        ('"rows": [1, 2, "text": "x"', None),
+        ('"rows": [1 2 3]', None),
+        ('"text": "a" + "b"', None),
+        ('"n": 1 // one\n', None),
+        ('"n": .5', {"n": 0.5}),
+        ('"n": 1_000', {"n": 1000}),
+    ],
+)
+def test_a_slip_never_gives_another_value(written, expected):
+    output = f'<tool_call>{{"name": "f", "arguments": {{{written}}}}}</tool_call>'
+    assert arguments("Hermes", output) == expected
+
+
+def test_neighbours_do_not_run_together():
+    assert xml("<parameter=text>a<parameter=n>2</parameter>") == {"text": "a", "n": 2}
+    calls = parse(PROMPTS["LFM2"], '<|tool_call_start|>[f(text="a")\nf(text="b")]<|tool_call_end|>')[2]
+    assert decoded(calls) == [("f", {"text": "a"}), ("f", {"text": "b"})]

@@ -294,3 +294,9 @@ def test_the_generic_format_is_logged_once(caplog):
         for tools in ([], TOOLS, TOOLS):
             formatter.format(request(tools=tools))
     assert ["generic" in record.message for record in caplog.records] == [True]
+
+
+@pytest.mark.parametrize("kind", [None, "OBJECT", "dict", ["object", "null"]])
+def test_parameters_may_spell_object_in_other_ways(kind):
+    tool = {"function": {"name": "f", "parameters": {"type": kind}}}
+    assert prompt_for(None, tools=[tool]).layout.tools == {"f": {"type": "object"}}

@@ -56,3 +56,11 @@ def test_a_picture_needs_eyes_and_a_place():
         ChatFormatter(VOCABULARY, PARTS).format(request([said("user", [picture(1)])]))
     with pytest.raises(InvalidRequestError, match=r"messages\[0\].content\[0\] is a picture"):
         shown(PARTS, [said("system", [picture(1)]), USER])
+
+
+def test_a_tools_picture_that_cannot_be_read_is_named():
+    def refuse(part):
+        raise InvalidRequestError("only a data URL is taken", "unsupported")
+
+    prompt = ChatFormatter(VOCABULARY, None).format(request([USER, said("tool", [picture(1)])]), refuse)
+    assert "[image left out]" in prompt.text

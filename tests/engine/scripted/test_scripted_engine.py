@@ -165,3 +165,21 @@ async def test_a_tools_picture_does_not_end_a_conversation_with_a_text_model():
     ]
     async with ScriptedEngine("ok") as engine:
         assert "[image left out]" in await engine.apply_template(messages)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("content", "shown"),
+    [
+        ([{"type": "text", "text": None}, {"type": "text", "text": "Hello"}], "Hello"),
+        ([{"type": "tool_use", "name": "look"}], "look"),
+        ([{"type": "image_url", "image_url": {"url": "data:,"}}], "[image left out]"),
+        ({"answer": 42}, '{"answer": 42}'),
+    ],
+)
+async def test_whatever_an_assistant_wrote_is_history(content, shown):
+    question = {"role": "user", "content": "Hi"}
+    async with ScriptedEngine() as engine:
+        assert shown in await engine.apply_template(
+            [question, {"role": "assistant", "content": content}, question]
+        )

@@ -163,6 +163,7 @@ async def test_a_tool_that_claude_code_loads_is_described_where_it_is_loaded():
             reply = await ask(api, MESSAGES, history, tools=[tool(MESSAGES, defer_loading=True), search])
             assert calls_in(reply) == [("weather", {"city": "Oslo"})]
             assert 'this function: {"name": "weather"' in prompts[-1]
+            assert prompts[-1].startswith(prompts[0])
 
 
 @pytest.mark.parametrize("path", [CHAT, MESSAGES, RESPONSES])
@@ -272,3 +273,11 @@ async def test_labels_are_weighed_as_in_python():
         expected = await api.engine.classify(QUESTION, labels)
     assert [each["index"] for each in reply["results"]] == [1, 0]
     assert {each["label"]: each["probability"] for each in reply["results"]} == pytest.approx(expected)
+
+
+async def test_a_tools_picture_does_not_end_a_conversation_with_a_text_model():
+    picture = {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}
+    async with scripted("Fine.") as (api, prompts):
+        await ask(api, RESPONSES, [*QUESTION, call(RESPONSES, {}), result(RESPONSES, [picture])])
+        assert "cannot see" in await api.refusal(RESPONSES, input=[{"role": "user", "content": [picture]}])
+    assert "[image left out]" in prompts[0]
