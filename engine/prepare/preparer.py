@@ -36,6 +36,7 @@ from .writers import Writers
 
 Item = TypeVar("Item")
 
+_RESERVED_FROM_BYTES = 2**20
 _CANNOT: dict[ModelTask, str] = {
     "generate": "generate text",
     "infill": "fill in the middle: that needs a generating model with fill-in-the-middle tokens",
@@ -141,7 +142,9 @@ class Preparer:
             )
             tasks.append(task)
             scored_tokens = task.n * len(prompt) if task.scores_prompt else 0
-            yield Cost(results=scored_tokens * logprob_bytes(request.logprobs or 0))
+            # A small result counts as it is written, so that a long queue of them waits at little cost.
+            if (results := scored_tokens * logprob_bytes(request.logprobs or 0)) > _RESERVED_FROM_BYTES:
+                yield Cost(results=results)
         return tasks
 
     def _pooling(
