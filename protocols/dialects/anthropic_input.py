@@ -1,5 +1,6 @@
 """Anthropic's messages, put in the native shape."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from .conversation import call_of, picture, read_chat_options, without_billing_h
 from .fields import Body, RequestBuilder
 
 _ROLES = ("user", "assistant", "system")
+_MEDIA = ("document", "upload", "image", "audio", "video", "file")
 
 
 def read_conversation(body: Body, builder: RequestBuilder[Chat]) -> None:
@@ -97,7 +99,14 @@ def _parts(block: Body) -> list[object]:
     if kind == "document" and _kind(source := block.child("source")) in ("text", "content"):
         inside = _blocks(source, source.spelling("data", "content"))
         return [block.get("title", str) or "", *(part for each in inside for part in _parts(each))]
-    raise block.wrong_type("only text and images are supported, and the server never fetches a file")
+    if any(word in kind for word in _MEDIA):
+        raise block.wrong_type("only `text` and `image` are supported, and the server never fetches a file")
+    # Agents gain new kinds of block often, and the model may make sense of one.
+    return [
+        json.dumps(
+            {key: it for key, it in block.values.items() if key != "cache_control"}, ensure_ascii=False
+        )
+    ]
 
 
 def _parts_or_note(block: Body) -> list[object]:
@@ -117,9 +126,7 @@ def _result(block: Body, tools: Toolset) -> JsonObject:
 
 
 def _result_parts(given: object, tools: Toolset) -> list[object]:
-    """The engine shows what is not known here as JSON."""
-    if isinstance(given, dict) and given.get("type") == "tool_reference":
-        return [tools.mention(Body(given))]
-    if isinstance(given, dict) and given.get("type") in ("text", "image", "search_result", "document"):
-        return _parts_or_note(Body(given))
+    """The engine shows as JSON what is no block."""
+    if isinstance(given, dict) and isinstance(kind := given.get("type"), str):
+        return [tools.mention(Body(given))] if kind in MENTIONS else _parts_or_note(Body(given))
     return [] if given is None else [given]

@@ -113,7 +113,8 @@ async def test_what_another_servers_own_tools_did_is_history_too():
         await ask(api, MESSAGES, history, tools=[{"type": "web_search_20250305", "name": "web_search"}])
         await ask(api, MESSAGES, [*QUESTION, call(MESSAGES, {}), read])
         await ask(api, RESPONSES, [*QUESTION, *items])
-    assert ["Found it." in prompt for prompt in prompts] == [True] * 3
+        await ask(api, MESSAGES, [{"role": "user", "content": [{"type": "notice", "says": "Found it."}]}])
+    assert ["Found it." in prompt for prompt in prompts] == [True] * 4
     assert '"name": "local_shell", "arguments": {"command": ["ls"]}' in prompts[2]
 
 
