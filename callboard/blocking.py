@@ -2,13 +2,15 @@
 
 import queue
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextvars import copy_context
+from functools import partial
 from typing import Any, Generic, Self, cast
 
 from msgspec.structs import asdict
 
 from callboard.actors.ingress.channel import Channel
+from callboard.actors.ingress.threads import Threads
 from callboard.protocols.errors import UnavailableError
 from callboard.protocols.events import Delta, Event
 from callboard.protocols.replies import Parsed, Reply
@@ -120,17 +122,17 @@ class SyncResults(Generic[Result]):
         self._share = share
         self._outcomes = queue.SimpleQueue[tuple[int, Outcome]]()
         self._left = Future[None]()
-        self._threads: ThreadPoolExecutor | None = None
+        self._threads: Threads | None = None
 
     def __enter__(self) -> Self:
-        self._threads = ThreadPoolExecutor(self._window.width, "callboard-map")
+        self._threads = Threads(self._window.width, "callboard-map")
         return self
 
     def __exit__(self, *exception: object) -> None:
         threads, self._threads = self._threads, None
         assert threads
         self._left.set_result(None)
-        threads.shutdown(cancel_futures=True)
+        threads.join()
 
     def __iter__(self) -> Self:
         return self
@@ -147,14 +149,14 @@ class SyncResults(Generic[Result]):
                 return cast("Result", window.take(StopIteration))
             window.finish(*self._outcomes.get())
 
-    def _feed(self, threads: ThreadPoolExecutor) -> None:
+    def _feed(self, threads: Threads) -> None:
         while self._window.has_room:
             try:
                 item = next(self._items)
             except Exception as error:
                 self._window.end(None if isinstance(error, StopIteration) else error)
             else:
-                threads.submit(copy_context().run, self._run, item, self._window.start())
+                threads.submit(partial(copy_context().run, self._run, item, self._window.start()))
 
     def _run(self, item: Any, number: int) -> None:
         current_share.set(self._share)

@@ -24,7 +24,8 @@ class Share:
     def __init__(self, owner: object, slots: int, limits: Limits) -> None:
         self.owner = owner
         """The engine or client whose queue it is."""
-        self.prompts = min(limits.max_queue, max(2 * slots, limits.max_queue // 4))
+        # Never the whole queue: what the job before has just cancelled may still be in it.
+        self.prompts = min(max(1, limits.max_queue // 2), max(2 * slots, limits.max_queue // 4))
         # A prompt waits behind each one that runs, so that no slot stands idle between two.
         self.items = min(2 * slots, self.prompts)
         self._held = 0

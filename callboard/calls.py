@@ -115,6 +115,8 @@ class Calls(ABC):
         names = [] if isinstance(labels, str) else pieces.without_arrays(list(labels))
         if not names:
             raise InvalidRequestError("`labels` must be a list of one or more strings")
+        if len(names) > (most := self._limits.max_choices):
+            raise InvalidRequestError(f"there are {len(names)} labels, and `max_choices` is {most}")
         reply = await self._whole(Chat, options, 1, messages=messages, labels=names, n=len(names))
         scores = [sum(each.logprob or 0.0 for each in choice.logprobs) for choice in _finished(reply)]
         weights = {name: math.exp(score - max(scores)) for name, score in zip(names, scores, strict=True)}

@@ -18,6 +18,7 @@ _MOST_INPUTS = 256
 # The most that a character or a token id takes in JSON, rounded up.
 _BYTES_EACH = 8
 _INDEX = re.compile(r"^input (\d+): ")
+_PLACE = re.compile(r" - at `\$\.(?:inputs|documents)\[(\d+)\].*`$")
 
 
 async def send_all(
@@ -39,6 +40,8 @@ async def send_all(
         except InvalidRequestError as error:
             if found := _INDEX.match(str(error)):
                 error.args = (f"input {span.start + int(found[1])}: {str(error)[found.end() :]}",)
+            elif found := _PLACE.search(str(error)):
+                error.args = (f"input {span.start + int(found[1])}: {str(error)[: found.start()]}",)
             elif span.stop - span.start == 1 < len(inputs):
                 error.args = (f"input {span.start}: {error}",)
             elif span.start:

@@ -1,6 +1,7 @@
 """`SyncEngine` and `SyncClient`: each call is handed to the async one, on a loop in a thread of its own."""
 
 import functools
+import inspect
 import os
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Mapping
@@ -158,6 +159,8 @@ class SyncCalls(Generic[Target]):
         return_exceptions: bool = False,
     ) -> SyncResults[Any]:
         """Calls `work(item)` for each item, on as many threads as keep the slots full. Reads `items` lazily."""
+        if inspect.iscoroutinefunction(work):
+            raise TypeError("a blocking `map` takes a plain function, not an async one")
         share = self._target._share()
         return SyncResults(work, items, Window(share.items, ordered, return_exceptions), share)
 

@@ -3,9 +3,11 @@
 import functools
 import inspect
 import json
+import sys
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Annotated, Any, NotRequired, get_args, get_origin
+from types import SimpleNamespace
+from typing import Annotated, Any, NotRequired, get_args, get_origin, get_type_hints
 
 import anyio.to_thread
 import docstring_parser
@@ -31,8 +33,8 @@ class Function:
         # What the application has bound, such as a user's id, is not the model's to choose.
         bound = function.keywords if isinstance(function, functools.partial) else {}
         self._parameters = [
-            parameter
-            for parameter in inspect.signature(function, eval_str=True).parameters.values()
+            _resolved(parameter, described)
+            for parameter in inspect.signature(function).parameters.values()
             if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
             and parameter.name not in bound
         ]
@@ -147,8 +149,21 @@ def _answering(call: ToolCall) -> Iterator[JsonObject]:
         message["content"] = f"{type(error).__name__}: {error}"
 
 
+def _resolved(parameter: inspect.Parameter, function: Callable[..., Any]) -> inspect.Parameter:
+    """One at a time, because the result's type or a bound argument's may be imported only for type checkers."""
+    kind, default = parameter.annotation, parameter.default
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    names = getattr(inspect.unwrap(function), "__globals__", vars(module) if module else {})
+    holder = SimpleNamespace(__annotations__={"kind": Any if kind is parameter.empty else kind})
+    kind = get_type_hints(holder, names, include_extras=True)["kind"]
+    if isinstance(default, getattr(sys.modules.get("pydantic.fields"), "FieldInfo", ())):
+        # `= Field(...)` describes the argument, and pydantic fills in its real default.
+        kind, default = Annotated[kind, default], parameter.empty if default.is_required() else None
+    return parameter.replace(annotation=kind, default=default)
+
+
 def _field(parameter: inspect.Parameter) -> Any:
-    kind = Any if parameter.annotation is parameter.empty else parameter.annotation
+    kind = parameter.annotation
     return kind if parameter.default is parameter.empty else NotRequired[kind]
 
 

@@ -45,13 +45,14 @@ class GuardedHooks:
             changed = self._hooks.on_request(request)
             if not isinstance(changed, Request | None):
                 raise TypeError(f"it must return a request or None, not {type(changed).__name__}")
-        except CallboardError:
+        except (CallboardError, KeyboardInterrupt, SystemExit):
             raise
         except ValueError as error:
             raise InvalidRequestError(str(error)) from error
         except PermissionError as error:
             raise CallboardError(str(error), "unauthorized") from error
-        except Exception as error:
+        # A plain function is never cancelled, so a cancellation from it is a failure like any other.
+        except BaseException as error:
             log.exception("on_request failed", request_id=request.id)
             raise CallboardError(f"on_request failed: {type(error).__name__}: {error}") from error
         if changed is None:
@@ -61,5 +62,7 @@ class GuardedHooks:
     def on_end(self, request: Request, outcome: Done | Failed) -> None:
         try:
             self._hooks.on_end(request, outcome)
-        except Exception:
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException:
             log.exception("on_end failed", request_id=request.id)

@@ -1,6 +1,7 @@
 """Answers a JSON Lines file at low priority: python examples/batch_job.py INPUT [MODEL] [--output FILE]
 
 Each line is an object with a "prompt". It is written again, in order, with an "answer" or an "error".
+A field of the input that has such a name is kept, as "input_answer" for example.
 Rows that FILE already has are skipped, so the same command resumes a job that was stopped.
 MODEL may be a running server's address, whose other callers then go first.
 """
@@ -20,6 +21,7 @@ from tqdm import tqdm
 from callboard import CallboardError, InvalidRequestError, SyncClient, SyncEngine
 
 LOW_PRIORITY = 10
+RENAMED = {name: f"input_{name}" for name in ("answer", "error", "finish_reason")}
 
 
 def parse_rows(data: bytes) -> list[dict]:
@@ -64,6 +66,8 @@ def answer(engine: SyncEngine | SyncClient, max_tokens: int, row: dict) -> dict:
     try:
         reply = engine.chat(messages, max_tokens=max_tokens, temperature=0, priority=LOW_PRIORITY)
     except InvalidRequestError as error:
+        if error.code == "unsupported":
+            raise  # The model is at fault, so the row must not count as done.
         return row | {"error": str(error)}
     return row | {"answer": reply.text, "finish_reason": reply.finish_reason}
 
@@ -83,10 +87,13 @@ def main() -> None:
     parser.add_argument("--output", type=Path, help="By default, standard output.")
     parser.add_argument("--max-tokens", type=int, default=256)
     arguments = parser.parse_args()
+    if arguments.max_tokens < 1:
+        parser.error("--max-tokens must be 1 or more")
     path, output = arguments.input, arguments.output
     try:
         if not (rows := parse_rows(path.read_bytes())):
             raise ValueError("the file is empty")
+        rows = [{RENAMED.get(name, name): value for name, value in row.items()} for row in rows]
         done = resume(path := output, rows) if output else 0
         opened = output.open("a") if output else nullcontext(sys.stdout)
     except (OSError, ValueError) as error:

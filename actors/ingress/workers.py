@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from callboard.engine.loan import Loan
 from callboard.engine.preparation import Cost
@@ -10,6 +10,7 @@ from callboard.protocols.errors import UnavailableError
 from callboard.protocols.loop import HostLoop
 
 from .rota import MAX_TURNS
+from .threads import Threads
 from .turns import Prepared, Turn, take_turn
 
 
@@ -20,17 +21,17 @@ class Workers:
         self._model = model
         self._loop = loop
         self._to_ingress = to_ingress
-        self._pool = ThreadPoolExecutor(MAX_TURNS, "callboard-prepare")
+        self._pool = Threads(MAX_TURNS, "callboard-prepare")
 
     def send(self, turn: Turn) -> None:
-        self._pool.submit(self._work, turn)
+        self._pool.submit(partial(self._work, turn))
 
     def stop(self) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        self._pool.stop()
 
     def join(self) -> None:
         """Returns at once after the model is freed."""
-        self._pool.shutdown()
+        self._pool.join()
 
     def _work(self, turn: Turn) -> None:
         try:

@@ -17,7 +17,10 @@ from .checks import PromptChecks
 
 
 class Conversations:
-    def __init__(self, info: ModelInfo, vocabulary: Vocabulary, checks: PromptChecks) -> None:
+    def __init__(
+        self, info: ModelInfo, vocabulary: Vocabulary, checks: PromptChecks, max_tokens: int | None = None
+    ) -> None:
+        self._max_tokens = max_tokens
         self._length = info.max_length
         self._vocabulary = vocabulary
         self._checks = checks
@@ -61,13 +64,17 @@ class Conversations:
         if not history.may_fit(newest, self._length):
             return newest
         room = usual_room = self._length - self._length // 4
+        wanted = request.max_tokens
+        if wanted is not None and self._max_tokens is not None:
+            wanted = min(wanted, self._max_tokens)
         # Clients often ask for more than any context holds, which is no reason to forget everything.
-        if request.max_tokens is not None and length_from(newest) + request.max_tokens <= self._length:
-            room = self._length - max(1, request.max_tokens)
+        if wanted is not None and length_from(newest) + wanted <= self._length:
+            room = self._length - max(1, wanted)
         # A block does not follow `max_tokens` closely, since that may change from turn to turn.
         fixed = history.fixed_size(request.tools)
         block = max((usual_room - fixed) * 2 // 3, self._length // 16, 1)
-        while block > max(room - fixed, 1):
+        # A block as large as the room would take the turns just before the newest with it.
+        while block > max((room - fixed) * 3 // 4, 1):
             block //= 2
         return history.first_kept(room, block, lambda cut: length_from(cut) <= room)
 

@@ -60,7 +60,7 @@ class Preparer:
         self._limits = limits
         self._checks = PromptChecks(info, vocabulary)
         self._prompts = Prompts(info, vocabulary, self._checks, rerank_layout or RerankLayout())
-        self._conversations = Conversations(info, vocabulary, self._checks)
+        self._conversations = Conversations(info, vocabulary, self._checks, limits.max_tokens)
         self._writers = Writers(info, vocabulary, samplers, self._checks)
         self._pictures = Pictures(slicer, limits)
         self._ids = list(range(info.vocab_size))

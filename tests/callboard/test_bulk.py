@@ -5,7 +5,7 @@ import anyio
 import numpy as np
 import pytest
 
-from callboard import Client, ContextOverflowError, Limits, RequestTimeoutError
+from callboard import Client, ContextOverflowError, InvalidRequestError, Limits, RequestTimeoutError
 from callboard.bulk import Outcome, Window
 from callboard.testing import ScriptedEngine
 from tests.support.probes import PATIENCE, until
@@ -103,3 +103,9 @@ async def test_pieces_fit_the_body_limit_and_share_one_timeout():
         assert len(await engine.embed(["é" * 100] * 30)) == 30
         with pytest.raises(RequestTimeoutError):
             await engine.embed(["é" * 100] * 100_000, timeout=0.05)
+
+
+async def test_an_input_of_the_wrong_type_is_named_by_its_place_in_the_whole():
+    async with ScriptedEngine(task="embed", limits=Limits(max_prompts=4)) as engine:
+        with pytest.raises(InvalidRequestError, match=r"^input 6: "):
+            await engine.embed(["a"] * 6 + [None])

@@ -177,3 +177,21 @@ def test_no_thread_outlives_a_close_a_failed_start_or_a_drop(tmp_path):
         del engine
         gc.collect()
     wait_until(lambda: our_threads() <= before)
+
+
+@pytest.mark.slow
+def test_it_serves_other_threads_after_the_main_one_has_ended():
+    script = """
+import threading
+from callboard import SyncEngine
+from callboard.testing import ScriptedEngine
+engine = SyncEngine(ScriptedEngine("yes"))
+engine.start()
+def work():
+    threading.main_thread().join()
+    with engine.map(engine.complete, "ab") as replies:
+        print(*(reply.text for reply in replies))
+threading.Thread(target=work).start()
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
+    assert result.stdout == "yes yes\n", result.stderr

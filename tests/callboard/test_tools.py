@@ -97,3 +97,20 @@ async def test_the_applications_mistakes_are_raised():
         reply = await engine.chat(ASK, tools=[Function(weather).definition])
         with pytest.raises(TypeError, match="given as a dict"):
             await reply.call_tools()
+
+
+def test_types_that_the_model_never_sees_need_not_exist():
+    def find(session: "Session", guests: list["Guest"]) -> "Frame":  # noqa: F821
+        return guests
+
+    assert Function(partial(find, None)).call('{"guests": [{"name": "a"}]}') == [Guest(name="a")]
+
+
+def test_a_pydantic_field_as_a_default_describes_its_argument():
+    def find(city: str = pydantic.Field(description="A city"), days: int = pydantic.Field(3, ge=1)):
+        return city, days
+
+    tool = Function(find)
+    parameters = tool.definition["function"]["parameters"]
+    assert (parameters["required"], parameters["properties"]["city"]["description"]) == (["city"], "A city")
+    assert tool.call('{"city": "Oslo"}') == ("Oslo", 3)

@@ -279,3 +279,14 @@ def test_batch_job_names_a_bad_line_before_it_starts(tmp_path, line):
     (path := tmp_path / "in.jsonl").write_text(f'{{"prompt": "a"}}\n{line}\n')
     result = run("batch_job.py", path, os.devnull)
     assert (result.returncode, result.stdout, "line 2" in result.stderr) == (1, "", True)
+
+
+@pytest.mark.slow
+def test_batch_job_keeps_a_reference_answer_and_stops_at_the_wrong_model(tmp_path):
+    (path := tmp_path / "in.jsonl").write_text('{"prompt": "2 + 2", "answer": "4"}')
+    with site(ScriptedEngine("5")) as url:
+        row = json.loads(run("batch_job.py", path, url).stdout)
+    assert (row["input_answer"], row["answer"]) == ("4", "5")
+    with site(ScriptedEngine(task="embed")) as url:
+        result = run("batch_job.py", path, url)
+    assert (result.returncode, result.stdout) == (1, "")

@@ -1,5 +1,6 @@
 """The host's hooks, at every door."""
 
+import asyncio
 import logging
 
 import httpx
@@ -93,3 +94,18 @@ def test_a_hook_that_would_never_be_awaited_is_refused():
         class Asynchronous(Hooks):
             async def on_end(self, request, outcome):
                 pass
+
+
+async def test_a_hook_that_reads_a_cancelled_future_does_not_stop_the_engine():
+    class Careless(Hooks):
+        def on_request(self, request):
+            if request.tenant:
+                raise asyncio.CancelledError
+
+        def on_end(self, request, outcome):
+            raise asyncio.CancelledError
+
+    async with ScriptedEngine("yes", hooks=Careless()) as engine:
+        with pytest.raises(CallboardError, match="on_request failed"):
+            await engine.complete("a", tenant="red")
+        assert [(await engine.complete("a")).text for _ in range(2)] == ["yes", "yes"]

@@ -13,10 +13,10 @@ LENGTH = 2000
 SYSTEM = said("system", "Be brief")
 
 
-def conversations(vocabulary=None):
+def conversations(vocabulary=None, max_tokens=None):
     vocabulary = vocabulary or SmallVocabulary()
     info = SimpleNamespace(max_length=LENGTH, chat_template=TEMPLATES["Hermes"], tasks=["generate"])
-    return Conversations(info, vocabulary, PromptChecks(info, vocabulary))
+    return Conversations(info, vocabulary, PromptChecks(info, vocabulary), max_tokens)
 
 
 def shared(first, second):
@@ -93,3 +93,12 @@ def test_each_picture_is_seen_once_and_old_ones_not_at_all():
     prompt = conversations().prompt(request(messages, truncate=True), see)
     assert prompt.tokens.count(-1) == 600 * (100 - prompt.dropped_messages) < LENGTH
     assert len(set(seen)) == len(seen) < 25
+
+
+@pytest.mark.parametrize(("max_tokens", "cap"), [(900, None), (980, None), (1900, 64)])
+def test_a_cut_leaves_the_turn_before_the_newest(max_tokens, cap):
+    chat = conversations(max_tokens=cap)
+    for count in range(1, 50):
+        prompt = chat.prompt(request([SYSTEM, *turns(count), USER], truncate=True, max_tokens=max_tokens))
+        assert prompt.dropped_messages < 2 * count
+    assert prompt.dropped_messages

@@ -1,0 +1,45 @@
+"""A pool of threads that goes on working after the main thread has ended.
+
+`ThreadPoolExecutor` refuses work from then on, although the application's other threads may run for days.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable
+from queue import SimpleQueue
+
+Jobs = SimpleQueue[Callable[[], object] | None]
+
+
+class Threads:
+    """A job must not raise. The threads end on `stop`, or when this is dropped."""
+
+    def __init__(self, most: int, name: str) -> None:
+        self._most = most
+        self._name = name
+        self._jobs = Jobs()
+        self._threads: list[threading.Thread] = []
+        weakref.finalize(self, self._jobs.put, None).atexit = False
+
+    def submit(self, job: Callable[[], object]) -> None:
+        if len(self._threads) < self._most:
+            thread = threading.Thread(target=_serve, args=(self._jobs,), name=self._name, daemon=True)
+            thread.start()
+            self._threads.append(thread)
+        self._jobs.put(job)
+
+    def stop(self) -> None:
+        self._jobs.put(None)
+
+    def join(self) -> None:
+        self.stop()
+        for thread in self._threads:
+            thread.join()
+
+
+def _serve(jobs: Jobs) -> None:
+    while job := jobs.get():
+        job()
+        # An idle thread must not keep the job's owner alive.
+        del job
+    jobs.put(None)
