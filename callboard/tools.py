@@ -156,7 +156,8 @@ def _resolved(parameter: inspect.Parameter, function: Callable[..., Any]) -> ins
     names = getattr(inspect.unwrap(function), "__globals__", vars(module) if module else {})
     holder = SimpleNamespace(__annotations__={"kind": Any if kind is parameter.empty else kind})
     kind = get_type_hints(holder, names, include_extras=True)["kind"]
-    if isinstance(default, getattr(sys.modules.get("pydantic.fields"), "FieldInfo", ())):
+    field_info: type[Any] | tuple[()] = getattr(sys.modules.get("pydantic.fields"), "FieldInfo", ())
+    if isinstance(default, field_info):
         # `= Field(...)` describes the argument, and pydantic fills in its real default.
         kind, default = Annotated[kind, default], parameter.empty if default.is_required() else None
     return parameter.replace(annotation=kind, default=default)

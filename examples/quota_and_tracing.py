@@ -17,7 +17,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter
 
 from callboard import Engine, Hooks, OverloadedError, create_app
-from callboard.protocols import Failed
+from callboard.protocols import Detokenize, Failed, Tokenize
 
 
 class Metered(Hooks):
@@ -29,15 +29,17 @@ class Metered(Hooks):
         self.spans = {}
 
     def on_request(self, request):
-        tenant = getattr(request, "tenant", None)  # Tokenising has none, and is free.
-        if tenant is None:
+        if isinstance(request, Tokenize | Detokenize):  # These are free.
             return None
+        tenant = request.tenant
         if time.monotonic() >= self.renewal:
             self.spent, self.renewal = Counter(), time.monotonic() + 3600
         if (left := self.allowance - self.spent[tenant]) <= 0:
             raise OverloadedError(f"{tenant} has used up this hour's {self.allowance} tokens")
-        if hasattr(request, "max_tokens") and (request.max_tokens is None or request.max_tokens > left):
-            request = replace(request, max_tokens=left)
+        if hasattr(request, "max_tokens"):
+            most = max(1, left // max(1, request.n))
+            if request.max_tokens is None or request.max_tokens > most:
+                request = replace(request, max_tokens=most)
         # Not by `request.id`, which callers choose and may repeat.
         self.spans[id(request)] = self.tracer.start_span(
             type(request).__name__.lower(), attributes={"tenant": tenant, "request.id": request.id}

@@ -30,6 +30,7 @@ class OnDemand:
         self._demand = Demand(engine.settings.limits, self.status, self.count_refusal)
         self._idle_seconds = idle_seconds
         self._asleep = False
+        self._handing_over = False
         self._load_failure: str | None = None
         self._keeper: anyio.CancelScope | None = None
 
@@ -71,7 +72,7 @@ class OnDemand:
 
     async def drain(self) -> None:
         self._demand.refusal = "the engine is shutting down"
-        while self._asleep and self._demand.waiting_prompts:  # noqa: ASYNC110
+        while self._handing_over or (self._asleep and self._demand.waiting_prompts):  # noqa: ASYNC110
             await anyio.sleep(_POLL_SECONDS)
         if not self._asleep:
             await self._engine.drain()
@@ -139,9 +140,17 @@ class OnDemand:
                     channel.fail_waiting(self._load_failure)
             else:
                 self._asleep, self._load_failure = False, None
-                for channel in list(self._demand.channels):
-                    await channel.attach(self._engine)
+                await self._hand_over()
             self._demand.wanted = anyio.Event()
+
+    async def _hand_over(self) -> None:
+        """A drain has to wait for this, or the engine would refuse the requests that waited for it."""
+        self._handing_over = True
+        try:
+            for channel in list(self._demand.channels):
+                await channel.attach(self._engine)
+        finally:
+            self._handing_over = False
 
     async def _expire_waiting(self) -> None:
         while True:

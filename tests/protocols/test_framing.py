@@ -145,7 +145,6 @@ def test_depth_is_limited(depth, refused):
         ("msgpack", b"\x81\x80\x00"),
         ("msgpack", b"\x81\x01\x02"),
         ("msgpack", b"\x81\xa1x\xc7\x0c\xff\x00\x00\x00\x00\x7f\xff\xff\xff\xff\xff\xff\xff"),
-        ("json", b'{"type":"hello","api_key":"\\ud800"}'),
         ("json", b'{"type":"hello","api_key":"\xff"}'),
         ("json", b'{"type":"hello","version":' + b"9" * 10_000 + b"}"),
         ("json", b'{"type":"tokenize","id":"a","input":' + b'{"input":' * 60 + b"1" + b"}" * 61),

@@ -47,7 +47,7 @@ class Twins:
         self.seen[outcomes[0]] += 1
         if outcomes[0] == "ok":
             self._compare_logits(rows)
-        for seq, _, tokens, _ in rows:
+        for seq, _, tokens, *_ in rows:
             self.texts[seq] = (self.texts.get(seq, []) + tokens)[: self.model.length(seq)]
         self._follow_recycling(lengths if outcomes[0] == "ok" else {})
         return outcomes[0]
@@ -110,7 +110,7 @@ class Twins:
 
     def _compare_logits(self, rows):
         position = -1
-        for seq, _, tokens, _ in rows:
+        for seq, _, tokens, *_ in rows:
             position += len(tokens)
             text = self.texts.get(seq, []) + tokens
             intact = self.model.logits(position) == digest_of(text)
