@@ -56,8 +56,6 @@ def test_two_tabs_lose_nothing_and_revive_nothing(visit):
 def test_a_double_click_is_one_action(visit):
     engine, _ = recording("One", "Two", ENDLESS, token_delay=0.01)
     page = visit(engine)
-    sent = frames(page, "framesent")
-    page.reload()
     for question in ("First", "Second"):
         ask(page, question)
         press(page, "New conversation")
@@ -67,9 +65,10 @@ def test_a_double_click_is_one_action(visit):
     expect(page.locator("#bin-title")).to_have_text("Deleted (1)")
     page.locator("#message").fill("Third")
     page.locator("#send").dblclick(delay=80)
-    expect(page.locator(".text")).to_contain_text("word word")
-    assert "cancel" not in [frame["type"] for frame in sent]
-    expect(titles(page)).to_have_text(["Third", "First"])
+    expect(page.locator(".text")).to_contain_text("word " * 10)
+    press(page, "Undo")
+    expect(titles(page)).to_have_text(["Third", "Second", "First"])
+    expect(page.locator("#stop")).to_be_visible()
 
 
 def test_edits_and_other_answers_are_branches(visit):

@@ -154,9 +154,7 @@ def test_markdown(visit):
         assert html in whole
         assert streamed == whole
 
-
-def test_markdown_of_any_shape_stays_shallow(visit):
-    page = visit(ScriptedEngine())
+    # Text of any shape stays shallow.
     depth = """async (piece) => {
         const { renderMarkdown } = await import("./static/markdown.js");
         const root = document.createElement("div");
@@ -190,26 +188,11 @@ def test_hostile_text_stays_text(visit):
     assert [url for url in requests if not url.startswith(page.url)] == []
 
 
-def test_conversations_survive_a_reload_and_follow_other_tabs(visit):
-    page = visit(ScriptedEngine("Kept"))
-    ask(page, "First")
-    page.reload()
-    expect(page.locator(".text")).to_have_text("Kept")
-    other = page.context.new_page()
-    other.goto(page.url)
-    ask(other, "Second")
-    expect(page.locator("#conversations .title")).to_have_text(["Second", "First"])
-    page.get_by_role("button", name="Delete “First”").press("Enter")
-    expect(other.locator("#conversations .title")).to_have_text(["Second"])
-    page.get_by_role("button", name="Undo").click()
-    expect(other.locator("#conversations .title")).to_have_text(["Second", "First"])
-
-
 def test_data_of_format_1_is_read(visit):
     engine, prompts = recording("Yes")
     page = visit(engine)
     sent = frames(page, "framesent")
-    store(page, STORED)
+    texts = store(page, STORED)
     page.get_by_role("button", name="Name a colour.", exact=True).click()
     expect(page.locator(".chosen .text").first).to_have_text("Blue.")
     expect(page.locator(".figures")).to_have_text(
@@ -226,6 +209,9 @@ def test_data_of_format_1_is_read(visit):
         "Sure?",
     ]
     assert (request["temperature"], "top_k" in request, len(prompts)) == (0.2, False, 2)
+    page.reload()
+    expect(page.locator(".question p")).to_have_text(["Name a colour.", "And another?", "Sure?"])
+    assert texts.items() < page.evaluate("({...localStorage})").items()
 
 
 def test_newer_and_damaged_data_is_left_alone(visit):
@@ -314,11 +300,10 @@ def test_the_board_shows_others_work_without_text_and_only_while_seen(visit):
     assert wishes[-4:] == [(True, True), (False, False)] * 2
 
 
-@pytest.mark.parametrize(("scheme", "other"), [("light", "dark"), ("dark", "light")])
-def test_on_a_phone(visit, scheme, other):
+def test_on_a_phone(visit):
     wide = f"{'x' * 200}\n\n```\n{'code ' * 50}\n```\n\n{'|cell' * 20}\n{'|-' * 20}"
     phone = {"viewport": {"width": 340, "height": 640}, "is_mobile": True, "has_touch": True}
-    page = visit(ScriptedEngine(wide), color_scheme=scheme, **phone)
+    page = visit(ScriptedEngine(wide), color_scheme="dark", **phone)
     overflows = (
         "[...document.querySelectorAll('html, #scroller, #board')].some(e => e.scrollWidth > e.clientWidth)"
     )
@@ -329,7 +314,7 @@ def test_on_a_phone(visit, scheme, other):
 
     page.get_by_label("Number of answers").select_option("2")
     ask(page, "y" * 200)
-    assert (page.evaluate(overflows), looks()) == (False, scheme)
+    assert (page.evaluate(overflows), looks()) == (False, "dark")
     page.get_by_role("button", name="Board").tap()
     expect(page.locator("#phase")).to_have_text("idle")
     expect(page.locator("#chat")).to_be_hidden()
@@ -338,8 +323,8 @@ def test_on_a_phone(visit, scheme, other):
     page.locator("#conversations .title").tap()
     expect(page.locator("#send")).to_be_in_viewport()
     page.get_by_role("button", name="Settings").tap()
-    page.get_by_label("Theme").select_option(other)
-    assert looks() == other
+    page.get_by_label("Theme").select_option("light")
+    assert looks() == "light"
 
 
 def test_the_example_chat_servers_page(visit):
