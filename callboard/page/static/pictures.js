@@ -24,10 +24,11 @@ export async function readPicture(file) {
 /** Returns the picture's id. */
 export function keepPicture(conversationId, url) {
   const id = `${conversationId}.${newId()}`;
-  known.set(id, url);
-  transact("readwrite", (pictures) => pictures.put(url, id)).catch(() =>
+  const written = transact("readwrite", (pictures) => pictures.put(url, id)).catch(() =>
     notify("The picture was not saved: the browser's storage is full or switched off."),
   );
+  // It is neither shown nor sent until it is written, since a reload would end the write.
+  known.set(id, written.then(() => url));
   return id;
 }
 
@@ -51,6 +52,7 @@ async function transact(mode, act) {
   });
   const transaction = (await database).transaction("pictures", mode);
   const request = act(transaction.objectStore("pictures"));
+  transaction.commit();
   await new Promise((resolve, reject) => Object.assign(transaction, { oncomplete: resolve, onabort: reject }));
   return request.result;
 }
