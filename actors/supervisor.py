@@ -141,9 +141,9 @@ class Supervisor:
             self._fail(type(actor).__name__, error)
 
     def _fail(self, part: str, error: BaseException | None) -> None:
-        if self.thread.error:
-            # The workers lose the model with the thread, and the ingress may notice that first.
-            part, error = "decode thread", self.thread.error
+        if error is None:
+            # The thread was stopped from outside, as when the interpreter exits.
+            self._ended = self._ended or "the engine is closed"
         if not self._ended:
             self._ended = f"the engine has stopped, because its {part} failed: {error!r}"
             log.error("engine failed", part=part, exc_info=error)

@@ -109,6 +109,9 @@ def _encoded(image: Any) -> bytes:
 
     with _loading:
         image = ImageOps.exif_transpose(image)
+    if image.mode in ("I;16B", "I;16L") or (image.mode == "I" and image.getextrema()[1] > 255):
+        # This is how 16-bit TIFF and PGM files open. A conversion to RGB would clip them to white.
+        image = image.convert("I").convert("I;16")
     if image.mode not in ("L", "I;16", "RGB"):
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     lossy = image.mode == "RGB" and image.width * image.height > _MAX_LOSSLESS_PIXELS

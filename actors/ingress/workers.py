@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from callboard.engine.loan import Loan
-from callboard.engine.preparation import Cost
 from callboard.protocols.errors import UnavailableError
 from callboard.protocols.loop import HostLoop
 
@@ -34,9 +34,7 @@ class Workers:
         self._pool.join()
 
     def _work(self, turn: Turn) -> None:
-        try:
-            with self._model:
-                prepared = take_turn(turn, time.monotonic)
-        except UnavailableError as error:
-            prepared = Prepared(turn.serial, Cost(), error)
-        self._loop.call_from_thread(lambda: self._to_ingress(prepared))
+        # Without the model the engine is stopping, and the supervisor ends every request with the reason.
+        with suppress(UnavailableError), self._model:
+            prepared = take_turn(turn, time.monotonic)
+            self._loop.call_from_thread(lambda: self._to_ingress(prepared))

@@ -22,6 +22,7 @@ from .context import ContextPlan
 from .library import llama
 from .log import LOG_CALLBACK, capture_log, flush_log
 from .model import Model
+from .projector_trial import try_projector
 
 # Between this many of the encoder's operations, it is asked whether to go on. Each question needs the GIL.
 _OPERATIONS_AT_ONCE = 4
@@ -171,6 +172,7 @@ def _flat(layout: Layout) -> list[int]:
 def open_projector(
     path: Path, model: Model, vocabulary: Vocabulary, plan: ContextPlan
 ) -> Iterator[Projector]:
+    try_projector(path)
     projector = Projector(path, model, vocabulary, plan)
     try:
         if flaw := projector.flaw():

@@ -14,6 +14,7 @@ from ..chat import ChatFormatter, ChatPrompt, See
 from ..chat.truncation import History
 from ..vocabulary import Vocabulary
 from .checks import PromptChecks
+from .pictures import Album
 
 
 class Conversations:
@@ -31,21 +32,21 @@ class Conversations:
             # A model whose own template is broken can still complete text.
             self._formatter = error
 
-    def prompt(self, request: Chat, see: See | None = None) -> ChatPrompt:
-        """The prompt to answer. `see` is asked once for a picture, also for some that are then dropped."""
-        return self._make(request, see, must_fit=True)
+    def prompt(self, request: Chat, album: Album) -> ChatPrompt:
+        """The prompt to answer. The album is asked once for a picture, also for some that are then dropped."""
+        return self._make(request, album, must_fit=True)
 
-    def render(self, request: Chat, see: See | None = None) -> ChatPrompt:
+    def render(self, request: Chat, album: Album) -> ChatPrompt:
         """The prompt to count or to show, however long."""
-        return self._make(request, see, must_fit=False)
+        return self._make(request, album, must_fit=False)
 
-    def _make(self, request: Chat, see: See | None, *, must_fit: bool) -> ChatPrompt:
+    def _make(self, request: Chat, album: Album, *, must_fit: bool) -> ChatPrompt:
         formatter = self._formatter
         if isinstance(formatter, ModelError):
             raise InvalidRequestError(f"{formatter}. Give the engine a chat template.", "unsupported")
         history = History(request.messages, self._vocabulary) if request.truncate else None
         lead = history.lead if history else 0
-        see_once = _remembering(see) if see else None
+        see_once = _remembering(album.see) if album.see else None
 
         def kept(cut: int) -> list[JsonObject]:
             return request.messages[:lead] + request.messages[cut:]
@@ -54,7 +55,12 @@ class Conversations:
         def prompt_from(cut: int) -> ChatPrompt:
             return formatter.format(msgspec.structs.replace(request, messages=kept(cut)), see_once)
 
-        cut = self._first_kept(request, history, lambda cut: len(prompt_from(cut).tokens)) if history else 0
+        def length_from(cut: int) -> int:
+            tokens = prompt_from(cut).tokens
+            # Too many pictures call for a later cut, as too many tokens do.
+            return len(tokens) if album.holds(tokens) else self._length + 1
+
+        cut = self._first_kept(request, history, length_from) if history else 0
         if must_fit:
             self._checks.refuse_hopeless(_characters(kept(cut)), len(kept(cut)))
         return dataclasses.replace(prompt_from(cut), dropped_messages=cut - lead)

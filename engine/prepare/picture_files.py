@@ -15,6 +15,8 @@ from callboard.protocols.errors import InvalidRequestError
 from ..tasks import Pixels
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF")
+# The most that JPEG and GIF can hold. Each row costs memory, so a longer strip would take gigabytes.
+_MAX_SIDE = 65535
 _DATA_URL = re.compile(r"\s*data:([^,]{0,200}),", re.IGNORECASE)
 _URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")
 # What makes a picture upright, for each EXIF orientation. From 5 on, width and height change places.
@@ -59,6 +61,11 @@ class PictureFile:
             if width * height > max_pixels:
                 raise InvalidRequestError(
                     f"an image has {width} by {height} pixels, and the limit is {max_pixels} in all",
+                    "too_large",
+                )
+            if max(width, height) > _MAX_SIDE:
+                raise InvalidRequestError(
+                    f"an image has {width} by {height} pixels, and the limit is {_MAX_SIDE} a side",
                     "too_large",
                 )
             self._orientation = _orientation(image)

@@ -31,6 +31,7 @@ _LONGEST_SIDE = 2048
 # Projectors round sizes, and some round a thin strip down to nothing.
 _SHORTEST_SIDE = 32
 _LOW_DETAIL_SIDES = (512, 448, 384, 336, 224)
+_LOOKED_AT_FACTOR = 64
 _DETAILS = (None, "auto", "low", "high", "original")
 
 
@@ -73,11 +74,13 @@ class _StandIn(NamedTuple):
 class Album:
     """The pictures of one request."""
 
-    def __init__(self, pictures: Pictures) -> None:
+    def __init__(self, pictures: Pictures, *, truncates: bool = False) -> None:
         self._pictures = pictures
         self._slicer = pictures.slicer
         self._limits = pictures.limits
         self._seen = 0
+        # Truncation looks at pictures that it then drops.
+        self._most_seen = self._limits.max_images * (_LOOKED_AT_FACTOR if truncates else 1)
         self._stand_ins: list[_StandIn] = []
 
     @property
@@ -89,8 +92,8 @@ class Album:
         """The tokens of an `image_url` part, with stand-ins for its rows."""
         assert self._slicer
         checkpoint()
-        if self._seen >= (most := self._limits.max_images):
-            raise InvalidRequestError(f"the prompt has more than the limit of {most} images", "too_large")
+        if self._seen >= self._most_seen:
+            raise InvalidRequestError(self._too_many(), "too_large")
         url, detail = _read_part(part)
         file = PictureFile(read_data_url(url), self._limits.max_image_pixels)
         size, layout, skipped = _plan(self._slicer, file.size, low_detail=detail == "low")
@@ -111,11 +114,8 @@ class Album:
         if self._slicer is None or not self._stand_ins:
             return prompt, ()
         placed = self._placed(prompt)
-        if (tokens := sum(stand_in.rows for _, stand_in in placed)) > (most := self._limits.max_image_tokens):
-            raise InvalidRequestError(
-                f'the images take {tokens} tokens, and the limit is {most}: send fewer, or set `detail` to "low"',
-                "too_large",
-            )
+        if excess := self._excess(placed):
+            raise InvalidRequestError(excess, "too_large")
         prompt, slices = prompt.copy(), []
         pictures: dict[object, Picture] = {}
         for start, (read, number, rows) in placed:
@@ -124,6 +124,20 @@ class Album:
             prompt[start : start + rows] = _keys(pictures[read].digest, number, rows)
             slices.append(Slice(start, start + rows, pictures[read], number, self._slicer.whole_slices))
         return prompt, tuple(slices)
+
+    def holds(self, prompt: list[int]) -> bool:
+        """Whether the prompt's pictures are within the limits."""
+        return not (self._stand_ins and self._excess(self._placed(prompt)))
+
+    def _excess(self, placed: list[tuple[int, _StandIn]]) -> str | None:
+        if len({stand_in.read for _, stand_in in placed}) > self._limits.max_images:
+            return self._too_many()
+        if (tokens := sum(stand_in.rows for _, stand_in in placed)) > (most := self._limits.max_image_tokens):
+            return f'the images take {tokens} tokens, and the limit is {most}: send fewer, or set `detail` to "low"'
+        return None
+
+    def _too_many(self) -> str:
+        return f"the prompt has more than the limit of {self._limits.max_images} images"
 
     def _placed(self, prompt: list[int]) -> list[tuple[int, _StandIn]]:
         placed, position = [], 0

@@ -21,7 +21,6 @@ _READ_APART = {
     "grammar",
     "stop",
     "logit_bias",
-    "text_bias",
 }
 _OTHER_NAMES = {"n": ["n_cmpl"], "repeat_penalty": ["repetition_penalty"]}
 # In the order that they run, each with the settings that turn it off.
@@ -121,7 +120,8 @@ def _read_biases(body: Body, builder: RequestBuilder[Any]) -> None:
         else:
             by_id[checked(key, int, "logit_bias")] = bias
     builder.set("logit_bias", by_id)
-    builder.set("text_bias", by_text or None, "logit_bias")
+    if by_text:
+        builder.set("text_bias", builder.values.get("text_bias", {}) | by_text, "logit_bias")
 
 
 def _read_samplers(body: Body, builder: RequestBuilder[Any]) -> None:

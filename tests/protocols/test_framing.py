@@ -149,7 +149,7 @@ def test_depth_is_limited(depth, refused):
         ("json", b'{"type":"hello","version":' + b"9" * 10_000 + b"}"),
         ("json", b'{"type":"tokenize","id":"a","input":' + b'{"input":' * 60 + b"1" + b"}" * 61),
     ],
-    ids=range(8),
+    ids=range(7),
 )
 def test_awkward_frames_are_refused(encoding, frame):
     assert isinstance(decode_message(frame, encoding, Limits()), Failed)

@@ -42,10 +42,8 @@ export function showComposer(chat, connection) {
   });
   for (const button of byId("suggestions").children) {
     button.addEventListener("click", () => {
-      field.value ||= button.textContent;
-      edited();
+      chat.ask(button.textContent);
       focusComposer();
-      form.requestSubmit();
     });
   }
   submitOnEnter(field);

@@ -36,6 +36,8 @@ export function editorView(chat, conversation, exchange, onCancel) {
     draft(text);
   }
   function cancel() {
+    const text = field.value;
+    if (text !== exchange.question) notify("The edit was discarded.", () => open(text));
     show(null);
     onCancel();
   }
@@ -48,7 +50,8 @@ export function editorView(chat, conversation, exchange, onCancel) {
   function keydown(event) {
     if (event.key !== "Escape") return;
     event.stopPropagation();
-    cancel();
+    // An input method uses Escape to drop a word.
+    if (!event.isComposing) cancel();
   }
   function update() {
     if (element.hidden) return;
@@ -56,8 +59,8 @@ export function editorView(chat, conversation, exchange, onCancel) {
     setText(warning, later ? `This starts a new version, without the ${plural(later, "later question")}.` : "");
     send.disabled = !chat.canAsk;
   }
-  function open() {
-    show(exchange.question);
+  function open(text) {
+    show(text);
     update();
     field.focus();
     field.setSelectionRange(field.value.length, field.value.length);
@@ -67,5 +70,5 @@ export function editorView(chat, conversation, exchange, onCancel) {
   const element = el("form", { class: "editor", submit, keydown }, [field, footer]);
   submitOnEnter(field);
   show(draft());
-  return { element, update, open };
+  return { element, update, open: () => open(exchange.question) };
 }

@@ -30,7 +30,8 @@ function onItsOwnLines(state, first, limit, silent) {
   const line = (number) => state.src.slice(state.bMarks[number] + state.tShift[number], state.eMarks[number]).trim();
   const closer = CLOSERS.get(line(first));
   if (!closer) return false;
-  if (silent) return true;
+  // It may not interrupt a paragraph in which it closes a formula.
+  if (silent) return closer !== "$$" || state.getLines(state.line, first, 0, false).split("$$").length % 2 === 1;
   let end = first + 1;
   while (end < limit && (state.isEmpty(end) || state.sCount[end] >= state.blkIndent)) {
     if (line(end++).includes(closer)) break;

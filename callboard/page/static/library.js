@@ -20,6 +20,7 @@ export class Library extends EventTarget {
     }
     this.unreadable = new Set(entries.filter(({ record }) => !record).map((entry) => entry.conversation)).size;
     store.watchOtherTabs((entry) => entry.conversation && this.#adopt(entry));
+    addEventListener("beforeunload", (event) => this.unsaved.size && event.preventDefault());
   }
 
   get(id) {
@@ -35,17 +36,24 @@ export class Library extends EventTarget {
 
   save(conversation, exchange) {
     this.unsaved.set(exchange, conversation);
+    this.#writeUnsaved();
+  }
+
+  #writeUnsaved() {
     for (const [each, { id, erased }] of this.unsaved) {
       if (erased || store.write(["exchange", id, each.id], each)) this.unsaved.delete(each);
     }
   }
 
   loadPicks(conversation) {
-    Object.assign(conversation.picks, store.read(["picks", conversation.id])?.picks);
+    // This tab stays on its own branch, whichever one another tab went to last.
+    const own = JSON.parse(store.tabValue(`picks.${conversation.id}`) ?? "{}");
+    Object.assign(conversation.picks, store.read(["picks", conversation.id])?.picks, own);
   }
 
   pick(conversation, key, value) {
     conversation.picks[key] = value;
+    store.tabValue(`picks.${conversation.id}`, JSON.stringify(conversation.picks));
     const name = ["picks", conversation.id];
     store.write(name, { picks: { ...store.read(name)?.picks, ...conversation.picks } });
     this.dispatchEvent(new Event("change"));
@@ -77,6 +85,8 @@ export class Library extends EventTarget {
 
   #mark(conversation, deleted) {
     conversation.deleted = deleted;
+    // Erasing makes room.
+    if (conversation.erased) this.#writeUnsaved();
     if (deleted) this.dispatchEvent(new CustomEvent("deleted", { detail: conversation }));
     this.dispatchEvent(new Event("change"));
   }

@@ -7,7 +7,8 @@ import { loadPicture } from "./pictures.js";
 import { describeSight } from "./prompt.js";
 
 const NEAR_END_PX = 40;
-const UNSAVED = "This is not saved, because the browser's storage is full or switched off.";
+const UNSAVED =
+  "This is not saved, because the browser's storage is full or switched off. Erasing deleted conversations makes room.";
 
 export function showTranscript(chat, connection) {
   const scroller = byId("scroller");

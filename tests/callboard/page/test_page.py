@@ -140,6 +140,7 @@ def test_markdown(visit):
         "Title\n==\n[a][b]\n\n[b]: https://a.example": '<h3>Title</h3><p><a href="https://a.example"',
         r"\[ a_1 * b_2 \] \(x\) \[1\]": r"<p><code>\[ a_1 * b_2 \]</code> <code>\(x\)</code> [1]</p>",
         "So\n\\[\na\n=\n\\{b\\}\n\\]\nc": "<code>\\[\na\n=\n\\{b\\}\n\\]</code></pre></figure><p>c</p>",
+        "$$a =\nb\n$$\n\nc": "$$</code></p><p>c</p>",
         "See https://a.example/b.": ">https://a.example/b</a>.</p>",
     }
     render = """async (text) => {

@@ -1,6 +1,7 @@
 """Pictures on real models: tiny generated ones for the mechanics, and SmolVLM for what it sees."""
 
 import ctypes
+import json
 import logging
 import os
 import threading
@@ -8,7 +9,7 @@ import threading
 import numpy as np
 import pytest
 
-from callboard import Engine, InvalidRequestError, ModelError
+from callboard import Engine, InvalidRequestError, Limits, ModelError
 from callboard.engine.llama import projector as projectors
 from callboard.engine.llama.library import llama
 from callboard.engine.llama.projector import Projector
@@ -218,6 +219,12 @@ async def test_a_projector_that_does_not_fit_is_refused_if_named_and_left_out_if
         assert engine.model.vision
 
 
+async def test_a_projector_that_would_end_the_process_is_refused(seeing, monkeypatch):
+    monkeypatch.setattr("gguf.GGUFWriter.add_vision_projector_scale_factor", lambda *_: None)
+    with pytest.raises(ModelError, match=r"damaged or not supported.*scale_factor"):
+        await seeing().start()
+
+
 async def test_a_model_with_m_rope_is_refused(seeing, monkeypatch):
     monkeypatch.setattr(llama, "llama_model_rope_type", lambda model: llama.LLAMA_ROPE_TYPE_MROPE)
     with pytest.raises(ModelError, match="M-RoPE"):
@@ -240,3 +247,10 @@ async def test_smolvlm_loads_by_name_and_sees_what_was_drawn(encoded, anyio_back
         assert "blue" in await ask(blue, "What color is the shape?")
         assert len(encoded) == 2
         assert await engine.count_tokens(asking(red)) > 17 * 64
+
+
+async def test_truncation_keeps_a_chat_within_the_limit_on_images(seeing):
+    turn = [{"role": "user", "content": [image_part(drawing("red"))]}, {"role": "assistant", "content": "a"}]
+    async with seeing(limits=Limits(max_images=2)) as engine:
+        messages = json.loads(json.dumps((turn * 5)[:-1]))
+        assert (await engine.chat(messages, truncate=True, max_tokens=1)).dropped_messages >= 6

@@ -13,6 +13,7 @@ from PIL import Image, ImageOps
 from callboard import InvalidRequestError, Limits
 from callboard.engine.prepare.picture_files import PictureFile
 from callboard.engine.prepare.pictures import Album, Pictures
+from callboard.pictures import _encoded
 from tests.support.tiny_projectors import drawing, image_part, saved
 
 PICTURE = drawing(size=(96, 64))
@@ -197,3 +198,14 @@ def test_a_picture_that_was_dropped_from_the_prompt_is_not_decoded():
     album = Album(Pictures(Tiles(), Limits()))
     album.see(image_part(saved(PICTURE)[:-60]))
     assert album.fill([1, *album.see(image_part(PICTURE))])[0] == prepared(image_part(PICTURE))[0]
+
+
+def test_an_endless_strip_is_refused_from_its_header():
+    with pytest.raises(InvalidRequestError, match="65535 a side"):
+        PictureFile(saved(Image.new("1", (1, 70_000))), 10**6)
+
+
+@pytest.mark.parametrize("mode", ["I", "I;16", "I;16B", "I;16L"])
+def test_a_pillow_image_in_deep_grey_keeps_its_shade(mode):
+    file = PictureFile(_encoded(Image.new(mode, (40, 40), 0x7575)), 10**6)
+    assert set(file.pixels(file.size).rgb) == {0x75}

@@ -55,13 +55,17 @@ async def test_a_picture_makes_the_same_prompt_in_every_dialect(api, history):
     assert other["input_tokens_details"]["cached_tokens"] < length - 16
 
 
-@pytest.mark.parametrize("history", [from_user, from_tool])
-async def test_the_server_never_fetches_a_picture(api, history):
+async def test_a_tools_link_to_a_picture_is_left_out_and_ends_no_conversation(api):
+    rendered = await api.post("/apply-template", messages=from_tool(CHAT, image(CHAT, NOWHERE)))
+    assert "[image left out]" in rendered["prompt"]
+
+
+async def test_the_server_never_fetches_a_picture(api):
     parts = [(path, image(path, url)) for path in (CHAT, MESSAGES, RESPONSES) for url in (NOWHERE, "cat.png")]
     parts.append((RESPONSES, {"type": "input_image", "file_id": "file-1"}))
     parts.append((MESSAGES, {"type": "image", "source": {"type": "file", "file_id": "file-1"}}))
     for path, part in parts:
-        messages = history(path, part)
+        messages = from_user(path, part)
         assert "never fetches" in await api.refusal(path, messages=messages, input=messages)
 
 
