@@ -14,7 +14,13 @@ from ..chat import ChatFormatter, ChatPrompt, See
 from ..chat.truncation import History
 from ..vocabulary import Vocabulary
 from .checks import PromptChecks
-from .pictures import Album
+
+Holds = Callable[[list[int]], bool]
+"""Whether a prompt's pictures are within their limits."""
+
+
+def _always(prompt: list[int]) -> bool:
+    return True
 
 
 class Conversations:
@@ -32,21 +38,21 @@ class Conversations:
             # A model whose own template is broken can still complete text.
             self._formatter = error
 
-    def prompt(self, request: Chat, album: Album) -> ChatPrompt:
-        """The prompt to answer. The album is asked once for a picture, also for some that are then dropped."""
-        return self._make(request, album, must_fit=True)
+    def prompt(self, request: Chat, see: See | None = None, holds: Holds = _always) -> ChatPrompt:
+        """The prompt to answer. `see` is asked once for a picture, also for some that are then dropped."""
+        return self._make(request, see, holds, must_fit=True)
 
-    def render(self, request: Chat, album: Album) -> ChatPrompt:
+    def render(self, request: Chat, see: See | None = None, holds: Holds = _always) -> ChatPrompt:
         """The prompt to count or to show, however long."""
-        return self._make(request, album, must_fit=False)
+        return self._make(request, see, holds, must_fit=False)
 
-    def _make(self, request: Chat, album: Album, *, must_fit: bool) -> ChatPrompt:
+    def _make(self, request: Chat, see: See | None, holds: Holds, *, must_fit: bool) -> ChatPrompt:
         formatter = self._formatter
         if isinstance(formatter, ModelError):
             raise InvalidRequestError(f"{formatter}. Give the engine a chat template.", "unsupported")
         history = History(request.messages, self._vocabulary) if request.truncate else None
         lead = history.lead if history else 0
-        see_once = _remembering(album.see) if album.see else None
+        see_once = _remembering(see) if see else None
 
         def kept(cut: int) -> list[JsonObject]:
             return request.messages[:lead] + request.messages[cut:]
@@ -58,7 +64,7 @@ class Conversations:
         def length_from(cut: int) -> int:
             tokens = prompt_from(cut).tokens
             # Too many pictures call for a later cut, as too many tokens do.
-            return len(tokens) if album.holds(tokens) else self._length + 1
+            return len(tokens) if holds(tokens) else self._length + 1
 
         cut = self._first_kept(request, history, length_from) if history else 0
         if must_fit:

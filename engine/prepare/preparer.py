@@ -76,7 +76,7 @@ class Preparer:
             case Chat():
                 self._require("generate")
                 album = Album(self._pictures, truncates=request.truncate)
-                chat = self._conversations.prompt(request, album)
+                chat = self._conversations.prompt(request, album.see, album.holds)
                 return (yield from self._generation(request, arrival, [chat.tokens], list, chat, album))
             case Infill():
                 self._require("infill")
@@ -185,10 +185,8 @@ class Preparer:
             check_text_size(sum([len(vocabulary.pieces[id]) for id in request.tokens]), self._limits)
             text, tokens = vocabulary.detokenize(request.tokens), request.tokens
         elif isinstance(request.input, Chat):
-            chat = self._conversations.render(
-                request.input, Album(self._pictures, truncates=request.input.truncate)
-            )
-            # Every row of a picture is shown as -1.
+            album = Album(self._pictures, truncates=request.input.truncate)
+            chat = self._conversations.render(request.input, album.see, album.holds)
             text, tokens = chat.text, [max(token, -1) for token in chat.tokens]
         else:
             text = request.input
