@@ -187,6 +187,7 @@ class Preparer:
         elif isinstance(request.input, Chat):
             album = Album(self._pictures, truncates=request.input.truncate)
             chat = self._conversations.render(request.input, album.see, album.holds)
+            # Every row of a picture is shown as -1.
             text, tokens = chat.text, [max(token, -1) for token in chat.tokens]
         else:
             text = request.input
