@@ -78,7 +78,7 @@ class GeneratingStepper(Stepper):
     def _take_outputs(self, parts: list[Part], seconds: float) -> list[int]:
         if any(part.sequence.state == "prefill" for part in parts):
             self._batcher.chunks.account(seconds)
-        # Pool is brought up to date for all before anyone ends, since an ending task empties its slots.
+        # The pool is brought up to date for all before anyone ends, since an ending task empties its slots.
         accepted, failures, batch_end = [], {}, 0
         for part in parts:
             batch_end += len(part.row.tokens)
