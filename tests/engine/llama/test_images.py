@@ -11,6 +11,7 @@ import pytest
 
 from callboard import Engine, InvalidRequestError, Limits, ModelError
 from callboard.engine.llama import projector as projectors
+from callboard.engine.llama.encoder import _Encoding
 from callboard.engine.llama.library import llama
 from callboard.engine.llama.projector import Projector
 from tests.support.probes import Stop, assert_at_rest, exact_engine, gather, letters, stepper_of, until
@@ -154,7 +155,14 @@ async def test_a_crowd_with_pauses_and_guesses_equals_lone_runs(seeing):
         await assert_at_rest(engine)
 
 
-async def test_a_cancel_stops_the_encoder_between_operations_and_spoils_nothing(seeing):
+async def test_a_cancel_stops_the_encoder_between_operations_and_spoils_nothing(seeing, monkeypatch):
+    def a_few_operations_a_step(encoding, go_on=_Encoding._go_on):
+        answer = go_on(encoding)
+        encoding._until = 0.0
+        return answer
+
+    # The tiny projector could otherwise finish a whole slice in one step.
+    monkeypatch.setattr(_Encoding, "_go_on", a_few_operations_a_step)
     async with seeing(step_budget=0.0005) as engine:
         expected = await engine.chat(asking(RED), cache_prompt=False, **OPTIONS)
         encodings = stepper_of(engine).encodings
