@@ -28,7 +28,7 @@ _AFTER_KEYWORD = re.compile(r"[\s,]*(\0|\)\s*([]<\0]|,\s*[\w.:/-]*[(\]\0]))|\s*,
 _AFTER_KEY = re.compile("")
 _KEYWORD_OR_NOT = re.compile(r"\s*([\w-]*)\s*([^\w\s-]|(?<=\s)\w)")
 _NEXT_CALL = re.compile(r"\)[ \t;]*\n\s*[\w.:/-]+\(")
-_JOINED = re.compile(r"""\s*\+\s*["']""")
+_JOINED = re.compile(r"""\s*(\+\s*["']|["']\w)""")
 _DRIVES = tuple(f"{letter}:\\" for letter in ascii_letters)
 _LOOSE_NUMBER = re.compile(r"[-+]?([0-9]{1,18}\.|\.[0-9]+|[0-9]{1,3}(_[0-9]{3}){1,5})")
 # A comment, or numbers with no commas between them.
@@ -70,6 +70,8 @@ class JsonReader:
         start = yield from self._scanner.accept("{", "[", "(", *_QUOTES)
         if start in _QUOTES:
             yield from self._string(start, out, after)
+        elif start == "(":
+            yield from self._parenthesised(out, depth)
         elif start:
             yield from self._container(start, out, depth)
         else:
@@ -113,7 +115,7 @@ class JsonReader:
                 raise UnclearError
             return
         out("{")
-        unnamed, separator = list(names), ""
+        unnamed, given = list(names), set[str]()
         while more := (yield from self.more()):
             found = yield from scanner.ahead(_KEYWORD_OR_NOT)
             if found and found[1] and found[2] == "=":
@@ -123,26 +125,57 @@ class JsonReader:
                 key, after = unnamed.pop(0), _AFTER_ITEM
             else:
                 raise UnclearError
-            out(f"{separator}{quoted(key)}: ")
-            separator = ", "
+            if key in given:
+                raise UnclearError
+            out(f"{', ' if given else ''}{quoted(key)}: ")
+            given.add(key)
             yield from self.value(out, 1, after)
+            yield from self._refuse_joining()
         if more is not None:
             out("}")
 
-    def _container(self, bracket: str, out: Sink, depth: int) -> Reading[None]:
+    def _parenthesised(self, out: Sink, depth: int) -> Reading[None]:
+        """As in Python, only a comma makes a tuple, and strings side by side are one string."""
+        if depth >= _MAX_DEPTH:
+            raise UnclearError
+        scanner, values = self._scanner, list[str]()
+        yield from scanner.spaces()
+        while not (yield from scanner.sees(",", ")")):
+            if values and not (values[0].startswith('"') and (yield from scanner.sees(*_QUOTES))):
+                raise UnclearError
+            parts: list[str] = []
+            yield from self.value(parts.append, depth + 1, _AFTER_ITEM)
+            values.append("".join(parts))
+            yield from scanner.spaces()
+        if values and (yield from scanner.accept(")")):
+            out(values[0] if len(values) == 1 else '"' + "".join(each[1:-1] for each in values) + '"')
+        elif len(values) > 1:
+            raise UnclearError
+        else:
+            yield from self._container("(", out, depth, first="".join(values))
+
+    def _container(self, bracket: str, out: Sink, depth: int, first: str = "") -> Reading[None]:
         if depth >= _MAX_DEPTH:
             raise UnclearError
         is_object = bracket == "{"
-        out("{" if is_object else "[")
-        separator = ""
+        out("{" if is_object else "[" + first)
+        separator = ", " if first else ""
         while more := (yield from self.more()):
             out(separator)
             separator = ", "
             if is_object:
                 out(quoted((yield from self.key())) + ": ")
             yield from self.value(out, depth + 1, _AFTER_MEMBER if is_object else _AFTER_ITEM)
+            if self._python and not is_object:
+                yield from self._refuse_joining()
         if more is not None:
             out("}" if is_object else "]")
+
+    def _refuse_joining(self) -> Reading[None]:
+        """Python would join a string that follows with no comma, but the comma may have been forgotten."""
+        yield from self._scanner.spaces()
+        if (yield from self._scanner.sees(*_QUOTES)):
+            raise UnclearError
 
     def _word(self, out: Sink) -> Reading[None]:
         word = yield from self._scanner.word((",", "\n", '"', "'", *_CLOSING, *self._stops))

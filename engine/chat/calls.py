@@ -213,10 +213,11 @@ class CallReader:
         if form.arguments_start:
             yield from scanner.until((form.arguments_start, "{", *form.closers), discard)
             yield from scanner.accept(form.arguments_start)
-        yield from scanner.spaces()
+        gap: list[str] = []
+        yield from scanner.spaces(gap.append)
         if (yield from scanner.sees("{")) or not (form.tags or form.tag_prefix):
             yield from self._arguments(out)
         elif form.tags:
-            yield from TagReader(scanner, form, form.tags, self._shape(name)).read(out)
+            yield from TagReader(scanner, form, form.tags, self._shape(name)).read("".join(gap), out)
         else:
             yield from read_elements(scanner, form.tag_prefix, self._shape(name), out)

@@ -8,12 +8,14 @@ import re
 
 from .arguments import UnclearError, escaping, quoted
 from .formats import CallFormat, Tags
-from .scanner import Reading, Scanner, Sink
+from .scanner import Reading, Scanner, Sink, discard
 from .shapes import Shape
+from .tagged_text import TaggedText, indent_after
 
 _MAX_DEPTH = 64
 _HEADER = re.compile(r"""\s*["']?(.*?)["']?(?:\s+string="(true|false)")?\s*""", re.DOTALL)
 _END = re.compile(r"\s*\0")
+_AFTER_BLANKS = re.compile(r"[ \t]*([^ \t])")
 _END_OF_VALUE = re.compile(r"[\s,;]*\0")
 
 
@@ -25,13 +27,14 @@ class TagReader:
         self._form = form
         self._tags = tags
         self._shape = shape
-        self._seen: set[str] = set()
+        self._seen: dict[str, str] = {}
         self._call_starts = tuple(dict.fromkeys([*form.openers, *form.strays]))
         self._key = re.compile(
             rf"{re.escape(tags.key_start)}(.*?)(?:{re.escape(tags.key_end)}|\0)", re.DOTALL
         )
 
-    def read(self, out: Sink) -> Reading[None]:
+    def read(self, gap: str, out: Sink) -> Reading[None]:
+        """`gap` is the space that has been taken before the first tag."""
         scanner, tags = self._scanner, self._tags
         out("{")
         while True:
@@ -45,47 +48,58 @@ class TagReader:
             key, is_string = _header((yield from scanner.word((tags.key_end,))))
             if not (yield from scanner.accept(tags.key_end)):
                 return
+            if key not in self._shape.keys and any(mark in key for mark in "<=\n"):
+                # The tag has lost its end, and so holds the value too.
+                raise UnclearError
             if tags.value_start:
                 yield from scanner.spaces()
                 yield from scanner.accept(tags.value_start)
             out(f"{', ' if self._seen else ''}{quoted(key)}: ")
-            self._seen.add(key)
-            yield from self._value(self._shape.member(key), is_string, out)
+            gap = yield from self._value(key, is_string, indent_after(gap + "".join(junk)) or "", out)
         out("}")
 
-    def _value(self, shape: Shape, is_string: bool | None, out: Sink) -> Reading[None]:
-        inline = not (self._tags.padding and (yield from self._scanner.accept(self._tags.padding)))
-        if shape.kinds == {"string"} or (is_string and "string" in shape.kinds):
+    def _value(self, key: str, is_string: bool | None, indent: str, out: Sink) -> Reading[str]:
+        """Returns the last of what it has taken, which may be the next tag's indentation."""
+        shape = self._shape.member(key)
+        inline = not (yield from self._padding())
+        streams = shape.kinds == {"string"} or (is_string and "string" in shape.kinds)
+        indent = indent if "string" in shape.kinds and not inline else ""
+        value = TaggedText(self._tags, key, indent, escaping(out) if streams else discard)
+        if streams:
             out('"')
-            yield from self._text(escaping(out), inline)
-            out('"')
-        else:
-            parts: list[str] = []
-            yield from self._text(parts.append, inline)
-            out(shape.typed("".join(parts), said_no_string=is_string is False))
+        earlier = self._seen.get(key)
+        self._seen[key] = ""
+        text = self._seen[key] = value.finish(closed=(yield from self._text(value, inline)))
+        if earlier not in (None, text):
+            raise UnclearError
+        out('"' if streams else shape.typed(text, said_no_string=is_string is False))
+        return value.held
 
-    def _text(self, out: Sink, inline: bool) -> Reading[None]:
+    def _padding(self) -> Reading[str]:
+        found = yield from self._scanner.ahead(_AFTER_BLANKS)
+        return self._scanner.take(found.end()) if found and found[1] == self._tags.padding else ""
+
+    def _text(self, value: TaggedText, inline: bool) -> Reading[bool]:
+        """Returns whether the value had its closing tag."""
         scanner, tags = self._scanner, self._tags
-        names = (tags.value_end, tags.key_start, *self._form.closers, *self._call_starts)
-        padded = (tags.padding + tags.value_end, *("\n" + name for name in names[1:]))
-        markers = tuple(dict.fromkeys([*padded, *names]))
+        markers = (tags.value_end, tags.key_start, *self._form.closers, *self._call_starts)
         quoting = False
-        while marker := (yield from scanner.until(markers, out)):
-            padding = scanner.take(1) if marker not in names else ""
-            name = marker.removeprefix(padding)
-            if name == tags.key_start:
-                if not quoting and (padding or inline) and (yield from self._new_key_follows()):
-                    return
-                scanner.take(len(name))
+        while marker := (yield from scanner.until(markers, value.write)):
+            if marker == tags.key_start:
+                may_be_key = not quoting and (inline or indent_after(value.held) is not None)
+                is_key = may_be_key and (yield from self._new_key_follows())
+                if is_key and not (yield from self._is_closed_later(quoting)):
+                    return False
+                scanner.take(len(marker))
             else:
-                scanner.take(len(name))
-                if name == tags.value_end and (yield from self._ends_value(quoting)):
-                    return
-                if name in self._form.closers and (yield from self._ends_call(quoting)):
-                    scanner.give_back(name)
-                    return
-            quoting = quoting or name in (tags.key_start, *self._call_starts)
-            out(marker)
+                scanner.take(len(marker))
+                if marker == tags.value_end and (yield from self._ends_value(quoting)):
+                    return True
+                if marker in self._form.closers and (yield from self._ends_call(quoting)):
+                    scanner.give_back(marker)
+                    return False
+            quoting = quoting or marker in (tags.key_start, *self._call_starts)
+            value.write(marker)
         raise UnclearError
 
     def _new_key_follows(self) -> Reading[bool]:
@@ -101,10 +115,9 @@ class TagReader:
             return False
         taken = scanner.take(gap.end() - 1)
         at_key = yield from scanner.sees(key_start)
-        if at_key and (not quoting or (yield from self._new_key_follows())):
-            return True
+        before_key = at_key and (not quoting or (yield from self._new_key_follows()))
         scanner.give_back(taken)
-        return not (yield from self._is_closed_later(quoting))
+        return before_key or not (yield from self._is_closed_later(quoting))
 
     def _ends_call(self, quoting: bool) -> Reading[bool]:
         if not (yield from self._scanner.ahead(_END, or_before=(*self._form.closers, *self._call_starts))):

@@ -110,6 +110,10 @@ def test_a_tagged_value_has_its_schemas_type(key, written, expected):
         NESTED,
         f"{NESTED}\n{NESTED}\n",
         "\n a \n",
+        "  a\n  ",
+        "<b>a</b>\n</text>",
+        "see\n  <parameter=n>\n1\n</parameter>",
+        '<parameter name="n">\n1\n</parameter>\n<parameter name="m"/>',
     ],
 )
 def test_a_tagged_value_may_hold_tags(text):
@@ -202,3 +206,53 @@ def test_neighbours_do_not_run_together():
     assert xml("<parameter=text>a<parameter=n>2</parameter>") == {"text": "a", "n": 2}
     calls = parse(PROMPTS["LFM2"], '<|tool_call_start|>[f(text="a")\nf(text="b")]<|tool_call_end|>')[2]
     assert decoded(calls) == [("f", {"text": "a"}), ("f", {"text": "b"})]
+
+
+BOTH = {"text": "a", "code": "1"}
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        ("  <parameter=text>\n  a\n  </parameter>\n\t<parameter=code>\n\t1\n\t</parameter>", BOTH),
+        ("<parameter=text> \na\n  <parameter=code>\n  1\n  </parameter>", BOTH),
+        ("  <parameter=text>\n  if a:\n    b\n  </parameter>", {"text": "if a:\n  b"}),
+        ("  <parameter=text>\nif a:\n  b\n  </parameter>", {"text": "if a:\n  b"}),
+        ("  <parameter=n>\n    2\n  </parameter>", {"n": 2}),
+        ("  <parameter=text>\n    a\n  </parameter>", None),
+        ("<parameter=text>\na\n</text>\n<parameter=code>\n1\n</param>", BOTH),
+        ("<parameter=text>a</parameter=text><parameter=code>1</parameter", BOTH),
+        ("<parameter=text>\n<text>a</text>", {"text": "<text>a</text>"}),
+        ("<parameter=text>\n<text>a</text>\n</text>", {"text": "<text>a</text>"}),
+        ("<parameter=text>\na\n</div>", None),
+        ("<parameter=text>\na\n</parameter>\n<param=n>\n2\n</parameter>", None),
+        ("<parameter=text>\na\n</parameter>\n<n>2</n>", None),
+        ('<parameter=text>\na\n<parameter name="n">\n2\n</parameter>', None),
+        ("<parameter=text>\na\n<parameter=number>\n2\n</parameter>", None),
+        ("<parameter=text\na\n</parameter>", None),
+        (f"{parameter('text', 'a')}\n{parameter('text', 'b')}", None),
+        (f"{parameter('text', 'a')}\n{parameter('text', 'a')}", {"text": "a"}),
+    ],
+)
+def test_a_slip_in_a_tag_never_gives_another_value(written, expected):
+    assert xml(written) == expected
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        ("n=(5)", {"n": 5}),
+        ('text=("a" \'b\'\n  "c"), n=((1))', {"text": "abc", "n": 1}),
+        ("a=(5,), b=(), c=((1, 2)), d=[('x')]", {"a": [5], "b": [], "c": [1, 2], "d": ["x"]}),
+        ('text="x.split(" ")"', {"text": 'x.split(" ")'}),
+        ('text="a" "b"', None),
+        ('"a" "b"', None),
+        ('rows=["a" "b"]', None),
+        ('rows=("a" "b", "c")', None),
+        ("n=1, n=2", None),
+        ("n=" + "(" * 1000, None),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_parentheses_and_neighbouring_strings_mean_what_they_do_in_python(written, expected):
+    assert python(written) == expected
