@@ -1,5 +1,6 @@
 """From a Python type to a JSON Schema, and from a model's JSON back to that type."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
 from pathlib import PurePath
@@ -17,7 +18,15 @@ from callboard.protocols.requests import Complete, JsonObject
 
 # msgspec takes no years, months or weeks.
 _DURATION = r"^P(\d+D|(\d+D)?T(\d+H(\d+M)?(\d+S)?|\d+M(\d+S)?|\d+S))$"
-_INTEGER_KEYS = {"propertyNames": {"pattern": "^(0|-?[1-9][0-9]*)$"}}
+# The keys that parse into each type. Both libraries have these names for the types.
+_KEYS: dict[str, JsonObject] = {
+    "int": {"pattern": "^(0|-?[1-9][0-9]*)$"},
+    "float": {"format": "decimal"},
+    "decimal": {"format": "decimal"},
+    "date": {"format": "date"},
+    "timedelta": {"pattern": _DURATION},
+    "uuid": {"format": "uuid"},
+}
 
 
 class Shape(NamedTuple):
@@ -92,8 +101,12 @@ def _pydantic_shape(kind: Any) -> Shape:
         """Says what pydantic will parse, where its own schema allows more or less."""
 
         def dict_schema(self, schema: JsonObject) -> Any:
-            has_integer_keys = schema.get("keys_schema", {}).get("type") == "int"
-            return (_INTEGER_KEYS if has_integer_keys else {}) | super().dict_schema(schema)
+            names = _KEYS.get(schema.get("keys_schema", {}).get("type"))
+            return super().dict_schema(schema) | ({"propertyNames": dict(names)} if names else {})
+
+        def datetime_schema(self, schema: JsonObject) -> Any:
+            is_naive = schema.get("tz_constraint") == "naive"
+            return super().datetime_schema(schema) | ({"format": "date-time-local"} if is_naive else {})
 
         def decimal_schema(self, schema: JsonObject) -> Any:
             result = super().decimal_schema(schema)
@@ -113,9 +126,25 @@ def _pydantic_shape(kind: Any) -> Shape:
 
 
 def _msgspec_shape(kind: Any) -> Shape:
-    schema = msgspec.json.schema(kind, schema_hook=_schema_of_path)
+    try:
+        schema = msgspec.json.schema(kind, schema_hook=_schema_of_path)
+    except TypeError:
+        schema = _schema_with_path_defaults(kind)
     _add_formats(kinds.type_info(kind), schema, dict(schema.get("$defs", {})))
     return Shape(schema, msgspec.json.Decoder(kind, dec_hook=lambda path, text: path(text)).decode)
+
+
+def _schema_with_path_defaults(kind: Any) -> JsonObject:
+    """msgspec has no hook for encoding a default, so this takes its private steps, and only where it must."""
+    steps, info = import_module("msgspec._json_schema"), kinds.type_info(kind)
+    named = steps._collect_component_types([info])
+    for each in named.values():
+        for field in getattr(each, "fields", ()):
+            if field.default is not msgspec.NODEFAULT:
+                field.default = msgspec.to_builtins(field.default, str_keys=True, enc_hook=os.fspath)
+    names = steps._build_name_map(named)
+    schema_of = steps._SchemaGenerator(names, _schema_of_path).to_schema
+    return {**schema_of(info), "$defs": {names[cls]: schema_of(each, False) for cls, each in named.items()}}
 
 
 def _allow_repeats(schema: JsonObject) -> JsonObject:
@@ -140,10 +169,8 @@ def _add_formats(kind: kinds.Type, schema: Any, unvisited: JsonObject) -> None:
     match kind:
         case kinds.BytesType() | kinds.ByteArrayType() | kinds.MemoryViewType():
             raise TypeError("msgspec would read `bytes` as base64, which a model cannot write: use `str`")
-        case kinds.DateTimeType(tz=None) if is_string:
-            schema.setdefault("format", "date-time")
-        case kinds.TimeType(tz=None) if is_string:
-            schema.setdefault("format", "time")
+        case kinds.DateTimeType() | kinds.TimeType() if is_string:
+            schema.setdefault("format", _time_format(kind))
         case kinds.TimeDeltaType() if is_string:
             schema.pop("format", None)
             schema.setdefault("pattern", _DURATION)
@@ -154,14 +181,37 @@ def _add_formats(kind: kinds.Type, schema: Any, unvisited: JsonObject) -> None:
         case kinds.CollectionType():
             inner.append((kind.item_type, _allow_repeats(schema).get("items")))
         case kinds.DictType() if schema.get("type") == "object":
-            schema.update(_INTEGER_KEYS if isinstance(kind.key_type, kinds.IntType) else {})
+            if names := _keys_of(kind.key_type):
+                schema.setdefault("propertyNames", names)
             inner.append((kind.value_type, schema.get("additionalProperties")))
         case kinds.TupleType():
             inner += zip(kind.item_types, schema.get("prefixItems", ()), strict=False)
-        case kinds.StructType() | kinds.DataclassType() | kinds.TypedDictType():
+        case kinds.StructType() | kinds.DataclassType() | kinds.TypedDictType() | kinds.NamedTupleType():
             name = schema.get("$ref", "").rpartition("/")[2]
             if unvisited.get(name, {}).get("title", "").partition("[")[0] == kind.cls.__name__:
-                properties = unvisited.pop(name).get("properties", {})
+                definition = unvisited.pop(name)
+                properties, items = definition.get("properties", {}), definition.get("prefixItems", [])
                 inner += [(field.type, properties.get(field.encode_name)) for field in kind.fields]
+                # From the end, because a tag may come before the fields.
+                inner += zip([field.type for field in kind.fields][::-1], items[::-1], strict=False)
     for part, part_schema in inner:
         _add_formats(part, part_schema, unvisited)
+
+
+def _time_format(kind: kinds.DateTimeType | kinds.TimeType) -> str:
+    if isinstance(kind, kinds.TimeType):
+        return "partial-time" if kind.tz is False else "time"
+    return "date-time-local" if kind.tz is False else "date-time"
+
+
+def _keys_of(kind: kinds.Type) -> JsonObject:
+    match kind:
+        case kinds.Metadata():
+            return _keys_of(kind.type)
+        case kinds.DateTimeType() | kinds.TimeType():
+            return {"format": _time_format(kind)}
+        case kinds.EnumType():
+            return {"enum": [str(member.value) for member in kind.cls]}
+        case kinds.LiteralType():
+            return {"enum": list(map(str, kind.values))}
+    return dict(_KEYS.get(type(kind).__name__.removesuffix("Type").lower(), {}))

@@ -5,7 +5,8 @@ _YEAR = "(?:[1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
 _DAY = "(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1[0-9]|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31)"
 _DATE = f"(?:{_YEAR}-{_DAY}|{_LEAP_YEAR}-02-29)"
 _MINUTE = "(?:[01][0-9]|2[0-3]):[0-5][0-9]"
-_TIME = rf"{_MINUTE}:[0-5][0-9](?:\.[0-9]{{1,9}})?(?:Z|[+-]{_MINUTE})"
+_LOCAL_TIME = rf"{_MINUTE}:[0-5][0-9](?:\.[0-9]{{1,9}})?"
+_TIME = f"{_LOCAL_TIME}(?:Z|[+-]{_MINUTE})"
 _HEX = "[0-9a-fA-F]"
 _INTEGER = "-?(?:0|[1-9][0-9]*)"
 
@@ -14,6 +15,8 @@ PATTERNS = {
     "date": _DATE,
     "time": _TIME,
     "date-time": f"{_DATE}T{_TIME}",
+    "partial-time": _LOCAL_TIME,
+    "date-time-local": f"{_DATE}T{_LOCAL_TIME}",
     "decimal": rf"{_INTEGER}(?:\.[0-9]+)?",
     "fraction": f"{_INTEGER}(?:/[1-9][0-9]*)?",
     "base64": "(?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?",

@@ -1,11 +1,13 @@
 import datetime
+import enum
 import json
 import pickle
 import re
+import uuid
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 import pydantic
@@ -14,6 +16,7 @@ from fastapi.encoders import jsonable_encoder
 
 from callboard import CallboardError, InvalidOutputError, InvalidRequestError
 from callboard.testing import ScriptedEngine
+from callboard.tools import Function
 
 pytestmark = pytest.mark.anyio
 ASK = [{"role": "user", "content": "Hi"}]
@@ -50,6 +53,59 @@ async def test_rich_types_come_back_typed_and_the_model_cannot_write_what_they_r
         for _ in wrong:
             with pytest.raises(CallboardError, match="breaks the request's constraint"):
                 await engine.chat(ASK, response_format=list[kind])
+
+
+class Visit(NamedTuple):
+    at: datetime.datetime
+    log: Path = Path("log")
+
+
+class Row(msgspec.Struct, array_like=True, tag=True):
+    at: datetime.datetime
+
+
+Level = enum.IntEnum("Level", ["low"])
+AT, ID = ORDER["at"], uuid.UUID(int=1)
+NAIVE = TYPED["at"].replace(tzinfo=None)
+
+
+@pytest.mark.parametrize(
+    ("kind", "written", "parsed"),
+    [
+        (Visit | None, lambda at=AT: [at], Visit(TYPED["at"])),
+        (Row, lambda at=AT: ["Row", at], Row(TYPED["at"])),
+        (Annotated[datetime.datetime, msgspec.Meta(tz=False)], lambda at=AT[:-1]: at, NAIVE),
+        (pydantic.NaiveDatetime, lambda at=AT[:-1]: at, NAIVE),
+        (dict[datetime.datetime, int], lambda key=AT: {key: 1}, {TYPED["at"]: 1}),
+        (dict[datetime.date, int], lambda key=AT[:10]: {key: 1}, {NAIVE.date(): 1}),
+        (dict[datetime.timedelta, int], lambda key="P1D": {key: 1}, {datetime.timedelta(1): 1}),
+        (dict[uuid.UUID, int], lambda key=ID.urn[9:]: {key: 1}, {ID: 1}),
+        (dict[Level, int], lambda key="1": {key: 1}, {Level.low: 1}),
+        (dict[float, int], lambda key="0.5": {key: 1}, {0.5: 1}),
+        (dict[Decimal, pydantic.PositiveInt], lambda key="0.1": {key: 1}, {Decimal("0.1"): 1}),
+    ],
+)
+async def test_formats_hold_in_tuples_and_keys(kind, written, parsed):
+    async with ScriptedEngine([json.dumps(written()), json.dumps(written("soon"))]) as engine:
+        assert (await engine.chat(ASK, response_format=kind)).parsed == parsed
+        with pytest.raises(CallboardError, match="breaks the request's constraint"):
+            await engine.chat(ASK, response_format=kind)
+
+
+async def test_a_default_may_be_a_path():
+    @dataclass
+    class Job:
+        out: Path = Path("out")
+        sources: tuple[Path, ...] = (Path("src"),)
+
+    def run(job: Job):
+        return repr(job.out / job.sources[0])
+
+    async with ScriptedEngine('{"out": "b"}') as engine:
+        assert (await engine.chat(ASK, response_format=Job)).parsed == Job(Path("b"))
+    tool = Function(run)
+    assert tool.definition["function"]["parameters"]["$defs"]["Job"]["properties"]["out"]["default"] == "out"
+    assert tool.call('{"job": {}}') == repr(Path("out/src"))
 
 
 async def test_a_duration_has_only_units_that_parse():
