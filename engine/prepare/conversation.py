@@ -75,20 +75,23 @@ class Conversations:
         newest = history.newest_turn
         if not history.may_fit(newest, self._length):
             return newest
-        room = usual_room = self._length - self._length // 4
-        wanted = request.max_tokens
-        if wanted is not None and self._max_tokens is not None:
-            wanted = min(wanted, self._max_tokens)
-        # Clients often ask for more than any context holds, which is no reason to forget everything.
-        if wanted is not None and length_from(newest) + wanted <= self._length:
-            room = self._length - max(1, wanted)
-        # A block does not follow `max_tokens` closely, since that may change from turn to turn.
         fixed = history.fixed_size(request.tools)
+        room = self._length - self._room_for_answer(request.max_tokens, fixed)
+        # A block does not follow `max_tokens` closely, since that may change from turn to turn.
+        usual_room = self._length - self._room_for_answer(None, fixed)
         block = max((usual_room - fixed) * 2 // 3, self._length // 16, 1)
         # A block as large as the room would take the turns just before the newest with it.
         while block > max((room - fixed) * 3 // 4, 1):
             block //= 2
         return history.first_kept(room, block, lambda cut: length_from(cut) <= room)
+
+    def _room_for_answer(self, wanted: int | None, fixed: int) -> int:
+        usual = self._length // 4
+        if wanted is None:
+            return usual
+        # Clients often ask for all that a context holds, or more, which is no reason to forget everything.
+        most = max((self._length - fixed) // 2, usual)
+        return max(1, min(wanted, most, self._max_tokens or most))
 
 
 def _remembering(see: See) -> See:

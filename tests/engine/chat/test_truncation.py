@@ -102,3 +102,15 @@ def test_a_cut_leaves_the_turn_before_the_newest(max_tokens, cap):
         prompt = chat.prompt(request([SYSTEM, *turns(count), USER], truncate=True, max_tokens=max_tokens))
         assert prompt.dropped_messages < 2 * count
     assert prompt.dropped_messages
+
+
+@pytest.mark.parametrize("system", [SYSTEM, said("system", "x" * 1000)])
+def test_a_huge_max_tokens_leaves_room_for_the_history(system):
+    chat, messages = conversations(), [system, *turns(40), USER]
+
+    def dropped(max_tokens):
+        return chat.prompt(request(messages, truncate=True, max_tokens=max_tokens)).dropped_messages
+
+    cuts = {dropped(max_tokens) for max_tokens in (*range(1000, LENGTH + 1, 50), 10**6)}
+    assert cuts == {dropped(1000)}
+    assert dropped(None) <= dropped(1000) <= 76
