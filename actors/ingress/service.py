@@ -80,8 +80,8 @@ class Model(NamedTuple):
     def adapters(self) -> list[str]:
         return self.known.adapters if self.known else list(self.engine.settings.adapters)
 
-    def can(self, task: ModelTask | None) -> bool:
-        return self.known is not None and (task is None or task in self.known.tasks)
+    def can(self, task: ModelTask) -> bool:
+        return self.known is not None and task in self.known.tasks
 
 
 class Target(NamedTuple):
@@ -127,7 +127,10 @@ class Service:
         return list(models.values())
 
     def find(self, name: str, task: ModelTask | None, adapter: str | None = None) -> Target:
-        """The model or adapter of that name, else the last model that can do the task."""
+        """The model or adapter of that name, else the last model that can do the task.
+
+        Any model can tokenise, which has no task, but the tokens are wanted for the one that would chat.
+        """
         models = self.models()[::-1]
         ending, bare = "/" + _folded(name).removeprefix("./").lstrip("/"), _bare(name)
         spellings = [(model, _bare(each)) for model in models for each in (model.name, model.source) if name]
@@ -139,7 +142,7 @@ class Service:
             # Without the quantisation.
             *(Target(model) for model, each in spellings if each.partition(":")[0] == bare.partition(":")[0]),
             *(Target(model) for model in models if adapter in model.adapters),
-            *(Target(model) for model in models if model.can(task)),
+            *(Target(model) for model in models if model.can(task or "generate")),
             # One that has not loaded might have been able to, and its problem is the better answer.
             *(Target(model) for model in models if model.known is None),
         ]

@@ -70,6 +70,20 @@ async def test_a_request_goes_to_the_model_it_names_else_the_last_that_can():
         assert refused.status_code == 400 and "cannot generate" in refused.text
 
 
+async def test_text_is_tokenised_by_the_model_that_a_chat_would_go_to():
+    hooks = [Recorder(), Recorder()]
+    engines = {
+        ScriptedEngine(hooks=hooks[0]): {},
+        ScriptedEngine(task="embed", hooks=hooks[1]): {"name": "e"},
+    }
+    async with served(engines) as (doors, http), Client(doors.tcp) as client:
+        await http.post("/tokenize", json={"content": "Hi"})
+        await http.post("/detokenize", json={"tokens": [9]})
+        await client.detokenize(await client.tokenize("Hi"))
+        await http.post("/tokenize", json={"content": "Hi", "model": "e"})
+    assert [len(each.requests) for each in hooks] == [4, 1]
+
+
 async def test_the_reports_know_every_model():
     engines = three_models()
     async with served(engines, api_key="k") as (_, http):
