@@ -1,6 +1,5 @@
 """The calls that `Engine` and `Client` share, each built on protocol requests."""
 
-import math
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, Unpack, over
 
 import msgspec
 
+from callboard.protocols.dialects.classify import ranked_labels
 from callboard.protocols.errors import CallboardError, InvalidRequestError, error_from
 from callboard.protocols.events import Done, Failed, ModelInfo, Record, Tokenized
 from callboard.protocols.limits import Limits
@@ -118,10 +118,7 @@ class Calls(ABC):
         if len(names) > (most := self._limits.max_choices):
             raise InvalidRequestError(f"there are {len(names)} labels, and `max_choices` is {most}")
         reply = await self._whole(Chat, options, 1, messages=messages, labels=names, n=len(names))
-        scores = [sum(each.logprob or 0.0 for each in choice.logprobs) for choice in _finished(reply)]
-        weights = {name: math.exp(score - max(scores)) for name, score in zip(names, scores, strict=True)}
-        total = sum(weights.values())
-        return {name: weights[name] / total for name in sorted(names, key=lambda name: -weights[name])}
+        return {names[index]: probability for index, probability in ranked_labels(_finished(reply))}
 
     @overload
     async def embed(  # type: ignore[overload-overlap]

@@ -4,13 +4,20 @@ import math
 from typing import Any
 
 from ..errors import InvalidRequestError
-from ..replies import Reply
+from ..replies import Choice, Reply
 from ..requests import Chat, JsonObject
 from .fields import Body, RequestBuilder
 from .openai_chat import read_conversation
 from .openai_choices import openai_usage
 from .options import read_scheduling
 from .translation import ReplyTranslation
+
+
+def ranked_labels(choices: list[Choice]) -> list[tuple[int, float]]:
+    """Each label's index and its probability among these labels, the likeliest first."""
+    scores = [sum(each.logprob or 0.0 for each in choice.logprobs) for choice in choices]
+    weights = [math.exp(score - max(scores)) for score in scores]
+    return sorted(enumerate(weight / sum(weights) for weight in weights), key=lambda pair: -pair[1])
 
 
 class Classification(ReplyTranslation):
@@ -32,11 +39,9 @@ class Classification(ReplyTranslation):
         return builder
 
     def whole(self, reply: Reply) -> JsonObject:
-        scores = [sum(each.logprob or 0.0 for each in choice.logprobs) for choice in reply.choices]
-        weights = [math.exp(score - max(scores)) for score in scores]
         results = [
-            {"index": index, "label": self._labels[index], "probability": weights[index] / sum(weights)}
-            for index in sorted(range(len(weights)), key=lambda index: -weights[index])
+            {"index": index, "label": self._labels[index], "probability": probability}
+            for index, probability in ranked_labels(reply.choices)
         ]
         return {
             "id": self.context.id,
