@@ -115,7 +115,7 @@ class Service(Struct):
     task: Task
     seated_at: float
     tokens: int = 0
-    """Generated ones."""
+    """Those generated, and those of the prompt that choices after the first computed for themselves."""
     seconds: float = 0.0
     """The length of the steps that it was in."""
     advancing_seconds: float = 0.0

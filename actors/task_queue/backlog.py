@@ -177,7 +177,8 @@ class Backlog:
     def _goes_before(self, rival: Job, running: Job) -> bool:
         theirs, ours = self._policy.rank(rival), self._policy.rank(running)
         # The running task's latest tokens are not counted yet, so another tenant wins a tie.
-        return theirs < ours or (theirs == ours and rival.tenant != running.tenant)
+        wins_a_tie = rival.tenant != running.tenant or rival.serial < running.serial
+        return theirs < ours or (theirs == ours and wins_a_tie)
 
     def _candidate(self, job: Job) -> Candidate:
         queued = self.tasks[job.serial]

@@ -141,7 +141,8 @@ def in_turn(prompts: list[Sequence], seated: Iterable[Sequence]) -> list[Sequenc
             through_leader = len(follower.tokens) - follower.leader.computed
             distance[follower.leader] = min(distance[follower.leader], through_leader)
     ordered = sorted(prompts, key=lambda each: (each.parent.job.priority, distance[each], each.parent.rank))
-    oldest = min(prompts, key=lambda each: each.parent.job.serial)
+    # Not by arrival, or a task with many waves would stay the oldest and keep a long prompt out of every one.
+    oldest = min(prompts, key=lambda each: (each.started_at or 0.0, each.parent.job.serial))
     outranked = oldest.parent.job.priority > ordered[0].parent.job.priority
     if oldest.steps_left_out >= (PATIENCE_WITH_URGENT if outranked else PATIENCE):
         ordered.remove(oldest)

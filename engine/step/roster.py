@@ -83,6 +83,8 @@ class Roster:
         self._unseat(sequence, "end")
         if running.remaining > len(running.seated) and not running.last_wave:
             self._seat_next(running, slot)
+            # The queue decides from the report whether this wave is the last before another tenant's turn.
+            self._report_due = 0.0
             return
         self.report.freed.append((running.task.id, slot))
         if not running.remaining:

@@ -124,6 +124,9 @@ class Stepper(ABC):
             end = row.start + len(row.tokens) - drafted
             advanced.setdefault(sequence.parent, False)
             if computed and end > sequence.furthest:
+                if sequence.number and not sequence.generated:
+                    # The queue charges a prompt once, but each further choice computes some of it again.
+                    self.roster.service(sequence.parent).tokens += end - max(row.start, sequence.furthest)
                 sequence.furthest, advanced[sequence.parent] = end, True
         for running, did_advance in advanced.items():
             service = self.roster.service(running)

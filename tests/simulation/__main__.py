@@ -6,14 +6,14 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 from tqdm import tqdm
 
 from callboard.actors.ingress.turns import Prepared
 from callboard.engine.messages import Admit, Conclude, Drained, Enqueue, Offer, Room, Route
 
-from .campaign import MAX_STEPS, run_seeds
-from .workload import scenario
+from .campaign import MAX_STEPS, SCENARIOS, run_seeds
 from .world import Decode
 
 CHUNK = 250
@@ -25,17 +25,24 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first of them")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes (default: one a core)")
     parser.add_argument("--seed", type=int, help="replay this seed with a trace")
+    parser.add_argument(
+        "--kind",
+        choices=SCENARIOS,
+        default="plain",
+        help="keyed adds pictures and adapters, and disk a slow disk",
+    )
     options = parser.parse_args()
     if options.seed is not None:
-        return replay(options.seed)
-    return campaign(range(options.first, options.first + options.seeds), options.jobs)
+        return replay(options.seed, options.kind)
+    return campaign(range(options.first, options.first + options.seeds), options.jobs, options.kind)
 
 
-def campaign(seeds, jobs):
+def campaign(seeds, jobs, kind):
     started, failures, reached, steps = time.monotonic(), {}, Counter(), 0
     chunks = [seeds[start : start + CHUNK] for start in range(0, len(seeds), CHUNK)]
     with ProcessPoolExecutor(jobs) as pool:
-        for found in tqdm(pool.map(run_seeds, chunks), total=len(chunks), unit_scale=CHUNK, disable=None):
+        findings = pool.map(partial(run_seeds, kind=kind), chunks)
+        for found in tqdm(findings, total=len(chunks), unit_scale=CHUNK, disable=None):
             for seed, (rule, detail) in found.failures.items():
                 tqdm.write(f"--seed {seed} breaks {rule!r}: {detail[:200]}")
             failures.update(found.failures)
@@ -47,8 +54,9 @@ def campaign(seeds, jobs):
     return bool(failures)
 
 
-def replay(seed):
-    world = scenario(seed)
+def replay(seed, kind="plain"):
+    if (world := SCENARIOS[kind](seed)) is None:
+        return f"seed {seed} has no {kind} scenario"
     print(world.config, type(world.config.policy).__name__)
     for call in world.calls.values():
         print(call.id, call.request)

@@ -3,12 +3,13 @@
 from collections import Counter
 from typing import NamedTuple
 
+from . import disk, keyed, workload
 from .checks import Violation
 from .library import Misuse
 from .situations import situations
-from .workload import scenario
 
-MAX_STEPS = 5000
+MAX_STEPS = 10_000
+SCENARIOS = {"plain": workload.scenario, "keyed": keyed.scenario, "disk": disk.scenario}
 
 
 class Findings(NamedTuple):
@@ -18,10 +19,11 @@ class Findings(NamedTuple):
     steps: int
 
 
-def run_seeds(seeds):
+def run_seeds(seeds, kind="plain"):
     failures, reached, steps = {}, Counter(), 0
     for seed in seeds:
-        world = scenario(seed)
+        if (world := SCENARIOS[kind](seed)) is None:
+            continue
         try:
             world.run(MAX_STEPS)
         except Violation as violation:

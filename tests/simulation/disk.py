@@ -3,16 +3,18 @@
 import math
 from dataclasses import dataclass, replace
 from functools import partial
+from random import Random
 from unittest import mock
 
 from callboard.engine.cache import disk
 from callboard.engine.cache.disk import Added, Removed, Written
+from callboard.engine.step import residency
 from callboard.engine.step.gate import Gate
 from callboard.engine.step.generating import GeneratingStepper
 
-from . import world
+from . import workload, world
 from .checks import require
-from .library import Held, Misuse
+from .library import BYTES_PER_CELL, Held, Misuse
 from .machine import Machine
 
 
@@ -129,3 +131,23 @@ class DiskWorld(world.World):
             self.schedule(self.now + after, self._wake)
         else:
             self._unread_commands = True
+
+
+class RestartedWorld(DiskWorld):
+    """Runs its requests again after a restart. The pieces are small, as a random scenario's prompts are."""
+
+    def run(self, max_steps=20_000):
+        small = {"PIECE_TOKENS": 12, "MIN_TOKENS": 2, "MAX_BYTES_IN_FLIGHT": 30 * BYTES_PER_CELL}
+        with mock.patch.multiple(disk, **small), mock.patch.object(residency, "PIECE_TOKENS", 12):
+            super().run(max_steps)
+            if self.config.kind != "none":
+                self.restart()
+                for call in list(self.calls.values()):
+                    self.submit(replace(call.request, at=self.now + call.request.at))
+            return super().run(max_steps)
+
+
+def scenario(seed):
+    pick = Random(-seed).choice
+    faults = {"seconds": pick((0.001, 0.05, 0.5, 100)), "faults": pick((0, 0, 0.2))}
+    return workload.scenario(seed, partial(RestartedWorld, **faults))

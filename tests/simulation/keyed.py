@@ -9,6 +9,7 @@ import numpy as np
 from callboard.engine.step.encoding import Encodings
 from callboard.engine.step.keyed import KeyedStepper
 from callboard.engine.step.ngrams import NgramDrafter
+from callboard.engine.step.rota import RUN_FACTOR
 from callboard.engine.step.stepper import StepperSettings
 from callboard.engine.tasks import Picture, Slice
 
@@ -171,6 +172,7 @@ class KeyedWorld(World):
         self.stepper = KeyedStepper(self.library, settings, self.clock, drafter, self.encoder, self.adapters)
         self.stepper.gate, self.stepper.encodings = plain.gate, Encodings(self.encoder, self._cache_bytes)
         self.stepper.costs.observe(1, 0, plain.costs.seconds(1, 0))
+        self.promises.run_seconds = RUN_FACTOR * self.adapters.switch_seconds
         config.curve = self.adapters.charge(config.curve)
 
     def submit(self, prompt, then=None, **options):
@@ -182,7 +184,9 @@ class KeyedWorld(World):
         if self.checker._decode:
             super()._retire(retire)
         else:
-            self.calls[self.stepper.gate.running.rows[0].task].steps += 1
+            call = self.calls[self.stepper.gate.running.rows[0].task]
+            call.steps += 1
+            self.promises.after_encoding(call)
             retire()
 
 

@@ -10,6 +10,7 @@ from callboard.actors.ingress.turns import TURN_SECONDS, Prepared
 from callboard.actors.result_queue.delivery import REPORT_BYTES
 from callboard.engine.messages import Admit, CancelTasks, Enqueue, Hold, Reprioritise, Results, Route
 from callboard.engine.policy import AGED_TURN_SECONDS, AGEING_PERIOD_SECONDS, Policy
+from callboard.engine.step.batching import PATIENCE
 from callboard.protocols.events import Delta
 
 from .checks import require
@@ -37,7 +38,10 @@ class Promises:
         self._served_tenants = set()
         self._result_bytes = Counter()
         self._overdrawn_at = None
-        self._can_share_a_batch = True
+        self._seconds_passed = Counter()
+        self._lifted_at = {}
+        self.run_seconds = 0.0
+        """For how long steps stay with one adapter, whoever waits."""
 
     def on_admitted(self, call):
         self._by_serial[call.opened.serial] = call
@@ -57,7 +61,6 @@ class Promises:
                 self._in_turn.remove(self._by_serial[serial])
             case Enqueue(tasks):
                 self._queued.update({self._world.calls[task.id]: self._world.now for task in tasks})
-                self._can_share_a_batch &= not any(task.adapter or task.slices for task in tasks)
             case Hold(task):
                 self._held.add(task)
             case Admit(task, job) if receiver == "slots":
@@ -97,14 +100,17 @@ class Promises:
             del self._result_bytes[each.id]
 
     def after_decode(self, decode, sequences):
-        """Only the default policy promises an order, and only where all work can share a batch."""
+        """Only the default policy promises an order."""
         self._served_tenants.update(call.request.tenant for call in decode.calls)
         if sequences[0].suspect_until:
             # After a failed decode, each of its sequences is tried alone to find the guilty one.
             return
-        if type(self._world.config.policy) is Policy and self._can_share_a_batch and decode.outcome == "ok":
+        if type(self._world.config.policy) is Policy and decode.outcome == "ok":
             self._check_urgency(decode)
             self._check_shares(decode, sequences)
+
+    def after_encoding(self, call):
+        del self._steps_passed[call], self._seconds_passed[call]
 
     def _unprepared(self):
         return [
@@ -140,11 +146,29 @@ class Promises:
             and opened.failure is None
             and call.id not in self._held
             and (call.id in running or call.id not in self._priorities)
+            and not self._waits_for_the_disk(call)
         )
+
+    def _waits_for_the_disk(self, call):
+        """The disk's own tests bound that wait."""
+        running = self._world.stepper.roster.tasks.get(call.id)
+        return (
+            any((each.leader or each).state == "restoring" for each in running.seated) if running else False
+        )
+
+    def _starved_task_awaits_cells(self, now):
+        """It may not take them from others, so it keeps its slot until they come free or nothing passes it."""
+        waiting = [
+            self._world.calls[sequence.parent.task.id]
+            for sequence in self._world.stepper.roster.seated.values()
+            if sequence.state == "waiting"
+        ]
+        self._lifted_at = {call: self._lifted_at.get(call, now) for call in waiting if self._is_lifted(call)}
+        return any(now - since < 2 * AGEING_PERIOD_SECONDS for since in self._lifted_at.values())
 
     def _check_urgency(self, decode):
         """The most urgent call of all sits out few steps, except for the turn of one that has starved."""
-        entitled = False
+        entitled = self._starved_task_awaits_cells(decode.started)
         for call in set(decode.calls):
             if self._is_lifted(call) and decode.started - call.request.at >= AGEING_PERIOD_SECONDS:
                 entitled |= self._lifted_seconds[call] < 2 * AGED_TURN_SECONDS + self._in_flight
@@ -153,7 +177,7 @@ class Promises:
             else:
                 del self._lifted_seconds[call]
         for call in decode.calls:
-            del self._steps_passed[call]
+            del self._steps_passed[call], self._seconds_passed[call]
         call, *rivals = nsmallest(2, {*self._queued, *decode.calls}, key=_priority)
         if (
             rivals
@@ -161,7 +185,8 @@ class Promises:
             and not entitled
             and self._is_passed_over(call, decode)
         ):
-            self._steps_passed[call] += 1
+            self._steps_passed[call] += self._seconds_passed[call] >= self.run_seconds
+            self._seconds_passed[call] += decode.ended - decode.started
             passed = self._steps_passed[call]
             require(passed <= STEPS_TO_GIVE_WAY, "urgency", f"task {call.id} waits behind less urgent work")
 
@@ -181,7 +206,9 @@ class Promises:
                 for each, sequence in zip(decode.calls, sequences, strict=True)
                 if _priority(each) == _priority(call) and not self._is_lifted(each)
             )
-            fair = len(passed) <= 3 * self._world.config.slots
+            # Once it has a slot, a long prompt lets short ones go first for some steps.
+            waves = 3 + PATIENCE * (call.id in self._priorities)
+            fair = len(passed) <= waves * self._world.config.slots
             require(fair, "shares", f"task {call.id} waits for {len(passed)} choices of another tenant")
 
     def _count_results(self, items):

@@ -1,8 +1,6 @@
 """The disk tier's decisions, under every rule of the simulation."""
 
 from collections import Counter
-from dataclasses import replace
-from functools import partial
 from itertools import pairwise
 from random import Random
 
@@ -10,9 +8,7 @@ import pytest
 
 from callboard.engine.cache import disk
 from callboard.engine.cache.pool import MIN_PATIENCE_SECONDS
-from callboard.engine.step import residency
-from tests.simulation import workload
-from tests.simulation.disk import DiskWorld
+from tests.simulation.disk import DiskWorld, scenario
 from tests.simulation.library import BYTES_PER_CELL, KINDS, POISON
 
 SEEDS = range(80)
@@ -32,32 +28,10 @@ def after_restart(prompt, **settings):
     return world.run().restart()
 
 
-@pytest.fixture
-def run_twice(monkeypatch):
-    """A random scenario, and its requests again after a restart. The pieces are small, as its prompts are."""
-    monkeypatch.setattr(disk, "PIECE_TOKENS", 12)
-    monkeypatch.setattr(residency, "PIECE_TOKENS", 12)
-    monkeypatch.setattr(disk, "MIN_TOKENS", 2)
-    monkeypatch.setattr(disk, "MAX_BYTES_IN_FLIGHT", 30 * BYTES_PER_CELL)
-
-    def run(seed):
-        pick = Random(-seed).choice
-        faults = {"seconds": pick((0.001, 0.05, 0.5, 100)), "faults": pick((0, 0, 0.2))}
-        monkeypatch.setattr(workload, "World", partial(DiskWorld, **faults))
-        world = workload.scenario(seed).run()
-        if world.config.kind != "none":
-            world.restart()
-            for call in list(world.calls.values()):
-                world.submit(replace(call.request, at=world.now + call.request.at))
-        return world.run()
-
-    return run
-
-
-def test_no_seed_breaks_a_rule(run_twice):
+def test_no_seed_breaks_a_rule():
     reached = Counter()
     for seed in SEEDS:
-        world = run_twice(seed)
+        world = scenario(seed).run()
         reached["join"] += world.library.calls["join"]
         if not world.config.host_bytes:
             reached[world.config.kind] += world.library.calls["restore"]

@@ -53,6 +53,30 @@ def tenant_behind_waves():
     assert small.ended_at < large.ended_at / 4
 
 
+def tenant_behind_waves_that_write_nothing():
+    world = World()
+    large = world.submit(text(4), n=64, max_tokens=0, tenant="a")
+    small = world.submit(text(4), at=0.02, max_tokens=1, tenant="b")
+    world.run()
+    assert small.ended_at < large.ended_at / 2
+
+
+def tenant_behind_waves_and_their_backlog():
+    world = World(slots=1)
+    large, _ = (world.submit(text(4), n=n, tenant="a") for n in (32, 1))
+    small = world.submit(text(4), at=0.02, max_tokens=1, tenant="b")
+    world.run()
+    assert small.ended_at < large.ended_at / 8
+
+
+def long_prompt_beside_waves():
+    world = World()
+    large = world.submit(text(4), n=128, max_tokens=0, scores_prompt=True, tenant="a")
+    long = world.submit(text(300), at=0.02, max_tokens=1, tenant="b")
+    world.run()
+    assert long.ended_at < large.ended_at
+
+
 def urgent_behind_aged_work():
     world = World(slots=1, cells=8192, slowness=10)
     keep_submitting(world, lambda: world.now > 25, lambda: text(4), priority=-100)
@@ -102,7 +126,14 @@ BROKEN = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("load", dict.fromkeys(case[0] for case in BROKEN.values()))
+KEPT = (
+    tenant_behind_waves_that_write_nothing,
+    tenant_behind_waves_and_their_backlog,
+    long_prompt_beside_waves,
+)
+
+
+@pytest.mark.parametrize("load", [*dict.fromkeys(case[0] for case in BROKEN.values()), *KEPT])
 def test_a_promise_is_kept(load):
     load()
 

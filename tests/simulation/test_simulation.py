@@ -3,6 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
+from callboard.actors.ingress.budget import Budget
+from callboard.actors.ingress.rota import Rota
 from callboard.actors.result_queue.delivery import Delivery
 from callboard.actors.task_dispatcher.placement import SlotTable
 from callboard.actors.task_queue.backlog import Backlog
@@ -20,6 +22,7 @@ from tests.simulation import __main__ as command
 from tests.simulation import machine
 from tests.simulation.campaign import run_seeds
 from tests.simulation.library import KINDS, Library
+from tests.simulation.test_promises import first_come
 from tests.simulation.workload import scenario
 
 SEEDS = range(600)
@@ -149,6 +152,11 @@ PLANTED = {
     "deadlines are ignored": ("deadline", Deadlines, "next", instead(None)),
     "a slow reader is never resumed": ("progress", Backlog, "_release", instead(nothing)),
     "slots are never freed": ("progress", SlotTable, "_free", instead(nothing)),
+    "waves ignore tenants": ("shares", Backlog, "_end_waves", instead(nothing)),
+    "workers go by arrival": ("urgency", Rota, "_next_in_order", instead(first_come)),
+    "urgent work pauses nobody": ("urgency", SlotTable, "_plan", lambda original: (
+        lambda *arguments: (plan := original(*arguments)) and not plan.victims and plan)),
+    "prompts are not weighed": ("bytes", Budget, "reserve", instead(nothing)),
     "an actor floods another": ("inbox", SlotTable, "handle", chatter),
 }  # fmt: skip
 

@@ -26,11 +26,11 @@ class NewestFirst(Policy):
         return min(candidates, key=lambda job: job.serial)
 
 
-def scenario(seed):
+def scenario(seed, new_world=World):
     random = Random(seed)
     config = _config(random)
-    world = World(config, seed)
-    workload = _Workload(random, config)
+    world = new_world(config, seed)
+    workload = (_Contest if seed % 10 == 9 else _Workload)(random, config)
     for _ in range(random.randint(12, 30) if random.random() < 0.04 else random.randint(2, 7)):
         world.submit(workload.next_request())
     return world
@@ -180,3 +180,24 @@ class _Workload:
             request.breaks = (method, 0 if method in ("new", "end") else random.randrange(4))
         if self._has("poison"):
             request.prompt[random.randrange(len(request.prompt))] = POISON
+
+
+class _Contest(_Workload):
+    """One caller floods the engine, and the next request is of another tenant or more urgent."""
+
+    def __init__(self, random, config):
+        super().__init__(random, config)
+        self._rates |= {"priorities": 0, "tenants": 0, "preparation": random.choice((0, 1))}
+        self._rival = random.choice(({"tenant": "a"}, {"tenant": "a"}, {"priority": -1}))
+        self._flood = random.choice((1, 1, 5))
+
+    def _add_scheduling(self, request):
+        super()._add_scheduling(request)
+        for name, value in self._rival.items() if len(self._earlier) == self._flood else ():
+            setattr(request, name, value)
+
+    def _add_generation(self, request):
+        super()._add_generation(request)
+        if len(self._earlier) < self._flood and not request.scores_prompt:
+            request.n = 6 * self._config.slots // self._flood + 1
+            request.max_tokens = min(request.max_tokens, 3)
