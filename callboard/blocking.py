@@ -10,7 +10,7 @@ from typing import Any, Generic, Self, cast
 from msgspec.structs import asdict
 
 from callboard.actors.ingress.channel import Channel
-from callboard.actors.ingress.threads import Threads
+from callboard.actors.threads import Threads
 from callboard.protocols.errors import UnavailableError
 from callboard.protocols.events import Delta, Event
 from callboard.protocols.replies import Parsed, Reply

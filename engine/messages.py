@@ -121,6 +121,10 @@ class Service(Struct):
     advancing_seconds: float = 0.0
     """Of those, the steps that did more than make up for lost cells."""
 
+    def add_seconds(self, seconds: float, advancing: bool) -> None:
+        self.seconds += seconds
+        self.advancing_seconds += seconds if advancing else 0.0
+
 
 class StepReport(Internal, frozen=True):
     """How the use of slots changed, and who was served."""
@@ -130,6 +134,10 @@ class StepReport(Internal, frozen=True):
     paused: list[Requeue]
     ended: list[int]
     served: dict[int, Service]
+
+    @property
+    def changes_slots(self) -> bool:
+        return bool(self.freed or self.paused or self.ended)
 
 
 class Room(Internal, frozen=True):

@@ -13,6 +13,7 @@ LogitsProcessor = Callable[[NDArray[np.intc], NDArray[np.float32]], NDArray[np.f
 """Takes the token ids of the prompt and the answer so far, and the logits. Returns the logits to sample from."""
 StopWhen = Callable[[str], object]
 """Takes the answer so far. A true result ends it."""
+Work = Callable[[], object]
 
 
 class CacheKey(NamedTuple):
@@ -67,6 +68,9 @@ class Writer(Protocol):
     def sample(self, row: int) -> list[int]:
         """Returns the next token, and after it any that a grammar forces. May set `finish_reason`."""
 
+    def chore(self, slow_seconds: float) -> Work | None:
+        """The part of the next `sample` that needs no logits, if it may take this long. Any thread can do it."""
+
     def end(self, reason: FinishReason) -> None:
         """Sets `finish_reason` and releases held-back text."""
 
@@ -101,6 +105,10 @@ class Task(Struct, frozen=True, kw_only=True):
     normalize: bool = False
     new_writer: Callable[[int], Writer] | None = None
     """Takes the choice's number within this task. A pooling task has none."""
+    first_chore: Callable[[], Work | None] = lambda: None
+    """Like a writer's `chore`, for what `new_writer` would do."""
+    choice_bytes: int = 0
+    """The memory that a choice holds from its first token to its end, even while it is paused."""
 
     @property
     def cache_key(self) -> CacheKey:

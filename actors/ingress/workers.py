@@ -9,8 +9,8 @@ from callboard.engine.loan import Loan
 from callboard.protocols.errors import UnavailableError
 from callboard.protocols.loop import HostLoop
 
+from ..threads import Threads
 from .rota import MAX_TURNS
-from .threads import Threads
 from .turns import Prepared, Turn, take_turn
 
 

@@ -16,6 +16,8 @@ from callboard.engine.step.runtime import Loader, Runtime
 from callboard.protocols.errors import UnavailableError
 from callboard.protocols.loop import HostLoop
 
+from .chore_thread import ChoreThread
+
 log = get_logger(__name__)
 
 # A turn of the loop costs in proportion to the streams that it serves.
@@ -74,11 +76,13 @@ class DecodeThread:
             with self._load(self._settings, self._report_progress) as runtime:
                 # A daemon thread that is still decoding at exit would crash in the library's destructors.
                 atexit.register(self._stop_and_join)
+                chore_thread = ChoreThread(runtime.stepper.chores, self.loan)
                 try:
                     self._serve(runtime)
                 finally:
                     self._loop.call_from_thread(self.stopped_stepping.set)
                     self.loan.recall()
+                    chore_thread.join()
         except BaseException as error:
             self.error = error
         finally:
@@ -115,7 +119,7 @@ class DecodeThread:
         interval = min(self._settings.step_budget, DELIVERY_SECONDS_PER_STREAM * len(step.parts))
         return (
             time.monotonic() + step.seconds < self._notified_at + interval
-            and posted.report is None
+            and not (posted.report and posted.report.changes_slots)
             and not runtime.stepper.gate.has_mail
             and all(slot.state in ("idle", "generating") for slot in posted.slots)
             and all(part.kind == "generate" for part in step.parts)

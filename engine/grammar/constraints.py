@@ -2,9 +2,10 @@
 
 import re
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from hashlib import sha256
 
 import numpy as np
@@ -16,6 +17,7 @@ from callboard.protocols.requests import Generation
 
 from ..chat import ChatPrompt
 from ..chat.formats import Layout
+from ..tasks import Work
 from ..vocabulary import Vocabulary
 from .grammars import KINDS, Grammar, grammar_for, is_constrained
 from .spelling import Speller
@@ -57,6 +59,9 @@ class Constraint:
         self.grammar = grammar
         self._end_tokens = end_tokens
         self.size = _BYTES_EACH + _BYTES_PER_CHARACTER * len(grammar.source)
+        self.mask_seconds = 0.0
+        """The most that a recent mask took."""
+        self._bits: bytes | None = None
 
     def copy(self) -> "Constraint":
         return Constraint(self._matcher.deep_copy(), self.grammar, self._end_tokens)
@@ -66,13 +71,22 @@ class Constraint:
         """Whether nothing but the end of generation can follow."""
         return self._matcher.is_stopped() and not self._matcher.is_error()
 
+    def compute_mask(self) -> bytes:
+        """It may be called ahead of `mask`. In an ambiguous grammar, its time grows with the text."""
+        if self._bits is None:
+            started = time.thread_time()
+            self._bits = self._matcher.compute_bitmask()
+            self.mask_seconds = max(time.thread_time() - started, self.mask_seconds * 3 / 4)
+        return self._bits
+
     def mask(self, logits: NDArray[np.float32]) -> None:
         """Sets the logit of every forbidden token to minus infinity."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        bits = np.frombuffer(self.compute_mask(), np.uint8)
         self._check()
         np.minimum(logits, _CEILINGS.take(bits, axis=0).ravel()[: len(logits)], out=logits)
 
     def accept(self, token: int) -> None:
+        self._bits = None
         if self.finished and token in self._end_tokens:
             return
         if not self._matcher.consume_token(token):
@@ -90,6 +104,20 @@ class Constraint:
             raise CallboardError(f"The constraint could not be followed: {_reason(self._matcher)}")
 
 
+class ConstraintMaker:
+    """Makes each choice's constraint. It holds nothing compiled: what has left the cache is compiled again."""
+
+    def __init__(self, start: Callable[[], Constraint], is_kept: Callable[[], bool]) -> None:
+        self._start = start
+        self._is_kept = is_kept
+
+    def __call__(self) -> Constraint:
+        return self._start().copy()
+
+    def chore(self) -> Work | None:
+        return None if self._is_kept() else self._start
+
+
 class ConstraintCompiler:
     """Safe to use from any thread."""
 
@@ -100,17 +128,14 @@ class ConstraintCompiler:
         self._kept_lock = threading.Lock()
         self._kept: OrderedDict[bytes, Constraint] = OrderedDict()
 
-    def compile(self, request: Generation, chat: ChatPrompt | None) -> Callable[[], Constraint] | None:
-        """Makes each choice's constraint, if the request has one.
-
-        A waiting request holds nothing compiled. If its constraint has left the cache, it is compiled again.
-        """
+    def compile(self, request: Generation, chat: ChatPrompt | None) -> ConstraintMaker | None:
         layout = chat.layout if chat else Layout()
         if not is_constrained(request, layout):
             return None
         key = sha256(repr([layout, *(getattr(request, kind) for kind in KINDS)]).encode()).digest()
-        self._start(key, request, layout)
-        return lambda: self._start(key, request, layout).copy()
+        start = partial(self._start, key, request, layout)
+        start()
+        return ConstraintMaker(start, lambda: key in self._kept)
 
     def prepare(self) -> None:
         """Does the work of the first `compile` ahead of time. It holds the GIL for some tenths of a second."""

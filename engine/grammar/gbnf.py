@@ -9,10 +9,9 @@ from collections.abc import Iterator
 
 from callboard.protocols.errors import InvalidRequestError
 
-from .gbnf_syntax import Alternatives, Characters, GbnfParser, Node, Reference, Repeat
+from .gbnf_repeats import without_nested_repeats
+from .gbnf_syntax import Alternatives, Characters, GbnfParser, Node, Reference, Repeat, Rules
 from .nesting import acyclic_depths, greatest_depth
-
-Rules = dict[str, Alternatives]
 
 _MAX_LEXEME_DEPTH = 200
 _MAX_DEPTH = 500
@@ -31,6 +30,8 @@ def gbnf_to_lark(text: str) -> str:
         raise InvalidRequestError(f"grammar is too complex: a sequence has over {_MAX_SEQUENCE} items")
     _check_that_rules_end(rules, set(depths))
     lexeme = _fits_one_lexeme(rules, depths)
+    if not lexeme:
+        rules = _reachable(without_nested_repeats(rules))
     names = {name: f"{'R' if lexeme else 'r'}{number}" for number, name in enumerate(rules)}
     lines = [f"{names[name]}: {_write(rule, names, lexeme)}" for name, rule in rules.items()]
     return "\n".join([f"start: {names['root']}", *lines])

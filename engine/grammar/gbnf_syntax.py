@@ -44,6 +44,7 @@ class Alternatives:
 
 
 Node = str | Characters | Reference | Repeat | Alternatives
+Rules = dict[str, Alternatives]
 
 
 class GbnfParser:
@@ -51,7 +52,7 @@ class GbnfParser:
         self._text = text.removeprefix("\ufeff")
         self._position = 0
 
-    def rules(self) -> dict[str, Alternatives]:
+    def rules(self) -> Rules:
         rules = {}
         while self._next():
             definition = self._match(_DEFINITION) or self._fail("expected a rule, such as root ::= ...")

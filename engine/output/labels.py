@@ -45,6 +45,9 @@ class LabelFactory:
     end_token: int
     scores_prompt: bool = False
 
+    def first_chore(self) -> None:
+        return None
+
     def new_writer(self, number: int) -> "LabelWriter":
         return LabelWriter(self, number)
 
@@ -83,6 +86,9 @@ class LabelWriter:
         if len(self._entries) == len(self._tokens) + bool(self._continuations):
             self.finish_reason = "stop"
         return [token]
+
+    def chore(self, slow_seconds: float) -> None:
+        return None
 
     def end(self, reason: FinishReason) -> None:
         self.finish_reason = reason

@@ -11,8 +11,8 @@ from callboard.protocols.events import Delta, FinishReason, Logprob, ToolCall
 from callboard.protocols.replies import join_tool_calls
 
 from ..chat import OutputParser, Parsed
-from ..grammar.constraints import Constraint
-from ..tasks import Callbacks
+from ..grammar.constraints import ConstraintMaker
+from ..tasks import Callbacks, Work
 from ..vocabulary import Vocabulary
 from .callbacks import Processor, StopCondition
 from .logprobs import Logprobs
@@ -51,7 +51,7 @@ class WriterFactory:
     budget: ReasoningBudget | None = None
     logprobs: Logprobs | None = None
     echo: str | None = None
-    new_constraint: Callable[[], Constraint] | None = None
+    new_constraint: ConstraintMaker | None = None
     new_parser: Callable[[], OutputParser] | None = None
     callbacks: Callbacks = field(default_factory=Callbacks)
     prompt_scores: list[Logprob] = field(default_factory=list)
@@ -60,6 +60,9 @@ class WriterFactory:
     @property
     def scores_prompt(self) -> bool:
         return self.echo is not None and self.logprobs is not None
+
+    def first_chore(self) -> Work | None:
+        return self.new_constraint.chore() if self.new_constraint else None
 
     def new_writer(self, number: int) -> "ChoiceWriter":
         return ChoiceWriter(self, number)
@@ -121,6 +124,10 @@ class ChoiceWriter:
         if (self._closing or self._constraint) and not factory.logprobs and not self.finish_reason:
             return [token, *self._force()]
         return [token]
+
+    def chore(self, slow_seconds: float) -> Work | None:
+        constraint = self._constraint
+        return constraint.compute_mask if constraint and constraint.mask_seconds > slow_seconds else None
 
     def end(self, reason: FinishReason) -> None:
         self.finish_reason = reason

@@ -139,6 +139,7 @@ class Preparer:
                 progress=request.progress,
                 scores_prompt=writers.scores_prompt,
                 new_writer=writers.new_writer,
+                first_chore=writers.first_chore,
             )
             tasks.append(task)
             scored_tokens = task.n * len(prompt) if task.scores_prompt else 0

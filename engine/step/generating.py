@@ -34,15 +34,16 @@ class GeneratingStepper(Stepper):
         on_detach = self._speculator.forget if self._speculator else lambda slot: None
         self.residency = Residency(self.memory, traits, settings.policy, on_detach)
         self._batcher = Batcher(traits, self.costs, settings.step_budget)
+        self._stalled = False
 
     @property
     def busy(self) -> bool:
-        """While all wait for the disk, the thread sleeps until the gate is woken."""
-        return super().busy and not self.residency.stalled
+        """While all wait for the disk or for chores, the thread sleeps until the gate is woken."""
+        return super().busy and not self._stalled
 
     def step(self) -> Posted:
         # What they waited for may have come, so this step needs its turn on the cores.
-        self.residency.stalled = False
+        self._stalled = False
         return super().step()
 
     def _plan(self) -> list[Part]:
@@ -52,7 +53,15 @@ class GeneratingStepper(Stepper):
         # Callers are told of one kind of pause, whether slots or cells ran out.
         self.roster.pauses += residency.detachments
         residency.detachments = 0
-        return self._batch(residency.runnable)
+        ready = self._without_chores(residency.runnable) if self.chores.open else residency.runnable
+        self._stalled = bool(residency.attached) and not ready
+        return self._batch(ready, others_wait=bool(self.chores.open))
+
+    def _without_chores(self, sequences: list[Sequence]) -> list[Sequence]:
+        for chore in self.chores.collect():
+            # Or ageing would take a choice that keeps a core busy for one that starves.
+            self.roster.service(chore.sequence.parent).add_seconds(chore.seconds or 0.0, advancing=True)
+        return [sequence for sequence in sequences if sequence not in self.chores.open]
 
     def _batch(self, ready: list[Sequence], others_wait: bool = False) -> list[Part]:
         residency = self.residency
@@ -66,6 +75,8 @@ class GeneratingStepper(Stepper):
     def _begin(self, sequence: Sequence) -> None:
         # Nobody loses two steps in a row, so the step after an abort has to be short.
         sequence.longest_chunk = 0 if sequence.parent.aborted_before else sequence.gap // 2
+        if sequence.writer is None:
+            self.chores.add(sequence, sequence.parent.task.first_chore())
         if sequence.started_at is None:
             sequence.started_at, sequence.cached = self.clock(), sequence.computed
             if not sequence.number:
@@ -95,6 +106,8 @@ class GeneratingStepper(Stepper):
         for sequence, _, _ in parts:
             if sequence.attached and (reason := self._finish_reason(sequence)):
                 self.roster.finish(sequence, reason)
+            elif sequence.state == "generating" and sequence.writer:
+                self.chores.add(sequence, sequence.writer.chore(self.chores.slow_seconds))
         return accepted
 
     def _write(self, part: Part, output: int) -> int:
@@ -118,6 +131,8 @@ class GeneratingStepper(Stepper):
         began, produced = self.clock(), writer.sample(output)
         right = 0
         while right < len(draft) and produced[right] == draft[right] and not writer.finish_reason:
+            if writer.chore(self.chores.slow_seconds):
+                break
             right += 1
             # Forced tokens that follow need no logits, but are checked against the draft all the same.
             if right == len(produced):
@@ -131,7 +146,7 @@ class GeneratingStepper(Stepper):
             sequence.change("sample")
             if sequence.first_token_at is None:
                 sequence.first_token_at = self.clock()
-        sequence.tokens += produced
+        sequence.extend(produced)
         self.roster.service(sequence.parent).tokens += len(produced)
         if self._speculator:
             self._speculator.learn(sequence.slot, produced)
@@ -181,6 +196,8 @@ class GeneratingStepper(Stepper):
         self.residency.detach(sequence)
 
     def _forget_task(self, task: Task) -> None:
+        if self.chores.open:
+            self.chores.forget_ended()
         if not task.cache_prompt:
             self.memory.forget(task.cache_key)
 

@@ -54,7 +54,7 @@ class KeyedStepper(GeneratingStepper):
         if self.encodings and key.work == "encode":
             sequence = self.encodings.choose(groups[key], self.roster.seated.values())
             return [Part(sequence, Row(sequence.slot, sequence.computed, [], 0))]
-        return super()._batch(groups[key], others_wait=len(groups) > 1)
+        return super()._batch(groups[key], others_wait or len(groups) > 1)
 
     def _sort(self, sequence: Sequence) -> BatchKey:
         """Returns its key, and brings its state up to date."""
@@ -92,9 +92,8 @@ class KeyedStepper(GeneratingStepper):
             failure = self.encodings.work(self._encoding_seconds, self.turn, self.residency.attached)
         finally:
             self.gate.retire()
-        seconds, service = self.clock() - started, self.roster.service(running)
-        service.seconds += seconds
-        service.advancing_seconds += seconds
+        seconds = self.clock() - started
+        self.roster.service(running).add_seconds(seconds, advancing=True)
         part = StepPart(slot=sequence.slot, job=running.task.id, kind="encode", tokens=0)
         if failure:
             self.roster.fail(*failure)

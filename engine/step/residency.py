@@ -36,8 +36,6 @@ class Residency:
         self._on_detach = on_detach
         self.attached: list[Sequence] = []
         self.detachments = 0
-        self.stalled = False
-        """Whether the latest step found nothing to do until the disk answers."""
         self._restoring: list[Sequence] = []
         # How much the disk has been offered of each prompt that is being computed.
         self._offered: dict[Sequence, int] = {}
@@ -80,7 +78,6 @@ class Residency:
             newcomers.append(sequence)
             if refused:
                 refused[0].bypassed += 1
-        self.stalled = 0 < len(self._restoring) == len(self.attached)
         return [sequence for sequence in newcomers if sequence.attached and sequence.state != "restoring"]
 
     def detach(self, sequence: Sequence) -> None:

@@ -119,8 +119,7 @@ class Roster:
         """Hands over all that has happened since the last call."""
         results, self.results = self.results, Results([])
         report = None
-        slots_changed = self.report.freed or self.report.paused or self.report.ended
-        if slots_changed or (self.report.served and self._clock() >= self._report_due):
+        if self.report.changes_slots or (self.report.served and self._clock() >= self._report_due):
             self._report_due = self._clock() + REPORT_SECONDS
             report, self.report = self.report, StepReport([], [], [], {})
         slots = self._idle_slots.copy()
@@ -154,7 +153,7 @@ class Roster:
         if running.paused:
             sequence = running.paused.popleft()
         else:
-            sequence = Sequence(running, running.begun, list(running.task.prompt))
+            sequence = Sequence(running, running.begun, running.task.prompt)
             sequence.unscored = 0 if running.task.scores_prompt else None
             running.begun += 1
         sequence.slot = slot

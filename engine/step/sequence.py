@@ -64,6 +64,7 @@ class Sequence:
     parent: RunningTask
     number: int
     tokens: list[int]
+    """The task's own prompt, until the choice has written something."""
     state: State = "unseated"
     """Only `change` sets it."""
     slot: int = -1
@@ -98,6 +99,12 @@ class Sequence:
     cached: int = 0
     started_at: float | None = None
     first_token_at: float | None = None
+
+    def extend(self, tokens: list[int]) -> None:
+        if self.generated:
+            self.tokens += tokens
+        else:
+            self.tokens = self.tokens + tokens
 
     def change(self, change: Change) -> None:
         self.state = TRANSITIONS[self.state, change]

@@ -16,6 +16,7 @@ from ..policy import Policy
 from ..settings import Settings
 from ..tasks import Task
 from .batching import Part, mean_depth
+from .chores import Chores
 from .gate import Gate, RunningRow
 from .roster import Roster
 from .sequence import RunningTask, Sequence
@@ -48,6 +49,7 @@ class Stepper(ABC):
         self.costs = StepCosts(backend.traits)
         self.gate = Gate(backend, settings.step_budget, clock)
         self.roster = Roster(settings.slots, settings.policy, clock, self._leave_slot, self._forget_task)
+        self.chores = Chores(settings.step_budget, self.gate.wake)
         self.turn = Turn()
         self._steps = 0
         self._cached_tokens = 0
@@ -129,9 +131,7 @@ class Stepper(ABC):
                     self.roster.service(sequence.parent).tokens += end - max(row.start, sequence.furthest)
                 sequence.furthest, advanced[sequence.parent] = end, True
         for running, did_advance in advanced.items():
-            service = self.roster.service(running)
-            service.seconds += seconds
-            service.advancing_seconds += seconds if did_advance else 0.0
+            self.roster.service(running).add_seconds(seconds, did_advance)
 
     def _recover(self, parts: list[Part]) -> None:
         """Nobody is blamed for a failed decode until it has failed alone, twice."""

@@ -70,6 +70,8 @@ class Checker:
         cell = len(library.origins)
         for call, row in zip(decode.calls, decode.rows, strict=True):
             require(call.id not in self._cancelled, "cancel", f"cancelled task {call.id} is decoded")
+            chore = self._world.stepper.roster.seated[row.seq] in self._world.stepper.chores.open
+            require(not chore, "chores", f"task {call.id} is decoded while another thread has its writer")
             if row.start:
                 owner = self._owners[library.origins[library.sequences[row.seq].cells[-1]]]
                 require(owner == _audience(call), "salts", f"task {call.id} continues the cells of {owner}")
@@ -137,6 +139,7 @@ class Checker:
             "deadlines": world.backlog.next_deadline,
             "slots": any(world.table.occupants),
             "groups": world.stepper.roster.tasks,
+            "chores": world.stepper.chores.open,
             "streams": world.delivery.routes or world.delivery.held,
             "phase": world.stepper.gate.phase != "idle",
             "cells": self._library.used(range(world.config.slots)),
@@ -173,8 +176,11 @@ class Checker:
         # Only forced tokens that overflow the batch put off a stream's next logits.
         least = int(tokens < self._library.traits.max_batch - len(seated))
         for slot, sequence in seated.items():
-            if sequence.state == "generating" and outputs.get(slot, -1) < (1 if sequence.gap == 1 else least):
+            if self._is_due(sequence) and outputs.get(slot, -1) < (1 if sequence.gap == 1 else least):
                 raise Violation("streams", f"the stream in slot {slot} gets no token")
+
+    def _is_due(self, sequence):
+        return sequence.state == "generating" and sequence not in self._world.stepper.chores.open
 
     def _check_memory(self, memory, seated, status):
         library, slots = self._library, range(self._world.config.slots)

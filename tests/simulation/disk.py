@@ -122,15 +122,9 @@ class DiskWorld(world.World):
         stepper = partial(GeneratingStepper, store=self.store)
         with (
             mock.patch.multiple(world, Machine=RangeMachine, GeneratingStepper=stepper),
-            mock.patch.object(Gate, "wake", lambda gate, after=0.0: self._wake(after)),
+            mock.patch.object(Gate, "wake", lambda gate, after=0.0: self.wake(after)),
         ):
             super()._build(config)
-
-    def _wake(self, after=0.0):
-        if after:
-            self.schedule(self.now + after, self._wake)
-        else:
-            self._unread_commands = True
 
 
 class RestartedWorld(DiskWorld):

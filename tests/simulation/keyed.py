@@ -144,7 +144,7 @@ class KeyedChecker(Checker):
         seated = world.stepper.roster.seated
         if not (world.encoder.decoding or seated[decode.rows[0].seq].suspect_until):
             for slot, sequence in seated.items():
-                due = sequence.state == "generating" and sequence.parent.task.adapter == world.adapters.name
+                due = self._is_due(sequence) and sequence.parent.task.adapter == world.adapters.name
                 require(not due or slot in included, "streams", f"the stream in slot {slot} is left out")
 
     def _check_ending(self, call, event):

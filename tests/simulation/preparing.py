@@ -45,6 +45,7 @@ class Workers:
             arrival=arrival.time,
             deadline=None if request.timeout is None else arrival.time + request.timeout,
             new_writer=None if world.config.kind == "none" else new_writer,
+            first_chore=lambda: request.chore_seconds and (lambda: None),
             **{
                 option: getattr(request, option)
                 for option in Task.__struct_fields__

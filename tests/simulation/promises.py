@@ -146,15 +146,15 @@ class Promises:
             and opened.failure is None
             and call.id not in self._held
             and (call.id in running or call.id not in self._priorities)
-            and not self._waits_for_the_disk(call)
+            and not self._waits_for_another_thread(call)
         )
 
-    def _waits_for_the_disk(self, call):
-        """The disk's own tests bound that wait."""
-        running = self._world.stepper.roster.tasks.get(call.id)
-        return (
-            any((each.leader or each).state == "restoring" for each in running.seated) if running else False
-        )
+    def _waits_for_another_thread(self, call):
+        """For the disk, or for a chore. Their own tests bound those waits."""
+        stepper = self._world.stepper
+        running = stepper.roster.tasks.get(call.id)
+        awaited = [each.leader or each for each in running.seated] if running else []
+        return any(each.state == "restoring" or each in stepper.chores.open for each in awaited)
 
     def _starved_task_awaits_cells(self, now):
         """It may not take them from others, so it keeps its slot until they come free or nothing passes it."""

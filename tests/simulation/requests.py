@@ -54,6 +54,8 @@ class Request:
     invalid: bool = False
     logprobs: bool = False
     """Whether its tokens come with heavy logprobs."""
+    chore_seconds: float = 0.0
+    """What it takes to make its writer, and each mask."""
 
 
 class Writer:
@@ -83,6 +85,9 @@ class Writer:
             if not self.finish_reason:
                 produced.append(self._write(logits))
         return produced
+
+    def chore(self, slow_seconds):
+        return self._request.chore_seconds > slow_seconds and (lambda: None)
 
     def end(self, reason):
         if reason != "length":

@@ -26,6 +26,7 @@ from callboard.protocols.limits import Limits
 
 from .callers import Call, Callers
 from .checks import Checker, require
+from .chores import ChoreWorker
 from .machine import Config, Machine
 from .preparing import Workers
 from .promises import Promises
@@ -60,6 +61,7 @@ class World:
         self.promises = Promises(self)
         self._build(config)
         self.checker = Checker(self)
+        ChoreWorker(self)
 
     def _build(self, config):
         traits = replace(config.traits(), abortable=False) if config.gpu else config.traits()
@@ -151,6 +153,12 @@ class World:
 
     def schedule(self, time, action, *arguments):
         heapq.heappush(self._agenda, (time, next(self._order), action, arguments))
+
+    def wake(self, after=0.0):
+        if after:
+            self.schedule(self.now + after, self.wake)
+        else:
+            self._unread_commands = True
 
     def pass_time(self, end, until_aborted=False):
         agenda, library = self._agenda, self.library

@@ -329,6 +329,23 @@ def test_gbnf_means_what_the_same_pattern_does(language, recursive, texts):
 
 
 @given(
+    LANGUAGES,
+    st.sampled_from(["*", "+", "{2,}", "{1,2}"]),
+    st.lists(st.text("ab\né", max_size=4), max_size=8),
+)
+def test_a_repeat_of_rules_that_repeat_keeps_its_meaning(language, count, texts):
+    rule, pattern = language
+    start = compiled(grammar=f'root ::= item{count}\nitem ::= word | "(" root ")"\nword ::= {rule}')
+    for text in texts:
+        assert follows(start.copy(), text) == bool(re.fullmatch(f"(?:{pattern}){count}", text))
+
+
+def test_a_repeat_inside_a_repeat_is_taken_out():
+    grammar = compiled(grammar='root ::= item+\nitem ::= word | "(" root ")"\nword ::= [a-z]+').grammar
+    assert grammar.source.count("{1,}") == 1
+
+
+@given(
     LANGUAGES, st.integers(0, 40), st.integers(0, 3), st.text('"\\[]^-(){},|*#:=<ux09 \nrootéa', max_size=4)
 )
 def test_damaged_gbnf_is_enforced_or_refused(language, place, length, noise):

@@ -1,0 +1,108 @@
+"""Slow masks and compilations leave the decode thread: in the simulation, and with a real model."""
+
+import threading
+from itertools import pairwise
+
+import anyio
+import pytest
+
+from callboard import CallboardError, Engine
+from callboard.engine.grammar import constraints
+from callboard.engine.grammar.constraints import Constraint, ConstraintCompiler
+from callboard.protocols import Complete, Done
+from callboard.testing import ScriptedEngine
+from tests.simulation.scripting import text
+from tests.simulation.world import World
+from tests.support.probes import PATIENCE, Stop, events_until_ended, until
+
+CHORES = "callboard-chores"
+
+
+@pytest.mark.parametrize("speculation", [False, True])
+def test_a_stream_keeps_its_pace_beside_masks_that_take_seconds(speculation):
+    world = World(slots=8, speculation=speculation)
+    costly = world.submit(text(10), n=7, max_tokens=5, chore_seconds=2, quotes=1)
+    stream = world.submit(text(10), max_tokens=300, at=15)
+    world.run()
+    times = [decode.started for decode in world.decodes if stream in decode.calls]
+    assert max(later - earlier for earlier, later in pairwise(times)) < 0.1
+    assert costly.reasons == {"length"} and costly.ended_at >= 7 * 5 * 2
+
+
+def test_the_most_urgent_chore_goes_first():
+    world = World(slots=8)
+    world.submit(text(10), n=7, max_tokens=5, chore_seconds=2)
+    urgent = world.submit(text(10), max_tokens=1, chore_seconds=0.5, priority=-1, at=1)
+    world.run()
+    assert urgent.wait < 2
+
+
+def test_a_cancel_waits_for_no_chore_and_drops_those_that_have_not_begun():
+    world = World(slots=8)
+    cancelled = world.submit(text(10), n=7, chore_seconds=2, cancel_after=1)
+    world.run()
+    assert cancelled.ended_at < 1.01 and world.now < 2.1
+
+
+@pytest.fixture
+def slow_masks(monkeypatch):
+    """Every mask counts as slow. On the thread for chores, it first calls what the test puts here."""
+    compute, before = Constraint.compute_mask, []
+
+    def slowly(constraint):
+        for action in before if threading.current_thread().name == CHORES else ():
+            action()
+        bits, constraint.mask_seconds = compute(constraint), 10
+        return bits
+
+    monkeypatch.setattr(Constraint, "compute_mask", slowly)
+    return before
+
+
+@pytest.mark.anyio
+async def test_others_go_on_during_a_mask_and_its_answer_is_the_same(tiny, request):
+    options = {"regex": "[a-f]{12}", "max_tokens": 20, "temperature": 0}
+    async with Engine(tiny(), slots=2, threads=1) as engine, engine.connect() as channel:
+        expected = await engine.complete("a", **options)
+        began, may_end = threading.Event(), threading.Event()
+        request.getfixturevalue("slow_masks").extend([began.set, lambda: may_end.wait(PATIENCE)])
+        await channel.send(Complete(id="costly", prompt="a", **options))
+        await until(began.is_set)
+        assert (await engine.complete("b", max_tokens=8, ignore_eos=True)).usage.completion_tokens == 8
+        may_end.set()
+        events = (await events_until_ended(channel, "costly"))["costly"]
+        assert "".join(getattr(event, "text", "") for event in events) == expected.text
+    assert CHORES not in [thread.name for thread in threading.enumerate()]
+
+
+@pytest.mark.anyio
+async def test_a_chore_that_fails_is_repeated_by_its_writer(slow_masks):
+    slow_masks.append(lambda: 1 / 0)
+    async with ScriptedEngine("abc") as engine:
+        with anyio.fail_after(PATIENCE):
+            assert (await engine.complete("x", regex="[a-c]{3}")).text == "abc"
+            with pytest.raises(CallboardError, match="breaks the request's constraint"):
+                await engine.complete("x", regex="[ab]{3}")
+
+
+@pytest.mark.anyio
+async def test_a_constraint_that_left_the_cache_is_not_compiled_on_the_decode_thread(monkeypatch):
+    compile_it, threads = ConstraintCompiler._compiled, []
+
+    def noted(*arguments):
+        threads.append(threading.current_thread().name)
+        return compile_it(*arguments)
+
+    monkeypatch.setattr(constraints, "_CACHE_BYTES", 0)
+    monkeypatch.setattr(ConstraintCompiler, "_compiled", noted)
+    async with ScriptedEngine("a", slots=1) as engine, engine.connect() as channel:
+        decoding = Stop(engine._system._run.thread.runtime.stepper.backend, "decode")
+        await channel.send(Complete(id="running", prompt="x"))
+        await decoding.reached()
+        for count, label in enumerate("bc", 1):
+            await channel.send(Complete(id=label, prompt="x", choice=["a", label]))
+            await until(lambda count=count: engine.status().queue == count)
+        decoding.resume()
+        events = await events_until_ended(channel, "running", "b", "c")
+    assert all(isinstance(each[-1], Done) for each in events.values())
+    assert threads == ["callboard-prepare"] * 2 + [CHORES] * 2
