@@ -42,7 +42,7 @@ class Supervisor:
             return "the engine was started before this process was forked: start it again here"
         return self._ended
 
-    def connect(self) -> Channel:
+    def connect(self, for_door: bool) -> Channel:
         if self.ended or (actors := self.actors) is None:
             raise UnavailableError(self.ended or "the engine has not started")
         channel = Channel(
@@ -52,6 +52,7 @@ class Supervisor:
             actors.status,
             actors.result_queue.inbox.send,
             self._channels.discard,
+            for_door,
         )
         self._channels.add(channel)
         return channel

@@ -57,10 +57,10 @@ class ActorSystem:
     def count_refusal(self, code: str) -> None:
         self._metrics.count_request(code)
 
-    def connect(self) -> Channel:
+    def connect(self, for_door: bool = True) -> Channel:
         if self._run is None:
             raise UnavailableError(_NOT_STARTED)
-        return self._run.connect()
+        return self._run.connect(for_door)
 
     async def start(self) -> None:
         if (earlier := self._run) and earlier.ended:

@@ -152,7 +152,7 @@ class Engine(Calls):
 
     def connect(self) -> Channel:
         """A channel for protocol messages. Use it in `async with`."""
-        channel = self._system.connect()
+        channel = self._system.connect(for_door=False)
         _ENGINE_OF[channel] = self
         return channel
 
@@ -164,7 +164,7 @@ class Engine(Calls):
         return _load_llama
 
     async def _send(self, request: Request, functions: Functions) -> Channel:
-        channel = self._system.connect()
+        channel = self._system.connect(for_door=False)
         try:
             await channel._send(request, Callbacks(**functions))
         except BaseException:

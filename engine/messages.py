@@ -188,7 +188,7 @@ class Drained(Internal, frozen=True):
 
 
 class Wrote(Internal, frozen=True):
-    """A task's results have grown by this many bytes."""
+    """A task's results, with what its open choices hold, have changed by this many bytes."""
 
     task: int
     size: int

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from .decoding import decode_object
-from .errors import InvalidRequestError
+from .errors import CallboardError, InvalidRequestError
 from .events import ErrorCode, Failed
 from .limits import Limits
 from .packing import check_counts
@@ -32,7 +32,14 @@ class Oversized(Struct, frozen=True):
     head: bytes
 
 
-Frame = bytes | Oversized
+class Dropped(Struct, frozen=True):
+    """Stands for a frame that there was no room or no time for."""
+
+    head: bytes
+    error: CallboardError
+
+
+Frame = bytes | Oversized | Dropped
 
 
 class Splitter:
@@ -47,9 +54,27 @@ class Splitter:
         self._skip_bytes = 0
 
     def feed(self, data: bytes) -> Iterator[Frame]:
-        """Yields the frames that `data` completes. Take them all before feeding more."""
+        """Yields the frames that `data` completes. Take them all, here or singly, before feeding more."""
         self._buffer += data
-        return iter(self._next_line if self.encoding == "json" else self._next_prefixed, None)
+        return iter(self.take_frame, None)
+
+    def take_frame(self) -> Frame | None:
+        return self._next_line() if self.encoding == "json" else self._next_prefixed()
+
+    @property
+    def buffered(self) -> int:
+        return len(self._buffer)
+
+    def drop_frame(self) -> bytes:
+        """Skips the unfinished frame, which is longer than `HEAD_BYTES`, and returns its start."""
+        if self.encoding == "json":
+            self._searched, self._skip_line = 0, True
+        else:
+            size = int.from_bytes(self._take(_LENGTH_BYTES), "big")
+            self._skip_bytes = size - len(self._buffer)
+        head = self._take(HEAD_BYTES)
+        self._buffer.clear()
+        return head
 
     def _next_line(self) -> Frame | None:
         while (end := self._buffer.find(b"\n", self._searched)) >= 0:
@@ -100,6 +125,8 @@ def decode_message(frame: Frame, encoding: Encoding, limits: Limits) -> Message 
     if isinstance(frame, Oversized):
         reason = f"the message is larger than the limit of {limits.max_body_bytes} bytes"
         return _refusal(_leading_id(frame.head, encoding), reason, "too_large")
+    if isinstance(frame, Dropped):
+        return _refusal(_leading_id(frame.head, encoding), str(frame.error), frame.error.code)
     too_deep = f"the message is nested more than {limits.max_json_depth} levels deep"
     try:
         fields = _decode(frame, encoding, limits)

@@ -22,6 +22,7 @@ from .events import (
     ToolCall,
     Usage,
 )
+from .weights import logprob_bytes
 
 Parsed = TypeVar("Parsed", default=Any)
 
@@ -140,6 +141,21 @@ def join_deltas(deltas: Sequence[Delta]) -> Delta:
         tokens=[token for delta in deltas for token in delta.tokens],
         logprobs=[logprob for delta in deltas for logprob in delta.logprobs],
     )
+
+
+def split_delta(delta: Delta, most_bytes: int) -> list[Delta]:
+    """The first part has all but the later logprobs. Together they join to `delta` again."""
+    entries = delta.logprobs
+    count = max(1, most_bytes // logprob_bytes(len(entries[-1].top))) if entries else 0
+    if len(entries) <= count:
+        return [delta]
+    return [
+        replace(
+            delta if not start else Delta(id=delta.id, index=delta.index),
+            logprobs=entries[start : start + count],
+        )
+        for start in range(0, len(entries), count)
+    ]
 
 
 class ReplyBuilder:

@@ -12,18 +12,19 @@ REQUEST_BYTES = 4096
 TASK_BYTES = 2048
 CHOICE_BYTES = 512
 # A prompt refers to numbers that all prompts share. Elsewhere each is an object of its own.
-PROMPT_TOKEN_BYTES = 8
+PROMPT_TOKEN_BYTES = 9
+# Past this, the copies that are made of a request's text, by its template or as a picture's file, count too.
+_SHORT_TEXT_BYTES = 256 * 1024
 _NUMBER_BYTES = 32
 _TOKEN_BYTES = 64
-# A door spells out each piece as an object.
-_PIECE_BYTES = 200
 _NUMBERS = {int, float}
 # An array, for one, raises when asked whether it is empty.
 _WEIGHED = (str, bytes, int, float, list, tuple, dict, Struct)
 
 
 def logprob_bytes(alternatives: int) -> int:
-    return 350 + 100 * alternatives
+    """An alternative takes 120 bytes, or 380 the first time that a request sees its token."""
+    return 400 + 200 * alternatives
 
 
 def event_bytes(event: Event) -> int:
@@ -33,19 +34,19 @@ def event_bytes(event: Event) -> int:
     if isinstance(event, Finished):
         return _NUMBER_BYTES * len(event.embedding or ())
     if isinstance(event, Tokenized):
-        return _PIECE_BYTES * len(event.tokens) + getsizeof(event.text)
+        return _TOKEN_BYTES * len(event.tokens) + getsizeof(event.text)
     return 0
 
 
 def request_bytes(request: Struct) -> int:
     """Runs on the event loop before any check, so it trusts no type, and visits nothing twice."""
-    total, seen = REQUEST_BYTES, set()
+    total, text, seen = REQUEST_BYTES, 0, set()
     unvisited: list[object] = [request]
     while unvisited:
         value = unvisited.pop()
         if isinstance(value, str | bytes):
-            # A door holds the body that this was read from as well.
-            total += getsizeof(value) + len(value)
+            # Other text keeps its UTF-8 beside it, once that has been asked for.
+            text += getsizeof(value) * (1 if value.isascii() else 2)
         elif isinstance(value, int | float):
             total += _NUMBER_BYTES
         elif isinstance(value, list | tuple | dict | Struct) and id(value) not in seen:
@@ -61,4 +62,4 @@ def request_bytes(request: Struct) -> int:
                 total += _NUMBER_BYTES * len(value)
             else:
                 unvisited += value
-    return total
+    return total + text + max(0, text - _SHORT_TEXT_BYTES)

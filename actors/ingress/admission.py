@@ -86,7 +86,7 @@ class Observer(Protocol):
 
 
 class Admission:
-    """`admit`, `cancel` and `release` are its front door: they reserve room in every inbox, and never wait."""
+    """`admit`, `cancel` and the releases are its front door: they reserve room in every inbox, and never wait."""
 
     def __init__(
         self,
@@ -154,6 +154,10 @@ class Admission:
         if opened.cancelled_at is None:
             opened.cancelled_at = self._clock()
             self._to_self(CancelRequest(opened.serial))
+
+    def release_inputs(self, opened: OpenRequest) -> None:
+        """The request has ended, and only its results are left."""
+        self.budget.release_inputs(opened.holding)
 
     def release(self, opened: OpenRequest) -> None:
         """The request's last event has been read, or never will be."""
@@ -234,7 +238,7 @@ class Admission:
 
     def _count_results(self, opened: OpenRequest, size: int) -> None:
         self.budget.write(opened.holding, size)
-        if self.budget.overdrawn:
+        if size > 0 and self.budget.is_overdrawn_by(opened.holding):
             largest = max(self.requests.values(), key=lambda each: each.holding.written)
             self._fail(largest, self.budget.overdraft(), "error")
 
@@ -278,7 +282,6 @@ class Admission:
         self._admitted_prompts -= opened.prompts
         self._preparing_until.discard(opened.serial)
         self.rota.discard(opened.serial)
-        self.budget.release_inputs(opened.holding)
         self._to_results(Conclude([*before, event], opened.mailbox, partial(opened.on_end, opened.id)))
         self._observer.request_ended(request, event, opened.cancelled_at)
 

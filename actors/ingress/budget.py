@@ -1,12 +1,17 @@
 """The bytes that admitted requests hold, from their arrival until their results have been read."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from callboard.engine.preparation import Cost
 from callboard.protocols.errors import InvalidRequestError, OverloadedError
 
 # Answers grow after they are admitted. Without room for that, a full queue would end the ones that are running.
-HEADROOM = 1.25
+HEADROOM = 1.125
+# A few large requests, or a few results that nobody reads, must not keep everyone else out.
+ORDINARY_BYTES = 2**20
+LARGE_SHARE = 0.75
 
 
 @dataclass(slots=True)
@@ -15,6 +20,7 @@ class Holding:
     reserved: int = 0
     """For results that are sure to come."""
     written: int = 0
+    """Results, and what the choices that are writing them hold."""
 
     @property
     def size(self) -> int:
@@ -24,44 +30,64 @@ class Holding:
 class Budget:
     def __init__(self, limit: int) -> None:
         self._limit = limit
+        self._large_limit = max(int(LARGE_SHARE * limit), min(limit, ORDINARY_BYTES))
         self.held = 0
-
-    @property
-    def overdrawn(self) -> bool:
-        return self.held > HEADROOM * self._limit
+        self._held_by_large = 0
 
     def reserve(self, holding: Holding, cost: Cost) -> None:
         """Raises if there is no room."""
         more = cost.inputs + cost.results
-        if holding.size + more > self._limit:
+        size = holding.size + more
+        if size > self._large_limit:
             raise InvalidRequestError(
-                f"the request and its results need at least {holding.size + more} bytes of memory, and "
-                f"`max_held_bytes` is {self._limit}: send fewer prompts, or lower `n` or `logprobs`",
+                f"the request and its results need at least {size} bytes of memory, and `max_held_bytes` allows "
+                f"one {self._large_limit}: send fewer prompts, or lower `n` or `logprobs`",
                 "too_large",
             )
         if more and self.held + more > self._limit:
             raise OverloadedError(
                 f"the queue is full: its requests and unread results hold `max_held_bytes`, {self._limit} bytes"
             )
-        holding.inputs += cost.inputs
-        holding.reserved += cost.results
-        self.held += more
+        if more and self._held_by_large - _if_large(holding.size) + _if_large(size) > self._large_limit:
+            raise OverloadedError(
+                f"the queue is full for requests of over {ORDINARY_BYTES} bytes: they and their unread results hold "
+                f"their share of `max_held_bytes`, {self._large_limit} bytes"
+            )
+        with self._changing(holding):
+            holding.inputs += cost.inputs
+            holding.reserved += cost.results
 
     def write(self, holding: Holding, size: int) -> None:
-        self.held -= holding.size
-        holding.written += size
-        self.held += holding.size
+        with self._changing(holding):
+            holding.written += size
 
     def release_inputs(self, holding: Holding) -> None:
-        self.held -= holding.inputs
-        holding.inputs = 0
+        with self._changing(holding):
+            holding.inputs = 0
 
     def release(self, holding: Holding) -> None:
-        self.held -= holding.size
-        holding.inputs = holding.reserved = holding.written = 0
+        with self._changing(holding):
+            holding.inputs = holding.reserved = holding.written = 0
+
+    def is_overdrawn_by(self, holding: Holding) -> bool:
+        """An answer of ordinary size goes on, whatever the large ones hold."""
+        if holding.written > ORDINARY_BYTES and self._held_by_large > HEADROOM * self._large_limit:
+            return True
+        return self.held > HEADROOM * self._limit
 
     def overdraft(self) -> OverloadedError:
         return OverloadedError(
             f"results have outgrown `max_held_bytes`, {self._limit} bytes, and this request's were the "
             "largest: lower `max_tokens`, `n` or `logprobs`"
         )
+
+    @contextmanager
+    def _changing(self, holding: Holding) -> Iterator[None]:
+        before = holding.size
+        yield
+        self.held += holding.size - before
+        self._held_by_large += _if_large(holding.size) - _if_large(before)
+
+
+def _if_large(size: int) -> int:
+    return size if size > ORDINARY_BYTES else 0

@@ -31,6 +31,7 @@ class Channel:
         status: Callable[[], Status],
         watch: Callable[[Watch], None],
         on_close: Callable[["Channel"], None],
+        for_door: bool,
     ) -> None:
         self._ingress = ingress
         self._admission = ingress.admission
@@ -44,6 +45,9 @@ class Channel:
         self._changed: anyio.Event | None = None
         self._requests: dict[str, OpenRequest] = {}
         self._unread_ends: deque[OpenRequest] = deque()
+        # A door holds a request and its results until it has sent them, which is when it asks for more or closes.
+        self._for_door = for_door
+        self._last_read: OpenRequest | None = None
         self._subscription = Subscribe()
         self._closed = False
 
@@ -81,6 +85,7 @@ class Channel:
 
     async def receive(self) -> Event:
         """Raises `UnavailableError` once the channel or the engine has closed and nothing is unread."""
+        self._release_last_read()
         if self._mailbox:
             await anyio.lowlevel.checkpoint()
         while not self._mailbox:
@@ -90,7 +95,9 @@ class Channel:
         self._wake()
         event = self._mailbox.take()
         if self._unread_ends and event is self._unread_ends[0].last_event:
-            self._admission.release(self._unread_ends.popleft())
+            self._last_read = self._unread_ends.popleft()
+            if not self._for_door:
+                self._release_last_read()
         return event
 
     def close(self) -> None:
@@ -107,6 +114,7 @@ class Channel:
             self._closed = True
             for opened in self._requests.values():
                 self._admission.cancel(opened)
+            self._release_last_read()
             while self._unread_ends:
                 self._admission.release(self._unread_ends.pop())
             self._subscribe(Subscribe())
@@ -147,6 +155,13 @@ class Channel:
             self._admission.release(opened)
         else:
             self._unread_ends.append(opened)
+            if not self._for_door:
+                self._admission.release_inputs(opened)
+
+    def _release_last_read(self) -> None:
+        if opened := self._last_read:
+            self._last_read = None
+            self._admission.release(opened)
 
     def _complain(self, message: str) -> None:
         self._mailbox.put(Failed(id=None, code="invalid_request", message=message))

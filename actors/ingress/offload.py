@@ -1,5 +1,6 @@
 """Keeps the doors' decoding and encoding from holding up the loop."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -11,8 +12,8 @@ T = TypeVar("T")
 
 # Up to about a millisecond of work stays on the loop, where it costs less than a hop to a thread.
 _LARGE_BYTES = 32 * 1024
-_HUGE_BYTES = 1024 * 1024
-_huge_turns = RunVar[anyio.Semaphore]("huge_turns")
+_HUGE_BYTES = 512 * 1024
+_turns = RunVar[defaultdict[int, anyio.Semaphore]]("turns")
 
 
 async def compute(heavy: bool, work: Callable[[], T]) -> T:
@@ -20,10 +21,10 @@ async def compute(heavy: bool, work: Callable[[], T]) -> T:
 
 
 async def parse(size: int, work: Callable[[], T]) -> T:
-    """Huge bodies go one at a time: each grows severalfold, and the loop would wait for every thread's turn."""
-    if size <= _HUGE_BYTES:
-        return await compute(size > _LARGE_BYTES, work)
-    if (turns := _huge_turns.get(None)) is None:
-        _huge_turns.set(turns := anyio.Semaphore(1))
-    async with turns:
+    """A body can grow fortyfold, and the GIL lets no two advance together. Each waits for those of about its size."""
+    if size <= _LARGE_BYTES:
+        return work()
+    if (turns := _turns.get(None)) is None:
+        _turns.set(turns := defaultdict(lambda: anyio.Semaphore(1)))
+    async with turns[min(size, _HUGE_BYTES).bit_length() // 2]:
         return await compute(True, work)

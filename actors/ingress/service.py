@@ -15,6 +15,8 @@ from callboard.protocols.errors import CallboardError, UnavailableError
 from callboard.protocols.events import Event, ModelInfo, ModelTask, Status
 from callboard.protocols.requests import Embed, Generation, Infill, Message, Request, Rerank, Tokenize
 
+from .intake import Intake
+
 log = get_logger(__name__)
 
 # A door applies these before it knows the model.
@@ -110,6 +112,7 @@ class Service:
         limits = [engine.settings.limits for engine in engines]
         widest = {name: max(getattr(each, name) for each in limits) for name in _DOOR_LIMITS}
         self.limits = replace(limits[-1], **widest)
+        self.intake = Intake(self.limits)
 
     def models(self) -> list[Model]:
         """In the order given. A model that has failed keeps its place, so its requests go to no other."""

@@ -1,36 +1,31 @@
 """One remote frontend's conversation with the models, whatever carries its frames."""
 
 from contextlib import suppress
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import anyio
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
 from callboard.protocols.errors import CallboardError, OverloadedError, UnavailableError, failure_from
-from callboard.protocols.events import Done, Event, Failed, Status, Step, Welcome
-from callboard.protocols.framing import Encoding, Frame, Oversized, decode_message
-from callboard.protocols.limits import Limits
+from callboard.protocols.events import Delta, Done, Event, Failed, Status, Step, Welcome
+from callboard.protocols.framing import Frame, decode_message
 from callboard.protocols.raw_stream import DISCONNECTED
+from callboard.protocols.replies import split_delta
 from callboard.protocols.requests import PROTOCOL_VERSION, Cancel, Hello, Message, Request, Subscribe
 
 from .access import Access, Caller
+from .intake import Share
+from .link import Link, receive_frame
 from .offload import parse
 from .service import EngineChannel, Model, Service
 
 MAX_HELLO_BYTES = 16 * 1024
 # What one connection's open requests may weigh together, in bodies of the largest size.
 _OPEN_BODIES = 4
-
-
-class Link(Protocol):
-    """A transport. Both calls raise one of `DISCONNECTED` once the peer has gone."""
-
-    encoding: Encoding
-
-    async def receive(self, max_bytes: int) -> Frame: ...
-
-    async def send(self, event: Event) -> None: ...
+_LARGEST_CANCEL_BYTES = 4096
+# Encoding an event holds the loop, and takes its memory again. A prompt's scores come as one, of any size.
+_LONGEST_DELTA_BYTES = 2 * 2**20
 
 
 async def converse(service: Service, link: Link, access: Access, caller: Caller | None = None) -> None:
@@ -38,22 +33,23 @@ async def converse(service: Service, link: Link, access: Access, caller: Caller 
 
     `caller` is given if the transport has checked a key already.
     """
-    with suppress(*DISCONNECTED):
+    with suppress(*DISCONNECTED), Share(service.intake) as share:
         try:
-            hello = await _expect_hello(link, service.limits)
+            hello = await _expect_hello(link, share)
             if (caller := caller or await access.identify([hello.api_key or ""])) is None:
                 raise CallboardError("`hello` needs this server's `api_key`", "unauthorized")
             _check_version(hello)
-            await _Session(service, link, caller).run()
+            await _Session(service, link, caller).run(share)
         except CallboardError as error:
             await link.send(failure_from(error, None))
 
 
-async def _expect_hello(link: Link, limits: Limits) -> Hello:
+async def _expect_hello(link: Link, share: Share) -> Hello:
     """One chance only: that is what keeps out an HTTP request, whose body a web page could choose."""
+    limits = share.intake.limits
     try:
         with anyio.fail_after(limits.max_send_seconds):
-            frame = await link.receive(MAX_HELLO_BYTES)
+            frame = await receive_frame(link, MAX_HELLO_BYTES, share)
     except TimeoutError:
         raise CallboardError(f"no `hello` came within {limits.max_send_seconds:g} s", "timeout") from None
     hello = decode_message(frame, link.encoding, replace(limits, max_body_bytes=MAX_HELLO_BYTES))
@@ -89,15 +85,16 @@ class _Session:
         self._tasks: TaskGroup = anyio.create_task_group()
         self._ended: CallboardError | None = None
 
-    async def run(self) -> None:
+    async def run(self, share: Share) -> None:
         """Raises `UnavailableError` once every engine has closed and every event is written."""
         try:
             async with self._tasks:
                 try:
                     async with self._writing:
                         await self._link.send(self._welcome())
+                    most = self._service.limits.max_body_bytes
                     while True:
-                        await self._take(await self._link.receive(self._service.limits.max_body_bytes))
+                        await self._take(await receive_frame(self._link, most, share))
                 except UnavailableError as error:
                     self._ended = error
                 except DISCONNECTED:
@@ -153,10 +150,15 @@ class _Session:
     async def _send(self, event: Event) -> None:
         if isinstance(event, Done | Failed) and event.id in self._open:
             self._open_bytes -= self._open.pop(event.id).size
-        await self._link.send(event)
+        for part in split_delta(event, _LONGEST_DELTA_BYTES) if isinstance(event, Delta) else [event]:
+            await self._link.send(part)
 
     async def _take(self, frame: Frame) -> None:
-        size = 0 if isinstance(frame, Oversized) else len(frame)
+        size = len(frame) if isinstance(frame, bytes) else 0
+        if size > _LARGEST_CANCEL_BYTES:
+            # A frontend that reads nothing is kept waiting here, since a message may take many times its frame.
+            async with self._writing:
+                pass
         message = await parse(size, lambda: decode_message(frame, self._link.encoding, self._service.limits))
         if isinstance(message, Cancel):
             # Any channel can say that it does not know the id.

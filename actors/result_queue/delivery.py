@@ -24,6 +24,8 @@ from callboard.protocols.weights import event_bytes
 
 # The ingress hears of results in steps of this size, and not of every token.
 REPORT_BYTES = 64 * 1024
+# A task is held when it writes. Past this many, the reader's other tasks are held before they begin.
+MAX_HELD_ONE_BY_ONE = 32
 
 
 @dataclass(slots=True)
@@ -31,7 +33,17 @@ class RoutedTask:
     task: Task
     mailbox: Mailbox
     finished: dict[int, Usage] = field(default_factory=dict)
+    writing: set[int] = field(default_factory=set)
+    """The choices that have begun and not finished."""
     unreported_bytes: int = 0
+
+    def weigh(self, event: Delta | Progress | Finished) -> None:
+        before = len(self.writing)
+        if isinstance(event, Delta):
+            self.writing.add(event.index)
+        elif isinstance(event, Finished):
+            self.writing.discard(event.index)
+        self.unreported_bytes += event_bytes(event) + (len(self.writing) - before) * self.task.choice_bytes
 
 
 class Delivery:
@@ -65,6 +77,8 @@ class Delivery:
             case Route(accepted, tasks, mailbox):
                 mailbox.put(accepted)
                 self.routes.update((task.id, RoutedTask(task, mailbox)) for task in tasks)
+                if mailbox.far_behind and len(self.held.get(mailbox, ())) > MAX_HELD_ONE_BY_ONE:
+                    self._hold([task.id for task in tasks], mailbox)
             case Drained(mailbox):
                 if held := self.held.pop(mailbox, None):
                     self._to_queue(Release(sorted(held)))
@@ -80,26 +94,35 @@ class Delivery:
         if routed is None:
             return
         routed.mailbox.put(event)
-        routed.unreported_bytes += event_bytes(event)
+        routed.weigh(event)
         if isinstance(event, Finished):
             routed.finished[event.index] = event.usage
             # After an early end, the task's `Ended` follows and says why.
             if len(routed.finished) == routed.task.n and event.finish_reason not in _EARLY:
                 self._settle(routed, None)
         elif routed.mailbox.far_behind:
-            self._hold(task, routed.mailbox)
+            self._hold_writer(task, routed.mailbox)
 
     def _report_size(self, task: int) -> None:
         routed = self.routes.get(task)
-        if routed and routed.unreported_bytes >= REPORT_BYTES:
+        if routed and abs(routed.unreported_bytes) >= REPORT_BYTES:
             self._to_ingress(Wrote(task, routed.unreported_bytes))
             routed.unreported_bytes = 0
 
-    def _hold(self, task: int, mailbox: Mailbox) -> None:
-        held = self.held.setdefault(mailbox, set())
-        if task not in held:
-            held.add(task)
-            mailbox.when_drained(lambda: self._to_self(Drained(mailbox)))
+    def _hold_writer(self, task: int, mailbox: Mailbox) -> None:
+        held = self.held.get(mailbox, ())
+        if task in held:
+            return
+        if len(held) < MAX_HELD_ONE_BY_ONE:
+            self._hold([task], mailbox)
+        else:
+            of_reader = [each for each, routed in self.routes.items() if routed.mailbox is mailbox]
+            self._hold([each for each in of_reader if each not in held], mailbox)
+
+    def _hold(self, tasks: list[int], mailbox: Mailbox) -> None:
+        self.held.setdefault(mailbox, set()).update(tasks)
+        mailbox.when_drained(lambda: self._to_self(Drained(mailbox)))
+        for task in tasks:
             self._to_queue(Hold(task))
 
     def _end(self, end: Ended) -> None:
@@ -133,7 +156,8 @@ class Delivery:
             for usage in routed.finished.values()
         )
         usage = total_usage([first, *siblings])
-        self._to_ingress(Settled(task.id, usage, early_end, routed.unreported_bytes))
+        unreported = routed.unreported_bytes - len(routed.writing) * task.choice_bytes
+        self._to_ingress(Settled(task.id, usage, early_end, unreported))
 
 
 _EARLY = frozenset({"cancelled", "timeout", "error"})

@@ -28,6 +28,8 @@ _CACHE_BYTES = 96 * 2**20
 # llguidance does not tell a matcher's size. These are a little more than ordinary grammars take.
 _BYTES_EACH = 256 * 1024
 _BYTES_PER_CHARACTER = 128
+# A choice's copy shares the grammar, and grows by the states that its text leads to.
+CHOICE_CONSTRAINT_BYTES = 512 * 1024
 _LOCATION = re.compile(r"^(at )?\d+\(\d+\): |^ *\d+ \|.*", re.MULTILINE)
 # For each byte of a bit mask, the ceilings of its eight logits.
 _CEILINGS = np.where(

@@ -44,6 +44,7 @@ class LabelFactory:
     """What comes between the prompt and a label without being scored, such as an empty thought."""
     end_token: int
     scores_prompt: bool = False
+    choice_bytes: int = 0
 
     def first_chore(self) -> None:
         return None

@@ -11,7 +11,7 @@ from callboard.protocols.events import Delta, FinishReason, Logprob, ToolCall
 from callboard.protocols.replies import join_tool_calls
 
 from ..chat import OutputParser, Parsed
-from ..grammar.constraints import ConstraintMaker
+from ..grammar.constraints import CHOICE_CONSTRAINT_BYTES, ConstraintMaker
 from ..tasks import Callbacks, Work
 from ..vocabulary import Vocabulary
 from .callbacks import Processor, StopCondition
@@ -60,6 +60,11 @@ class WriterFactory:
     @property
     def scores_prompt(self) -> bool:
         return self.echo is not None and self.logprobs is not None
+
+    @property
+    def choice_bytes(self) -> int:
+        """Its own list of tokens, its penalties' window and its constraint."""
+        return 16 * len(self.prompt) + (CHOICE_CONSTRAINT_BYTES if self.new_constraint else 0)
 
     def first_chore(self) -> Work | None:
         return self.new_constraint.chore() if self.new_constraint else None

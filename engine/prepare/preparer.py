@@ -140,6 +140,7 @@ class Preparer:
                 scores_prompt=writers.scores_prompt,
                 new_writer=writers.new_writer,
                 first_chore=writers.first_chore,
+                choice_bytes=writers.choice_bytes,
             )
             tasks.append(task)
             scored_tokens = task.n * len(prompt) if task.scores_prompt else 0

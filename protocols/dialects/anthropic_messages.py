@@ -6,12 +6,13 @@ from ..events import Done, Failed, Finished, Logprob, Tokenized, Usage
 from ..replies import Choice, Reply
 from ..requests import Chat, JsonObject
 from .anthropic_input import read_conversation
+from .encoding import Pieces, named_event
 from .errors import STATUSES, anthropic_error
 from .fields import Body, RequestBuilder
 from .llama_tokens import tokenizing
 from .options import only_one_choice, read_format, read_generation
 from .parts import Events, Part, PartsTranslation
-from .translation import TokenTranslation, named_event
+from .translation import TokenTranslation
 
 _REWORDINGS = {".function.parameters": ".input_schema", ".function.": ".", "is 'required'": "is 'any'"}
 _STOP_REASONS = {"stop": "end_turn", "tool_calls": "tool_use"}
@@ -55,14 +56,14 @@ class AnthropicMessage(PartsTranslation):
     def close_part(self, part: Part) -> Events:
         yield {"type": "content_block_stop", "index": part.position}
 
-    def on_finished(self, end: Finished) -> bytes:
+    def on_finished(self, end: Finished) -> Pieces:
         ending: JsonObject = {"type": "message_delta", "delta": self._ending(end), "usage": _usage(end.usage)}
         return self.emit(iter([*self.close_last_part(), ending]))
 
-    def on_done(self, done: Done) -> bytes:
+    def on_done(self, done: Done) -> Pieces:
         return named_event({"type": "message_stop"})
 
-    def on_failed(self, failure: Failed) -> bytes:
+    def on_failed(self, failure: Failed) -> Pieces:
         return named_event(anthropic_error(failure, STATUSES[failure.code]))
 
     def _ending(self, end: Choice | Finished) -> JsonObject:

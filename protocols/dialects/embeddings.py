@@ -5,11 +5,12 @@ from base64 import b64encode
 from typing import Any
 
 from ..errors import InvalidRequestError
-from ..replies import Reply
+from ..replies import Choice, Reply
 from ..requests import Embed, JsonObject
+from .encoding import OneByOne
 from .fields import Body, RequestBuilder, unsupported
 from .options import read_scheduling
-from .translation import ReplyTranslation, one_by_one
+from .translation import ReplyTranslation
 
 
 class Embeddings(ReplyTranslation):
@@ -37,17 +38,20 @@ class Embeddings(ReplyTranslation):
 
     def whole(self, reply: Reply) -> object:
         tokens = reply.usage.prompt_tokens
-        data = one_by_one(
-            {"object": "embedding", "index": choice.index, "embedding": self.encoded(choice.embedding or [])}
-            for choice in reply.choices
-        )
         usage: JsonObject = {"prompt_tokens": tokens, "total_tokens": tokens}
         return {
             "id": self.context.id,
             "object": "list",
             "model": self.context.model.name,
-            "data": data,
+            "data": OneByOne(self.entry, reply.choices),
             "usage": usage,
+        }
+
+    def entry(self, choice: Choice) -> JsonObject:
+        return {
+            "object": "embedding",
+            "index": choice.index,
+            "embedding": self.encoded(choice.embedding or []),
         }
 
     def encoded(self, vector: list[float]) -> list[float] | str:
@@ -58,8 +62,8 @@ class Embeddings(ReplyTranslation):
 
 class LlamaEmbeddings(Embeddings):
     def whole(self, reply: Reply) -> object:
+        return OneByOne(self.entry, reply.choices)
+
+    def entry(self, choice: Choice) -> JsonObject:
         # The shape has room for a vector for each token. A pooled input has one.
-        return one_by_one(
-            {"index": choice.index, "embedding": [self.encoded(choice.embedding or [])]}
-            for choice in reply.choices
-        )
+        return {"index": choice.index, "embedding": [self.encoded(choice.embedding or [])]}

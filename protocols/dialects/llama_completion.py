@@ -8,12 +8,13 @@ import msgspec
 from ..events import Delta, Done, Failed, Finished, Logprob, Progress
 from ..replies import Choice, Reply
 from ..requests import Complete, Generation, Infill, JsonObject, Name
+from .encoding import OneByOne, Pieces, data_event
 from .errors import STATUSES, llama_error
 from .fields import Body, RequestBuilder
 from .options import read_format, read_generation
 from .server_info import generation_settings
 from .timings import Stopwatch, timings
-from .translation import StreamTranslation, data_event, one_by_one
+from .translation import StreamTranslation
 
 _ResponseFields = Annotated[list[Name], msgspec.Meta(max_length=64)]
 
@@ -74,19 +75,19 @@ class LlamaCompletion(StreamTranslation):
         return msgspec.structs.replace(delta, text=text)
 
     def whole(self, reply: Reply) -> object:
-        results = one_by_one(self._result(choice, self._content(choice)) for choice in reply.choices)
-        return results[0] if len(results) == 1 else results
+        choices = reply.choices
+        return self._whole_choice(choices[0]) if len(choices) == 1 else OneByOne(self._whole_choice, choices)
 
-    def on_progress(self, progress: Progress) -> bytes:
+    def on_progress(self, progress: Progress) -> Pieces:
         figures = self._stopwatch.progress(progress)
         if not self._stopwatch.shows_progress:
-            return b""
+            return ()
         chunk = {"index": progress.index, "content": "", "tokens": [], "stop": False}
         return data_event({**chunk, "prompt_progress": figures})
 
-    def on_delta(self, delta: Delta) -> bytes:
+    def on_delta(self, delta: Delta) -> Pieces:
         if not (delta.text or delta.tokens):
-            return b""
+            return ()
         self._generated[delta.index] += len(delta.tokens)
         chunk = {"index": delta.index, **self._content(delta), "stop": False}
         chunk["tokens_predicted"] = self._generated[delta.index]
@@ -94,14 +95,17 @@ class LlamaCompletion(StreamTranslation):
             chunk["timings"] = self._stopwatch.timings_after(delta)
         return data_event(chunk)
 
-    def on_finished(self, end: Finished) -> bytes:
+    def on_finished(self, end: Finished) -> Pieces:
         return data_event(self._result(end, {"content": "", "tokens": []}))
 
-    def on_done(self, done: Done) -> bytes:
-        return b""
+    def on_done(self, done: Done) -> Pieces:
+        return ()
 
-    def on_failed(self, failure: Failed) -> bytes:
+    def on_failed(self, failure: Failed) -> Pieces:
         return data_event(llama_error(failure, STATUSES[failure.code]))
+
+    def _whole_choice(self, choice: Choice) -> JsonObject:
+        return self._result(choice, self._content(choice))
 
     def _content(self, part: Choice | Delta) -> JsonObject:
         content: JsonObject = {
@@ -109,10 +113,7 @@ class LlamaCompletion(StreamTranslation):
             "tokens": part.tokens if self.streaming or self._shows_tokens else [],
         }
         if part.logprobs:
-            content["completion_probabilities"] = one_by_one(
-                {**_token(entry), "top_logprobs": [_token(each) for each in entry.top]}
-                for entry in part.logprobs
-            )
+            content["completion_probabilities"] = OneByOne(_with_alternatives, part.logprobs)
         return content
 
     def _result(self, end: Choice | Finished, content: JsonObject) -> JsonObject:
@@ -154,6 +155,10 @@ class LlamaInfill(LlamaCompletion):
 
 def _token(entry: Logprob) -> JsonObject:
     return {"id": entry.token, "token": entry.text, "bytes": entry.bytes, "logprob": entry.logprob}
+
+
+def _with_alternatives(entry: Logprob) -> JsonObject:
+    return {**_token(entry), "top_logprobs": [_token(each) for each in entry.top]}
 
 
 def _selected(result: JsonObject, paths: list[str]) -> JsonObject:

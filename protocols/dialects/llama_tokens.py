@@ -4,10 +4,11 @@ from typing import Any
 
 from ..events import Tokenized
 from ..requests import Chat, Detokenize, JsonObject, Tokenize
+from .encoding import OneByOne
 from .fields import Body, RequestBuilder
 from .openai_chat import read_conversation
 from .options import read_length
-from .translation import TokenTranslation, one_by_one
+from .translation import TokenTranslation
 
 
 def tokenizing(body: Body, chat: RequestBuilder[Chat], *length_keys: str) -> RequestBuilder[Tokenize]:
@@ -32,8 +33,7 @@ class Tokenization(TokenTranslation):
     def whole(self, result: Tokenized) -> JsonObject:
         if not self._shows_pieces:
             return {"tokens": result.tokens, "count": len(result.tokens)}
-        pairs = zip(result.tokens, result.pieces, strict=True)
-        return {"tokens": one_by_one({"id": token, "piece": _text_or_bytes(piece)} for token, piece in pairs)}
+        return {"tokens": OneByOne(_with_piece, zip(result.tokens, result.pieces, strict=True))}
 
 
 class Detokenization(TokenTranslation):
@@ -61,6 +61,11 @@ class ChatRendering(TemplateApplication):
 
     def whole(self, result: Tokenized) -> JsonObject:
         return {"token_ids": result.tokens}
+
+
+def _with_piece(pair: tuple[int, bytes]) -> JsonObject:
+    token, piece = pair
+    return {"id": token, "piece": _text_or_bytes(piece)}
 
 
 def _text_or_bytes(piece: bytes) -> str | list[int]:

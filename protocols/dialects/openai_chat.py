@@ -7,9 +7,9 @@ from ..events import Delta, Logprob, ToolCall
 from ..replies import Choice
 from ..requests import Chat, JsonObject
 from .conversation import read_chat_options, without_billing_header
+from .encoding import OneByOne
 from .fields import Body, RequestBuilder, unsupported
 from .openai_choices import OpenAIChoices
-from .translation import one_by_one
 
 _HARMLESS: dict[str, tuple[object, ...]] = {
     "functions": ([],),
@@ -88,7 +88,7 @@ class ChatCompletion(OpenAIChoices):
 
 
 def _logprobs(entries: list[Logprob]) -> JsonObject:
-    return {"content": one_by_one(map(token_logprob, entries)), "refusal": None}
+    return {"content": OneByOne(token_logprob, entries), "refusal": None}
 
 
 def _call(call: ToolCall) -> JsonObject:

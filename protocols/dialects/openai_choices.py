@@ -6,12 +6,13 @@ from typing import Any, ClassVar
 from ..events import Accepted, Delta, Done, Failed, Finished, FinishReason, Progress, Usage
 from ..replies import Choice, Reply
 from ..requests import JsonObject
+from .encoding import OneByOne, Pieces, data_event
 from .errors import STATUSES, openai_error
 from .fields import Body, RequestBuilder, unsupported
 from .options import read_format, read_generation
 from .server_info import fingerprint
 from .timings import Stopwatch, timings
-from .translation import StreamTranslation, data_event, one_by_one
+from .translation import StreamTranslation
 
 
 def _finish_reason(reason: FinishReason) -> str:
@@ -61,44 +62,43 @@ class OpenAIChoices(StreamTranslation):
         self._envelope |= self.dropped
 
     def whole(self, reply: Reply) -> JsonObject:
-        choices = one_by_one(
-            {**self.whole_choice(choice), "finish_reason": _finish_reason(choice.finish_reason)}
-            for choice in reply.choices
-        )
         return {
             **self._envelope,
-            "choices": choices,
+            "choices": OneByOne(self._finished_choice, reply.choices),
             "usage": openai_usage(reply.usage),
             "timings": timings(reply.usage),
         }
 
-    def on_progress(self, progress: Progress) -> bytes:
+    def on_progress(self, progress: Progress) -> Pieces:
         figures = self._stopwatch.progress(progress)
         if not self._stopwatch.shows_progress:
-            return b""
+            return ()
         return self._chunk(self.empty_choice(progress.index), prompt_progress=figures)
 
-    def on_delta(self, delta: Delta) -> bytes:
+    def on_delta(self, delta: Delta) -> Pieces:
         extras = {"timings": self._stopwatch.timings_after(delta)} if self._stopwatch.shows_timings else {}
         if not (delta.text or delta.reasoning or delta.tool_calls or delta.logprobs):
-            return b""
+            return ()
         return self._chunk(self.chunk_choice(delta), **extras)
 
-    def on_finished(self, end: Finished) -> bytes:
+    def on_finished(self, end: Finished) -> Pieces:
         choice = {**self.empty_choice(end.index), "finish_reason": _finish_reason(end.finish_reason)}
         return self._chunk(choice, timings=timings(end.usage))
 
-    def on_done(self, done: Done) -> bytes:
+    def on_done(self, done: Done) -> Pieces:
         usage = {
             **self._envelope,
             "choices": [],
             "usage": openai_usage(done.usage),
             "timings": timings(done.usage),
         }
-        return (data_event(usage) if self._shows_usage else b"") + b"data: [DONE]\n\n"
+        return [*(data_event(usage) if self._shows_usage else ()), b"data: [DONE]\n\n"]
 
-    def on_failed(self, failure: Failed) -> bytes:
+    def on_failed(self, failure: Failed) -> Pieces:
         return data_event(openai_error(failure, STATUSES[failure.code]))
 
-    def _chunk(self, choice: JsonObject, **extras: object) -> bytes:
+    def _finished_choice(self, choice: Choice) -> JsonObject:
+        return {**self.whole_choice(choice), "finish_reason": _finish_reason(choice.finish_reason)}
+
+    def _chunk(self, choice: JsonObject, **extras: object) -> Pieces:
         return data_event({**self._envelope, "choices": [choice], **extras})

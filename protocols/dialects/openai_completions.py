@@ -6,9 +6,9 @@ from typing import Any
 from ..events import Delta, Logprob
 from ..replies import Choice
 from ..requests import Complete, Infill, JsonObject
+from .encoding import OneByOne
 from .fields import Body, RequestBuilder, unsupported
 from .openai_choices import OpenAIChoices
-from .translation import one_by_one
 
 
 class Completion(OpenAIChoices):
@@ -64,7 +64,7 @@ class Completion(OpenAIChoices):
         return {
             "tokens": [_spelling(entry) for entry in part.logprobs],
             "token_logprobs": [entry.logprob for entry in part.logprobs],
-            "top_logprobs": one_by_one(map(_alternatives, part.logprobs)),
+            "top_logprobs": OneByOne(_alternatives, part.logprobs),
             "text_offset": offsets,
         }
 

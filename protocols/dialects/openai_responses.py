@@ -3,9 +3,12 @@
 from itertools import count
 from typing import Any, ClassVar
 
+from msgspec import Raw, json
+
 from ..events import Done, Failed, Finished, FinishReason, Logprob, Tokenized, Usage
 from ..replies import Reply
 from ..requests import Chat, JsonObject
+from .encoding import OneByOne, Pieces, named_event
 from .errors import STATUSES, openai_error
 from .fields import Body, RequestBuilder
 from .llama_tokens import tokenizing
@@ -13,7 +16,7 @@ from .openai_chat import token_logprob
 from .options import only_one_choice, read_format, read_generation
 from .parts import Events, Part, PartsTranslation
 from .responses_input import read_conversation
-from .translation import TokenTranslation, named_event, one_by_one
+from .translation import TokenTranslation
 
 _ITEM_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _STREAMS = {
@@ -48,6 +51,11 @@ class OpenAIResponse(PartsTranslation):
         self._echo = {
             key: default if body.raw(key) is None else body.raw(key) for key, default in _ECHOED.items()
         }
+        # The request shares the text of `instructions`. The rest takes far less memory as JSON.
+        for key, value in self._echo.items():
+            if not (key == "instructions" and isinstance(value, str)):
+                self._echo[key] = Raw(encoded := json.encode(value))
+                self.kept_bytes += len(encoded)
         self._numbers = count()
         self._status = "in_progress"
         return builder
@@ -57,7 +65,7 @@ class OpenAIResponse(PartsTranslation):
         self._status = _status(reply.finish_reason)
         return self._response(self._status, reply.usage)
 
-    def encoded(self, event: JsonObject) -> bytes:
+    def encoded(self, event: JsonObject) -> Pieces:
         return named_event({**event, "sequence_number": next(self._numbers)})
 
     def opening(self) -> Events:
@@ -95,15 +103,15 @@ class OpenAIResponse(PartsTranslation):
             yield {"type": "response.content_part.done", **place, "part": content}
         yield {"type": "response.output_item.done", "output_index": part.position, "item": item}
 
-    def on_finished(self, end: Finished) -> bytes:
+    def on_finished(self, end: Finished) -> Pieces:
         self._status = _status(end.finish_reason)
         return self.emit(self.close_last_part())
 
-    def on_done(self, done: Done) -> bytes:
+    def on_done(self, done: Done) -> Pieces:
         event = {"type": f"response.{self._status}", "response": self._response(self._status, done.usage)}
         return self.emit(iter([event]))
 
-    def on_failed(self, failure: Failed) -> bytes:
+    def on_failed(self, failure: Failed) -> Pieces:
         self._status = "incomplete"
         error = {"code": "server_error", "message": failure.message}
         # The specification has the fields at the top, but it takes a nested `error` to make the SDK raise.
@@ -189,8 +197,8 @@ def _content(kind: str, text: str, logprobs: list[Logprob]) -> JsonObject:
     return {"type": "output_text", "text": text, "annotations": [], "logprobs": _logprobs(logprobs)}
 
 
-def _logprobs(entries: list[Logprob]) -> object:
-    return one_by_one(map(token_logprob, entries))
+def _logprobs(entries: list[Logprob]) -> OneByOne:
+    return OneByOne(token_logprob, entries)
 
 
 def _usage(usage: Usage) -> JsonObject:

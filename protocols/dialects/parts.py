@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Literal
 
 import msgspec
@@ -10,8 +11,9 @@ import msgspec
 from ..events import Delta, Logprob, ToolCall
 from ..replies import Choice, join_tool_calls
 from ..requests import JsonObject
+from .encoding import Pieces, named_event
 from .fields import Body
-from .translation import Context, StreamTranslation, named_event
+from .translation import Context, StreamTranslation
 
 PartKind = Literal["reasoning", "text", "call"]
 Events = Iterator[JsonObject]
@@ -76,19 +78,19 @@ class PartsTranslation(StreamTranslation):
     @abstractmethod
     def close_part(self, part: Part) -> Events: ...
 
-    def encoded(self, event: JsonObject) -> bytes:
+    def encoded(self, event: JsonObject) -> Pieces:
         return named_event(event)
 
-    def emit(self, events: Events) -> bytes:
+    def emit(self, events: Events) -> Pieces:
         """The stream opens with the first thing to show, so that until then a failure can be a status."""
         if self._started:
-            return b"".join(map(self.encoded, events))
+            return chain.from_iterable(map(self.encoded, events))
         if not (waiting := list(events)):
-            return b""
+            return ()
         self._started = True
-        return b"".join(map(self.encoded, [*self.opening(), *waiting]))
+        return chain.from_iterable(map(self.encoded, [*self.opening(), *waiting]))
 
-    def on_delta(self, delta: Delta) -> bytes:
+    def on_delta(self, delta: Delta) -> Pieces:
         return self.emit(self._add(delta))
 
     def add_whole(self, choice: Choice) -> None:

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 import msgspec
@@ -10,9 +10,8 @@ import msgspec
 from ..events import Accepted, Delta, Done, Failed, Finished, ModelInfo, Progress, RequestEvent, Tokenized
 from ..replies import Reply
 from ..requests import Chat, JsonObject, Request
+from .encoding import Pieces
 from .fields import Body, RequestBuilder
-
-encode = msgspec.json.Encoder().encode
 
 _TOOL_PLACE = re.compile(r"(?<![.\w])tools\[\d+\]")
 _PingInterval = Annotated[int, msgspec.Meta(le=10**9)]
@@ -27,25 +26,14 @@ class Context(NamedTuple):
     clock: Callable[[], float]
 
 
-def data_event(payload: object) -> bytes:
-    return b"data: %b\n\n" % encode(payload)
-
-
-def named_event(payload: JsonObject) -> bytes:
-    return b"event: %b\ndata: %b\n\n" % (payload["type"].encode(), encode(payload))
-
-
-def one_by_one(items: Iterable[object]) -> list[msgspec.Raw]:
-    """Encodes a list that may be huge in many short calls, because each call holds the GIL."""
-    return [msgspec.Raw(encode(item)) for item in items]
-
-
 class Translation(ABC):
     """One HTTP request. Making it reads the body, and raises `InvalidRequestError` for a bad one."""
 
     id_prefix: ClassVar[str] = "req-"
     rewordings: ClassVar[dict[str, str]] = {}
     """Phrases of the engine's errors, and what this dialect calls the same thing."""
+    kept_bytes = 0
+    """What it keeps of the body until it has answered, beside the request."""
 
     def __init__(self, body: Body, context: Context) -> None:
         self.context = context
@@ -113,7 +101,7 @@ class StreamTranslation(ReplyTranslation):
         self.ping_interval = body.get("sse_ping_interval", _PingInterval)
         super().__init__(body, context)
 
-    def stream(self, event: RequestEvent) -> bytes:
+    def stream(self, event: RequestEvent) -> Pieces:
         match event:
             case Delta():
                 return self.on_delta(event)
@@ -125,19 +113,19 @@ class StreamTranslation(ReplyTranslation):
                 return self.on_done(event)
             case Failed():
                 return self.on_failed(event)
-        return b""
+        return ()
 
-    def on_progress(self, progress: Progress) -> bytes:
-        return b""
-
-    @abstractmethod
-    def on_delta(self, delta: Delta) -> bytes: ...
+    def on_progress(self, progress: Progress) -> Pieces:
+        return ()
 
     @abstractmethod
-    def on_finished(self, end: Finished) -> bytes: ...
+    def on_delta(self, delta: Delta) -> Pieces: ...
 
     @abstractmethod
-    def on_done(self, done: Done) -> bytes: ...
+    def on_finished(self, end: Finished) -> Pieces: ...
 
     @abstractmethod
-    def on_failed(self, failure: Failed) -> bytes: ...
+    def on_done(self, done: Done) -> Pieces: ...
+
+    @abstractmethod
+    def on_failed(self, failure: Failed) -> Pieces: ...

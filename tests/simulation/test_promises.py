@@ -122,7 +122,7 @@ BROKEN = {
         lambda request: Standing(request.priority, "")),
     "waves ignore tenants": (tenant_behind_waves, "shares", Backlog, "_end_waves", lambda self: None),
     "only prompts are counted": (heavy_prompts, "bytes", Budget, "reserve", lambda *arguments: None),
-    "results grow without end": (heavy_results, "bytes", Budget, "overdrawn", False),
+    "results grow without end": (heavy_results, "bytes", Budget, "is_overdrawn_by", lambda *arguments: False),
 }  # fmt: skip
 
 

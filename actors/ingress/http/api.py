@@ -25,8 +25,9 @@ from callboard.protocols.dialects.translation import Translation
 from callboard.protocols.errors import CallboardError, failure_from
 from callboard.protocols.events import Failed
 
+from ..intake import Share
 from ..service import Service
-from .bodies import JSON, Bodies, Header, send_early, send_whole
+from .bodies import JSON, Header, read_body, send_early, send_whole
 from .guards import caller_of
 from .relay import Relay, error_headers
 from .reports import Query, Report, Reports
@@ -70,7 +71,6 @@ class _Api(BaseRoute):
     def __init__(self, service: Service, ping_interval: float | None) -> None:
         self._service = service
         self._ping_interval = ping_interval
-        self._bodies = Bodies(service.limits)
         self._gets = Reports(service).by_route
 
     def matches(self, scope: Scope) -> tuple[Match, Scope]:
@@ -86,7 +86,7 @@ class _Api(BaseRoute):
         name, method = _route_name(scope), scope["method"]
         kind, report = _POSTS.get(name), self._report_at(name)
         if kind and method == "POST":
-            await Relay(self._service, kind, scope, receive, send).run(self._bodies, self._ping_interval)
+            await Relay(self._service, kind, scope, receive, send).run(self._ping_interval)
         elif report and method in ("GET", "HEAD"):
             await self._get(report, _PROMETHEUS if name == "metrics" else JSON, scope, receive, send)
         else:
@@ -112,8 +112,8 @@ class _Api(BaseRoute):
         send: Send,
     ) -> None:
         try:
-            async with self._bodies.read(scope, receive):
-                pass
+            with Share(self._service.intake) as share:
+                await read_body(scope, receive, share)
         except CallboardError as error:
             await send_early(receive, send, *error_response_for(scope["path"], failure_from(error, None)), [])
             return

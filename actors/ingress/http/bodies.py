@@ -1,64 +1,46 @@
-"""Reads a request's body within the limits, and sends a whole response."""
+"""Reads a request's body within the limits, and sends a response."""
 
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 
 import anyio
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
-from callboard.protocols.errors import InvalidRequestError, OverloadedError, RequestTimeoutError
+from callboard.protocols.dialects.encoding import Pieces
+from callboard.protocols.errors import InvalidRequestError
 from callboard.protocols.limits import Limits
+
+from ..intake import Share
+from ..offload import compute
 
 Header = tuple[bytes, bytes]
 
 JSON = b"application/json"
-_PIECE_BYTES = 256 * 1024
-_HELD_BODIES = 8
-# Slow senders of large bodies must not keep out ordinary requests.
-_ALWAYS_ROOM_BYTES = 64 * 1024
+# The server buffers one of these for a client that does not read.
+_PIECE_BYTES = 64 * 1024
+_BATCH_BYTES = 1024 * 1024
 # Closing on a client that is still sending resets the connection, and it would never see the answer.
 _LINGER_SECONDS = 2.0
 
 
-class Bodies:
-    """Counts the bytes of bodies from their arrival until they are parsed, when the engine's budget takes over."""
-
-    def __init__(self, limits: Limits) -> None:
-        self._limits = limits
-        self._held = 0
-
-    @asynccontextmanager
-    async def read(self, scope: Scope, receive: Receive) -> AsyncIterator[bytes | None]:
-        """Gives None if the client has left."""
-        headers = Headers(scope=scope)
-        if (encoding := headers.get("content-encoding", "identity")).lower() not in ("identity", "utf-8", ""):
-            raise InvalidRequestError(
-                f"a Content-Encoding of {encoding[:40]!r} is not supported", "unsupported"
-            )
-        declared = headers.get("content-length", "")[:20]
-        _check_size(int(declared) if declared.isdecimal() else 0, self._limits)
-        body = bytearray()
-        try:
-            yield bytes(body) if await self._fill(body, receive) else None
-        finally:
-            self._held -= len(body)
-
-    async def _fill(self, body: bytearray, receive: Receive) -> bool:
-        most = _HELD_BODIES * self._limits.max_body_bytes
-        with anyio.move_on_after(self._limits.max_send_seconds):
-            while (message := await receive())["type"] == "http.request":
-                body += (piece := message.get("body", b""))
-                self._held += len(piece)
-                _check_size(len(body), self._limits)
-                if self._held > most and len(body) > _ALWAYS_ROOM_BYTES:
-                    raise OverloadedError(
-                        f"the bodies that are arriving may hold at most {most} bytes together"
-                    )
-                if not message.get("more_body"):
-                    return True
-            return False
-        raise RequestTimeoutError(f"the body did not arrive within {self._limits.max_send_seconds:g} seconds")
+async def read_body(scope: Scope, receive: Receive, share: Share) -> bytes | None:
+    """None if the client has left."""
+    headers, limits = Headers(scope=scope), share.intake.limits
+    if (encoding := headers.get("content-encoding", "identity")).lower() not in ("identity", "utf-8", ""):
+        raise InvalidRequestError(f"a Content-Encoding of {encoding[:40]!r} is not supported", "unsupported")
+    declared = headers.get("content-length", "")[:20]
+    _check_size(int(declared) if declared.isdecimal() else 0, limits)
+    body = bytearray()
+    with anyio.move_on_after(limits.max_send_seconds):
+        while (message := await receive())["type"] == "http.request":
+            body += message.get("body", b"")
+            _check_size(len(body), limits)
+            share.hold(len(body))
+            if not message.get("more_body"):
+                return bytes(body)
+        return None
+    raise share.intake.too_slow("body")
 
 
 def _check_size(size: int, limits: Limits) -> None:
@@ -80,10 +62,52 @@ async def send_whole(
     with suppress(OSError):
         framing = [(b"content-type", content_type), (b"content-length", b"%d" % len(body))]
         await send({"type": "http.response.start", "status": status, "headers": [*framing, *headers]})
-        for start in range(0, len(body) or 1, _PIECE_BYTES):
-            stop = start + _PIECE_BYTES
-            more = stop < len(body) or not end
-            await send({"type": "http.response.body", "body": body[start:stop], "more_body": more})
+        await send_body(send, body, end)
+
+
+async def send_body(send: Send, data: bytes, end: bool) -> None:
+    for start in range(0, len(data) or end, _PIECE_BYTES):
+        stop = start + _PIECE_BYTES
+        more = stop < len(data) or not end
+        await send({"type": "http.response.body", "body": data[start:stop], "more_body": more})
+
+
+class Batches:
+    """A response's bytes, each batch made only once the last has been sent. `heavy` makes them on a thread."""
+
+    def __init__(self, make: Callable[[], Pieces], heavy: bool) -> None:
+        self._make = make
+        self._heavy = heavy
+        self._pieces: Iterator[bytes] | None = None
+        self.ended = False
+
+    async def take(self) -> bytes:
+        return await compute(self._heavy, self._take)
+
+    def _take(self) -> bytes:
+        batch = bytearray()
+        self._pieces = self._pieces or iter(self._make())
+        for piece in self._pieces:
+            batch += piece
+            if len(batch) >= _BATCH_BYTES:
+                return bytes(batch)
+        self.ended = True
+        return bytes(batch)
+
+
+async def send_batches(send: Send, batches: Batches, headers: Iterable[Header]) -> None:
+    """A response of more than one batch has no `Content-Length`."""
+    first = await batches.take()
+    if batches.ended:
+        await send_whole(send, 200, first, headers)
+        return
+    with suppress(OSError):
+        await send(
+            {"type": "http.response.start", "status": 200, "headers": [(b"content-type", JSON), *headers]}
+        )
+        await send_body(send, first, end=False)
+        while not batches.ended:
+            await send_body(send, await batches.take(), batches.ended)
 
 
 async def send_early(

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import socket
+from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -12,15 +13,15 @@ from typing import Any
 import anyio
 import h11
 import uvicorn
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.protocols.websockets.wsproto_impl import WSProtocol
 
 from callboard.protocols.limits import Limits
 
 from ..seats import REFUSAL_SECONDS, Seats
-from ..session import MAX_HELLO_BYTES
 from .guards import refuse
+from .websocket import UNFINISHED
 
 _READ_AHEAD_BYTES = 16 * 1024
 _MAX_HEADER_BYTES = 64 * 1024
@@ -32,8 +33,7 @@ class HttpDoor(uvicorn.Server):
     def __init__(self, app: ASGIApp, limits: Limits, seats: Seats) -> None:
         self._app, self._limits, self._seats = app, limits, seats
         self._connections: dict[object, _Connection] = {}
-        largest = max(limits.max_body_bytes, MAX_HELLO_BYTES)
-        http, websocket = _protocols(self._opened, self._closed, largest)
+        http, websocket = _protocols(self._opened, self._closed, self._got_piece)
         config = uvicorn.Config(
             self._answer,
             interface="asgi3",
@@ -46,8 +46,6 @@ class HttpDoor(uvicorn.Server):
             server_header=False,
             timeout_keep_alive=math.ceil(limits.max_send_seconds),
             h11_max_incomplete_event_size=_MAX_HEADER_BYTES,
-            # `largest` is counted in characters, which take up to four bytes.
-            ws_max_size=4 * largest + 2**20,
             ws_ping_interval=None,
             # A small frame could inflate to any size, and compressing each token costs more than it saves.
             ws_per_message_deflate=False,
@@ -94,12 +92,16 @@ class HttpDoor(uvicorn.Server):
             connection.timer.cancel()
             self._seats.leave(connection.admitted)
 
+    def _got_piece(self, transport: asyncio.Transport, unfinished: bool) -> None:
+        if connection := self._connections.get(_peer(transport)):
+            connection.unfinished.append(unfinished)
+
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         if (connection := self._connections.get(scope["client"])) is None:
             return  # The client has left already.
         with connection:
             if connection.admitted:
-                await self._app(scope, receive, send)
+                await self._app(scope, partial(connection.receive, receive), send)
             else:
                 await refuse(scope, receive, send, self._seats.refusal, 503, [(b"retry-after", b"1")])
 
@@ -111,6 +113,14 @@ class _Connection:
         self.transport, self.admitted, self.requests = transport, admitted, 0
         self._start_timer = partial(asyncio.get_running_loop().call_later, patience, transport.close)
         self.timer = self._start_timer()
+        self.unfinished: deque[bool] = deque()
+        """For each unread piece of a WebSocket's frames, whether more of its frame follows."""
+
+    async def receive(self, receive: Receive) -> Message:
+        message = await receive()
+        if message["type"] == "websocket.receive":
+            message[UNFINISHED] = self.unfinished.popleft()
+        return message
 
     def __enter__(self) -> None:
         self.requests += 1
@@ -123,7 +133,9 @@ class _Connection:
 
 
 def _protocols(
-    opened: Callable[[asyncio.Transport], None], closed: Callable[[asyncio.Transport], None], largest: int
+    opened: Callable[[asyncio.Transport], None],
+    closed: Callable[[asyncio.Transport], None],
+    got_piece: Callable[[asyncio.Transport, bool], None],
 ) -> tuple[type[H11Protocol], type[WSProtocol]]:
     class Http(H11Protocol):
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -141,17 +153,14 @@ def _protocols(
                 self.flow.resume_reading()
 
     class WebSocket(WSProtocol):
-        received = 0
-
         def connection_lost(self, exc: Exception | None) -> None:
             closed(self.transport)
             super().connection_lost(exc)
 
         def handle_message(self, event: Any) -> None:
-            """uvicorn closes on an oversized message. Cut short, it is refused and other requests go on."""
-            kept = event.data[: max(0, largest + 1 - self.received)]
-            self.received = 0 if event.message_finished else self.received + len(kept)
-            super().handle_message(replace(event, data=kept))
+            """uvicorn would gather a frame with no bound over all connections, and close on an oversized one."""
+            got_piece(self.transport, not event.message_finished)
+            super().handle_message(replace(event, message_finished=True))
 
     return Http, WebSocket
 

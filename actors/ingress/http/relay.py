@@ -2,8 +2,10 @@
 
 import secrets
 import time
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from functools import partial
+from itertools import chain, takewhile
 
 import anyio
 from msgspec.structs import replace
@@ -13,10 +15,10 @@ from starlette.types import Receive, Scope, Send
 from callboard.engine.log import get_logger
 from callboard.protocols.decoding import decode_object
 from callboard.protocols.dialects.embeddings import Embeddings, LlamaEmbeddings
+from callboard.protocols.dialects.encoding import Pieces, json_pieces
 from callboard.protocols.dialects.errors import error_response_for
 from callboard.protocols.dialects.fields import Body
 from callboard.protocols.dialects.llama_completion import LlamaInfill
-from callboard.protocols.dialects.llama_tokens import Detokenization, Tokenization
 from callboard.protocols.dialects.openai_completions import Completion
 from callboard.protocols.dialects.rerank import Reranking
 from callboard.protocols.dialects.translation import (
@@ -25,7 +27,6 @@ from callboard.protocols.dialects.translation import (
     StreamTranslation,
     TokenTranslation,
     Translation,
-    encode,
 )
 from callboard.protocols.errors import CallboardError, RequestTimeoutError, UnavailableError, failure_from
 from callboard.protocols.events import (
@@ -41,21 +42,20 @@ from callboard.protocols.events import (
 from callboard.protocols.replies import ReplyBuilder
 from callboard.protocols.requests import Request
 
-from ..offload import compute, parse
+from ..intake import Share
+from ..offload import parse
 from ..service import EngineChannel, Service, Target
-from .bodies import Bodies, Header, send_early, send_whole
+from .bodies import Batches, Header, read_body, send_batches, send_early, send_whole
 from .guards import caller_of
 from .sse import EventStream
 
 log = get_logger(__name__)
 
-_TASKS: dict[type[Translation], ModelTask | None] = {
+_TASKS: dict[type[Translation], ModelTask] = {
     Embeddings: "embed",
     LlamaEmbeddings: "embed",
     Reranking: "rerank",
     LlamaInfill: "infill",
-    Tokenization: None,
-    Detokenization: None,
 }
 _MAX_ID_LENGTH = 128
 _MANY_VALUES = 4096
@@ -91,34 +91,38 @@ class Relay:
         self._values = 0
         self._client_left = False
 
-    async def run(self, bodies: Bodies, ping_interval: float | None) -> None:
-        if (read := await self._read(bodies)) is None:
-            return
-        translation, target = read
-        try:
-            with closing(target.model.engine.connect()) as channel:
-                await channel.send(self._request(translation, target))
-                last = await self._attend(channel, translation, ping_interval)
-        except CallboardError as error:
-            await send_whole(self._send, *self._error(self._refusal(error)))
-            return
-        if not self._client_left:
-            await self._conclude(translation, last)
+    async def run(self, ping_interval: float | None) -> None:
+        with Share(self._service.intake) as share:
+            if (read := await self._read(share)) is None:
+                return
+            translation, target = read
+            with ExitStack() as until_sent:
+                try:
+                    share.hold(translation.kept_bytes)
+                    channel = until_sent.enter_context(closing(target.model.engine.connect()))
+                    await channel.send(self._request(translation, target))
+                except CallboardError as error:
+                    await send_whole(self._send, *self._error(self._refusal(error)))
+                else:
+                    await self._answer(channel, translation, ping_interval)
 
-    async def _read(self, bodies: Bodies) -> tuple[Translation, Target] | None:
+    async def _read(self, share: Share) -> tuple[Translation, Target] | None:
         """None if the client has left, or has been refused."""
         data = None
         try:
-            async with bodies.read(self._scope, self._receive) as data:
-                return None if data is None else await parse(len(data), partial(self._translate, data))
+            data = await read_body(self._scope, self._receive, share)
+            return None if data is None else await parse(len(data), partial(self._translate, data))
         except CallboardError as error:
             answer = self._error(
                 self._refusal(error), 408 if isinstance(error, RequestTimeoutError) else None
             )
-        if data is None:
-            await send_early(self._receive, self._send, *answer)
-        else:
+        arrived = data is not None
+        del data
+        share.hold(0)
+        if arrived:
             await send_whole(self._send, *answer)
+        else:
+            await send_early(self._receive, self._send, *answer)
         return None
 
     def _translate(self, data: bytes) -> tuple[Translation, Target]:
@@ -135,9 +139,9 @@ class Relay:
         assert caller is not None
         return caller.signed(target.addressed(replace(translation.request, id=self._id)))
 
-    async def _attend(
+    async def _answer(
         self, channel: EngineChannel, translation: Translation, ping_interval: float | None
-    ) -> Done | Failed:
+    ) -> None:
         streamed = (
             translation if isinstance(translation, StreamTranslation) and translation.streaming else None
         )
@@ -152,8 +156,9 @@ class Relay:
             except UnavailableError as error:
                 last = failure_from(error, self._id)
             await self._stream.stop_pings()
+            if not self._client_left:
+                await self._conclude(translation, last)
             tasks.cancel_scope.cancel()
-        return last
 
     async def _watch_client(self, channel: EngineChannel) -> None:
         """No server cancels a handler whose client has left. Closing the channel cancels the request."""
@@ -188,8 +193,8 @@ class Relay:
         if isinstance(event, Finished) and event.finish_reason in ("timeout", "error"):
             # The last event decides what these become.
             self._expired.append(event)
-        elif data := await compute(_values_in(event) > _MANY_VALUES, lambda: translation.stream(event)):
-            await self._stream.write(data)
+        else:
+            await self._stream.write(self._batches(lambda: translation.stream(event), _values_in(event)))
 
     def _keep(self, event: RequestEvent) -> None:
         self._reply.add(event)
@@ -207,20 +212,21 @@ class Relay:
             events: list[RequestEvent] = (
                 [*self._expired, Done(id=self._id, usage=last.usage)] if timed_out else [last]
             )
-            ending = await compute(
-                self._values > _MANY_VALUES, lambda: b"".join(map(translation.stream, events))
-            )
+            ending = self._batches(lambda: chain.from_iterable(map(translation.stream, events)), self._values)
             await self._stream.write(ending, last=True)
         else:
             self._reply.add(last)
-            body = await compute(self._values > _MANY_VALUES, lambda: self._whole(translation))
-            await send_whole(self._send, 200, body, self._headers)
+            body = self._batches(lambda: self._whole(translation), self._values)
+            await send_batches(self._send, body, self._headers)
 
-    def _whole(self, translation: Translation) -> bytes:
+    def _batches(self, make: Callable[[], Pieces], values: int) -> Batches:
+        return Batches(lambda: takewhile(lambda _: not self._client_left, make()), values > _MANY_VALUES)
+
+    def _whole(self, translation: Translation) -> Pieces:
         if isinstance(translation, ReplyTranslation):
-            return encode(translation.whole(self._reply.reply()))
+            return json_pieces(translation.whole(self._reply.reply()))
         assert isinstance(translation, TokenTranslation) and self._tokenized
-        return encode(translation.whole(self._tokenized))
+        return json_pieces(translation.whole(self._tokenized))
 
     def _refusal(self, error: CallboardError) -> Failed:
         log.info("request refused", request_id=self._id, outcome=error.code)
@@ -244,7 +250,7 @@ def _text_at(body: Body, key: str) -> str:
     return value if isinstance(value := body.raw(key), str) else ""
 
 
-def _task_of(kind: type[Translation], body: Body) -> ModelTask | None:
+def _task_of(kind: type[Translation], body: Body) -> ModelTask:
     """The model must be known before the body is translated, so this cannot come from the native request."""
     if issubclass(kind, Completion) and body.raw("suffix"):
         return "infill"

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
+from msgspec.json import encode
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.parser import text_string_to_metric_families
 from starlette.datastructures import QueryParams
 
 from callboard.protocols.dialects import server_info
-from callboard.protocols.dialects.translation import encode
 from callboard.protocols.errors import OverloadedError, UnavailableError
 
 from ..service import Model, Service

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import anyio
 from starlette.types import Send
 
-from .bodies import Header
+from .bodies import Batches, Header, send_body
 
 _HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -27,16 +27,22 @@ class EventStream:
         self.opened = False
         self.broken = False
 
-    async def write(self, data: bytes, last: bool = False) -> None:
+    async def write(self, batches: Batches, last: bool = False) -> None:
+        """No ping comes between the batches, which may part anywhere."""
         async with self._writing:
-            try:
-                if not self.opened:
-                    self.opened = True
-                    await self._send({"type": "http.response.start", "status": 200, "headers": self._headers})
-                await self._send({"type": "http.response.body", "body": data, "more_body": not last})
-            except OSError:
-                self.broken = True
-            self._last_write = time.monotonic()
+            while not (batches.ended or self.broken):
+                if (data := await batches.take()) or (last and batches.ended):
+                    await self._write(data, last and batches.ended)
+
+    async def _write(self, data: bytes, last: bool) -> None:
+        try:
+            if not self.opened:
+                self.opened = True
+                await self._send({"type": "http.response.start", "status": 200, "headers": self._headers})
+            await send_body(self._send, data, last)
+        except OSError:
+            self.broken = True
+        self._last_write = time.monotonic()
 
     async def ping(self, interval: float) -> None:
         """Writes a comment whenever the stream has been silent for `interval`."""
@@ -45,7 +51,7 @@ class EventStream:
                 before = self._last_write
                 await anyio.sleep(max(0, before + interval - time.monotonic()))
                 if self._last_write == before:
-                    await self.write(b":\n\n")
+                    await self.write(Batches(lambda: [b":\n\n"], heavy=False))
 
     async def stop_pings(self) -> None:
         """Never interrupts a write, which would leave the server's connection in an unknown state."""

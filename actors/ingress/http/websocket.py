@@ -15,6 +15,9 @@ from ..service import Service
 from ..session import converse
 from .guards import caller_of
 
+UNFINISHED = "callboard.unfinished"
+"""Our own server sets this on a piece of a frame. Any other gathers frames itself."""
+
 
 class WebSocketDoor:
     """Browsers cannot set headers, so the key comes in `hello`. A header that a proxy adds will also do."""
@@ -40,6 +43,8 @@ class _WebSocketLink:
         self.encoding: Encoding = "json"
         self._receive = receive
         self._send = send
+        self._frame = bytearray()
+        self._whole = self._skipping = False
         self._greeted = False
         self._gone = False
 
@@ -47,14 +52,35 @@ class _WebSocketLink:
         await self._next()
         await self._put({"type": "websocket.accept"})
 
-    async def receive(self, max_bytes: int) -> Frame:
+    @property
+    def buffered(self) -> int:
+        return len(self._frame)
+
+    async def read(self) -> None:
         message = await self._next()
         binary: bytes | None = message.get("bytes")
         if not self._greeted and binary and not binary[:1].isascii():
             self.encoding = "msgpack"
-        self._greeted = True
-        frame = binary or (message.get("text") or "").encode()
-        return frame if len(frame) <= max_bytes else Oversized(frame[:HEAD_BYTES])
+        piece, unfinished = binary or (message.get("text") or "").encode(), message.get(UNFINISHED, False)
+        self._greeted |= bool(piece)
+        if self._skipping:
+            self._skipping = unfinished
+        else:
+            self._frame += piece
+            self._whole = not unfinished
+
+    def take_frame(self, max_bytes: int) -> Frame | None:
+        if len(self._frame) > max_bytes:
+            return Oversized(self.drop_frame())
+        if not self._whole:
+            return None
+        frame, self._frame, self._whole = bytes(self._frame), bytearray(), False
+        return frame
+
+    def drop_frame(self) -> bytes:
+        head, self._skipping = bytes(self._frame[:HEAD_BYTES]), not self._whole
+        self._frame, self._whole = bytearray(), False
+        return head
 
     async def send(self, event: Event) -> None:
         payload = encode(event, self.encoding)

@@ -1,6 +1,5 @@
 """The protocol on a Unix socket or TCP: JSON lines, or length-prefixed MessagePack."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 
 import anyio
@@ -19,19 +18,26 @@ class SocketLink:
     def __init__(self, stream: ByteStream) -> None:
         self.encoding: Encoding = "json"
         self._stream = stream
-        self._splitter: Splitter | None = None
-        self._frames: Iterator[Frame] = iter(())
+        self._splitter = Splitter(self.encoding, MAX_HELLO_BYTES)
+        self._greeted = False
 
-    async def receive(self, max_bytes: int) -> Frame:
-        if self._splitter is None:
-            data = await self._stream.receive()
-            self.encoding = "msgpack" if data[0] == 0 else "json"
-            self._splitter = Splitter(self.encoding, max_bytes)
-            self._frames = self._splitter.feed(data)
+    @property
+    def buffered(self) -> int:
+        return self._splitter.buffered
+
+    async def read(self) -> None:
+        data = await self._stream.receive()
+        if not self._greeted and data[0] == 0:
+            self.encoding = self._splitter.encoding = "msgpack"
+        self._greeted = True
+        self._splitter.feed(data)
+
+    def take_frame(self, max_bytes: int) -> Frame | None:
         self._splitter.max_bytes = max_bytes
-        while (frame := next(self._frames, None)) is None:
-            self._frames = self._splitter.feed(await self._stream.receive())
-        return frame
+        return self._splitter.take_frame()
+
+    def drop_frame(self) -> bytes:
+        return self._splitter.drop_frame()
 
     async def send(self, event: Event) -> None:
         await self._stream.send(framed(encode(event, self.encoding), self.encoding))
@@ -40,5 +46,6 @@ class SocketLink:
         """Waits for the `hello` only to answer in its encoding."""
         with suppress(*DISCONNECTED):
             with anyio.move_on_after(patience):
-                await self.receive(MAX_HELLO_BYTES)
+                while self.take_frame(MAX_HELLO_BYTES) is None:
+                    await self.read()
             await self.send(failure)

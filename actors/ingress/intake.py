@@ -1,0 +1,48 @@
+"""The memory of bodies and frames, over all doors, from their first byte until an engine's budget takes over."""
+
+from typing import Self
+
+from callboard.protocols.errors import OverloadedError, RequestTimeoutError
+from callboard.protocols.limits import Limits
+
+_HELD_BODIES = 8
+# Slow senders of large bodies must not keep out ordinary requests.
+ALWAYS_ROOM_BYTES = 64 * 1024
+
+
+class Intake:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.most = _HELD_BODIES * limits.max_body_bytes
+        self.held = 0
+
+    def too_slow(self, what: str) -> RequestTimeoutError:
+        return RequestTimeoutError(
+            f"the {what} did not arrive within {self.limits.max_send_seconds:g} seconds"
+        )
+
+
+class Share:
+    """What one HTTP request or one connection holds, for the length of a `with` block."""
+
+    def __init__(self, intake: Intake) -> None:
+        self.intake = intake
+        self._size = 0
+
+    def hold(self, size: int) -> None:
+        """Holds this much from now on, or raises and holds nothing."""
+        intake = self.intake
+        others = intake.held - self._size
+        fits = size <= max(ALWAYS_ROOM_BYTES, self._size, intake.most - others)
+        self._size = size if fits else 0
+        intake.held = others + self._size
+        if not fits:
+            raise OverloadedError(
+                f"the bodies and messages that are arriving may hold at most {intake.most} bytes together"
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.hold(0)

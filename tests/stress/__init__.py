@@ -1,0 +1,1 @@
+"""Measures the promises that only a real process can show: urgency, bounded memory and linear growth."""

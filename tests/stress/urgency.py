@@ -1,0 +1,62 @@
+"""How long an urgent request waits, behind bulk preparation and beside costly masks."""
+
+import asyncio
+import time
+from itertools import pairwise
+from random import Random
+
+from callboard import Engine
+from callboard.protocols import Complete
+from tests.conftest import CHAT_MODEL
+
+COSTLY_GRAMMARS = {
+    "a nested repeat": 'root ::= item+\nitem ::= word | "(" root ")"\nword ::= [a-zA-Z ,.]+',
+    "an ambiguous grammar": 'root ::= item+\nitem ::= word " "? | "(" root ")"\nword ::= [a-zA-Z ,.]+',
+}
+HI = [{"role": "user", "content": "Hi"}]
+WORDS = "the of and a to in is you that it he was for on are as with his they at be this from have".split()  # noqa: SIM905
+
+
+def prose(size, seed):
+    return " ".join(Random(seed).choices(WORDS, k=size // 3))[:size]
+
+
+async def first_token_seconds(engine):
+    started = time.monotonic()
+    await engine.chat(HI, max_tokens=1, priority=-100, cache_prompt=False)
+    return round(time.monotonic() - started, 3)
+
+
+async def urgent():
+    bulk = [[prose(4000, 200 * request + number) for number in range(200)] for request in range(12)]
+    async with Engine(CHAT_MODEL) as engine:
+        print("idle:", [await first_token_seconds(engine) for _ in range(3)])
+        for delay in (0, 0.2, 0.5, 1, 2, 4):
+            async with engine.connect() as channel:
+                for number, prompts in enumerate(bulk):
+                    await channel.send(Complete(id=str(number), prompt=prompts, max_tokens=1, priority=100))
+                await asyncio.sleep(delay)
+                prepared = engine.status().queue
+                print(f"after {delay} s, with {prepared} prompts queued:", await first_token_seconds(engine))
+            await asyncio.sleep(0.5)
+
+
+async def gaps_of_a_stream(engine):
+    async with engine.stream(
+        prompt="Once upon a time", max_tokens=200, ignore_eos=True, priority=-1
+    ) as stream:
+        times = [time.monotonic() async for _ in stream]
+    gaps = sorted(later - earlier for earlier, later in pairwise(times))
+    return f"{200 / (times[-1] - times[0]):.0f} tokens a second, worst gap {gaps[-1]:.2f} s"
+
+
+async def masks():
+    async with Engine(CHAT_MODEL) as engine:
+        print("alone:", await gaps_of_a_stream(engine))
+        for name, grammar in COSTLY_GRAMMARS.items():
+            async with engine.connect() as channel:
+                options = {"n": 7, "priority": 10, "min_tokens": 1000, "grammar": grammar}
+                await channel.send(Complete(id="costly", prompt="It was a dark night and", **options))
+                await asyncio.sleep(20)
+                written = max(slot.generated_tokens for slot in engine.status().slots)
+                print(f"beside {name}, {written} tokens into it:", await gaps_of_a_stream(engine))
