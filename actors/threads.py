@@ -18,12 +18,16 @@ class Threads:
         self._most = most
         self._name = name
         self._jobs = Jobs()
+        self._idle = threading.Semaphore(0)
         self._threads: list[threading.Thread] = []
         weakref.finalize(self, self._jobs.put, None).atexit = False
 
     def submit(self, job: Callable[[], object]) -> None:
-        if len(self._threads) < self._most:
-            thread = threading.Thread(target=_serve, args=(self._jobs,), name=self._name, daemon=True)
+        # The allocator keeps freed memory for each thread, so there are no more than have been needed at once.
+        if not self._idle.acquire(blocking=False) and len(self._threads) < self._most:
+            thread = threading.Thread(
+                target=_serve, args=(self._jobs, self._idle), name=self._name, daemon=True
+            )
             thread.start()
             self._threads.append(thread)
         self._jobs.put(job)
@@ -37,9 +41,10 @@ class Threads:
             thread.join()
 
 
-def _serve(jobs: Jobs) -> None:
+def _serve(jobs: Jobs, idle: threading.Semaphore) -> None:
     while job := jobs.get():
         job()
         # An idle thread must not keep the job's owner alive.
         del job
+        idle.release()
     jobs.put(None)

@@ -98,3 +98,9 @@ def failure_from(error: CallboardError, request_id: str | None) -> Failed:
     if isinstance(error, ContextOverflowError):
         return replace(failure, usage=Usage(prompt_tokens=error.prompt_tokens), max_length=error.max_length)
     return failure
+
+
+def without_frames(error: CallboardError) -> CallboardError:
+    """An error that is kept makes a cycle with its frames, and their text would stay until the collector runs."""
+    error.__cause__ = error.__context__ = None
+    return error.with_traceback(None)

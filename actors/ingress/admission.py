@@ -31,6 +31,7 @@ from callboard.protocols.errors import (
     RequestTimeoutError,
     UnavailableError,
     failure_from,
+    without_frames,
 )
 from callboard.protocols.events import Accepted, Done, Failed, Finished, RequestEvent, Tokenized, Usage
 from callboard.protocols.limits import Limits
@@ -38,7 +39,7 @@ from callboard.protocols.mailbox import Mailbox
 from callboard.protocols.requests import Request, Scheduled
 from callboard.protocols.weights import CHOICE_BYTES, request_bytes
 
-from .budget import Budget, Holding
+from .budget import ORDINARY_BYTES, Budget, Holding
 from .rota import Rota, Standing
 from .turns import Prepared, Turn
 
@@ -147,7 +148,7 @@ class Admission:
         timeout = getattr(request, "timeout", None)
         if isinstance(timeout, int | float) and 0 < timeout <= 1e9:
             self._preparing_until.set(opened.serial, arrival.time + timeout)
-        self._to_self(Submit(opened.serial, _standing(request)))
+        self._to_self(Submit(opened.serial, _standing(request, holding)))
         return opened
 
     def cancel(self, opened: OpenRequest) -> None:
@@ -206,7 +207,7 @@ class Admission:
             try:
                 self.budget.reserve(opened.holding, prepared.cost)
             except CallboardError as error:
-                outcome = error
+                outcome = without_frames(error)
         match outcome:
             case None:
                 self.rota.add(opened.serial, standing)
@@ -286,10 +287,14 @@ class Admission:
         self._observer.request_ended(request, event, opened.cancelled_at)
 
 
-def _standing(request: Request) -> Standing:
+def _standing(request: Request, holding: Holding) -> Standing:
     """The request has not been checked yet. If these are of the wrong type, its first turn refuses it."""
     priority, tenant = getattr(request, "priority", 0), getattr(request, "tenant", "")
-    return Standing(priority if isinstance(priority, int) else 0, tenant if isinstance(tenant, str) else "")
+    return Standing(
+        priority if isinstance(priority, int) else 0,
+        tenant if isinstance(tenant, str) else "",
+        holding.size > ORDINARY_BYTES,
+    )
 
 
 def _last_event(opened: OpenRequest) -> Done | Failed:

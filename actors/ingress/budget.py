@@ -48,7 +48,8 @@ class Budget:
             raise OverloadedError(
                 f"the queue is full: its requests and unread results hold `max_held_bytes`, {self._limit} bytes"
             )
-        if more and self._held_by_large - _if_large(holding.size) + _if_large(size) > self._large_limit:
+        large_others = self._held_by_large - _if_large(holding.size)
+        if more and size > ORDINARY_BYTES and large_others + size > self._large_limit:
             raise OverloadedError(
                 f"the queue is full for requests of over {ORDINARY_BYTES} bytes: they and their unread results hold "
                 f"their share of `max_held_bytes`, {self._large_limit} bytes"

@@ -20,6 +20,23 @@ from .actor import Ingress
 from .admission import OpenRequest
 
 
+class _Signal:
+    """Apart from its channel, or the mailbox would keep a dropped channel alive, and the channel its unread events."""
+
+    def __init__(self) -> None:
+        self._event: anyio.Event | None = None
+
+    async def wait(self) -> None:
+        if self._event is None:
+            self._event = anyio.Event()
+        await self._event.wait()
+
+    def wake(self) -> None:
+        if self._event:
+            self._event.set()
+            self._event = None
+
+
 class Channel:
     """Send messages, receive events. Request ids are the channel's own, and closing it cancels its requests."""
 
@@ -41,8 +58,8 @@ class Channel:
         self._watch = watch
         self._on_close = on_close
         # Not an anyio stream: a native `Task.cancel()` can lose the item that one has just handed over.
-        self._mailbox = Mailbox(self._wake)
-        self._changed: anyio.Event | None = None
+        self._changed = _Signal()
+        self._mailbox = Mailbox(self._changed.wake)
         self._requests: dict[str, OpenRequest] = {}
         self._unread_ends: deque[OpenRequest] = deque()
         # A door holds a request and its results until it has sent them, which is when it asks for more or closes.
@@ -62,7 +79,7 @@ class Channel:
             raise UnavailableError("the engine can be called only on the event loop that started it")
         await anyio.lowlevel.checkpoint()
         while len(self._mailbox) >= MAX_UNREAD_EVENTS and not self._closed:
-            await self._change()
+            await self._changed.wait()
         if self._closed:
             raise UnavailableError(self._admission.refusal or "the channel is closed")
         match message:
@@ -91,8 +108,8 @@ class Channel:
         while not self._mailbox:
             if self._closed:
                 raise UnavailableError(self._admission.refusal or "the channel is closed")
-            await self._change()
-        self._wake()
+            await self._changed.wait()
+        self._changed.wake()
         event = self._mailbox.take()
         if self._unread_ends and event is self._unread_ends[0].last_event:
             self._last_read = self._unread_ends.popleft()
@@ -119,7 +136,7 @@ class Channel:
                 self._admission.release(self._unread_ends.pop())
             self._subscribe(Subscribe())
             self._on_close(self)
-            self._wake()
+            self._changed.wake()
 
     async def __aenter__(self) -> Self:
         return self
@@ -176,13 +193,3 @@ class Channel:
         if subscription != self._subscription:
             self._subscription = subscription
             self._watch(Watch(self._mailbox, subscription))
-
-    async def _change(self) -> None:
-        if self._changed is None:
-            self._changed = anyio.Event()
-        await self._changed.wait()
-
-    def _wake(self) -> None:
-        if self._changed:
-            self._changed.set()
-            self._changed = None

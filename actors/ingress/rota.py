@@ -14,6 +14,8 @@ from callboard.engine.heap import Heap
 TURNS_PER_TENANT = 2
 TURNS_PER_PRIORITY = 4
 MAX_TURNS = 16
+# Templates make many copies of a text, so a large request runs beside another only if it is more urgent.
+MAX_LARGE_TURNS = 2
 # After so many turns, the oldest request gets one too, however low its priority.
 TURNS_BEFORE_THE_OLDEST = 16
 
@@ -21,6 +23,7 @@ TURNS_BEFORE_THE_OLDEST = 16
 class Standing(NamedTuple):
     priority: int
     tenant: str
+    large: bool = False
 
 
 class Rota:
@@ -76,7 +79,7 @@ class Rota:
         ahead = [each.tenant for each in self.running.values() if each.priority <= priority]
         if len(ahead) < TURNS_PER_PRIORITY:
             for tenant, line in self._lines[priority].items():
-                if ahead.count(tenant) < TURNS_PER_TENANT:
+                if ahead.count(tenant) < TURNS_PER_TENANT and self._fits(line.first()):
                     return line.first()
         return None
 
@@ -86,5 +89,12 @@ class Rota:
         oldest = self._by_age.first()
         if all(each.priority >= self.waiting[oldest].priority for each in self.running.values()):
             return None
+        if not self._fits(oldest):
+            return None
         self._turns_since_the_oldest, self._out_of_order = 0, oldest
         return oldest
+
+    def _fits(self, serial: int) -> bool:
+        standing = self.waiting[serial]
+        large = [each for each in self.running.values() if each.large] if standing.large else []
+        return len(large) < MAX_LARGE_TURNS and all(standing.priority < each.priority for each in large)

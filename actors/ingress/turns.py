@@ -5,6 +5,7 @@ from collections.abc import Callable
 from callboard.engine.messages import Internal
 from callboard.engine.preparation import Abandoned, Cost, Preparation, checkpoint, is_abandoned
 from callboard.engine.tasks import Task
+from callboard.protocols.errors import CallboardError, without_frames
 from callboard.protocols.events import Tokenized
 
 # A turn for each short prompt would cost more in wake-ups of the loop than the prompt itself.
@@ -40,6 +41,8 @@ def take_turn(turn: Turn, clock: Callable[[], float]) -> Prepared:
         outcome = finished.value
     except Abandoned:
         pass
+    except CallboardError as error:
+        outcome = without_frames(error)
     except BaseException as error:
         # Also a panic in a Rust library, which is no `Exception`.
         outcome = error

@@ -31,14 +31,23 @@ class Wait:
         self.since, self.priority, self.advanced_seconds = now, self.task.priority, 0.0
 
 
+@dataclass(slots=True)
+class _Served:
+    """What a task has had in this period. It outlives the task, and so does not hold its prompt."""
+
+    priority: int
+    seated_at: float
+    seconds: float = 0.0
+
+
 class Ageing:
     def __init__(self, now: float) -> None:
         self._period_began = now
-        self._served: dict[int, Service] = {}
+        self._served: dict[int, _Served] = {}
 
     def observe(self, service: Service, wait: Wait | None, now: float) -> None:
         """`wait` is None for a task that has ended."""
-        total = self._served.setdefault(service.task.id, Service(service.task, service.seated_at))
+        total = self._served.setdefault(service.task.id, _Served(service.task.priority, service.seated_at))
         total.seated_at, total.seconds = service.seated_at, total.seconds + service.seconds
         if wait:
             wait.advanced_seconds += service.advancing_seconds
@@ -54,11 +63,11 @@ class Ageing:
         earlier = []
         for service in self._served.values():
             if service.seated_at >= self._period_began:
-                newcomers[service.task.priority] += service.seconds
+                newcomers[service.priority] += service.seconds
             else:
                 earlier.append(service)
         for wait in self._starving(waits):
-            passers = [(each.task.priority, each.seconds) for each in earlier if each.seated_at >= wait.since]
+            passers = [(each.priority, each.seconds) for each in earlier if each.seated_at >= wait.since]
             target = _typical_priority([*passers, *newcomers.items()], wait.task.priority)
             wait.priority = (
                 max(target, (wait.priority + target) // 2) if target < wait.task.priority else target

@@ -64,9 +64,12 @@ class ChatFormatter:
         self._warned = False
         self._end_mark = new_mark()
 
-    def format(self, request: Chat, see: See | None = None) -> ChatPrompt:
+    def format(
+        self, request: Chat, see: See | None = None, check: Callable[[str], None] | None = None
+    ) -> ChatPrompt:
+        """`check` sees the prompt's text before it is tokenised, and may refuse it."""
         try:
-            return self._format(request, see)
+            return self._format(request, see, check)
         except RecursionError:
             raise InvalidRequestError("The messages, tools or template arguments nest too deeply") from None
 
@@ -74,7 +77,7 @@ class ChatFormatter:
         token = self._vocabulary.roles.get(role)
         return "" if token is None else self._vocabulary.pieces[token].decode(errors="replace")
 
-    def _format(self, request: Chat, see: See | None) -> ChatPrompt:
+    def _format(self, request: Chat, see: See | None, check: Callable[[str], None] | None) -> ChatPrompt:
         pictures = Pictures(partial(_can_see, see))
         messages = read_messages(request.messages, pictures)
         if pictures.parts and see is None:
@@ -103,6 +106,8 @@ class ChatFormatter:
             self._warned = True
             log.warning("the chat template has no known format for these tools, so the generic one is used")
         text = SHOWN_AS.join(map("".join, runs))
+        if check:
+            check(text)
         tokens = self._control.tokenize(runs[0])
         for number, run in zip(numbers, runs[1:], strict=True):
             assert see is not None

@@ -1,9 +1,16 @@
 """Whether a prompt suits the model."""
 
+from collections.abc import Callable
+
 from callboard.protocols.errors import ContextOverflowError, InvalidRequestError
 from callboard.protocols.events import ModelInfo
 
 from ..vocabulary import Vocabulary
+
+Tokenize = Callable[[str], list[int]]
+
+# A text with no more characters than this is tokenised whole, so an overflow gives its exact length.
+_FIRST_START = 128 * 1024
 
 
 class PromptChecks:
@@ -22,6 +29,20 @@ class PromptChecks:
         at_least = messages + characters // self._longest_piece
         if at_least > self._info.max_length:
             raise self.overflow(at_least, "at least ")
+
+    def overlong_start(self, text: str, tokenize: Tokenize) -> list[int] | None:
+        """The tokens of a start of the text that is twice too long by itself, if it has one."""
+        size = max(_FIRST_START, 8 * self._info.max_length)
+        while size < len(text):
+            if len(tokens := tokenize(text[:size])) > 2 * self._info.max_length:
+                return tokens
+            size *= 4
+        return None
+
+    def refuse_by_start(self, text: str, tokenize: Tokenize) -> None:
+        if tokens := self.overlong_start(text, tokenize):
+            # The cut may have broken a word into more tokens than it has.
+            raise self.overflow(len(tokens) // 2, "at least ")
 
     def check_length(self, tokens: int, limit: int) -> None:
         if not tokens:

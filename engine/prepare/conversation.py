@@ -2,11 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import msgspec
 
-from callboard.protocols.errors import InvalidRequestError, ModelError
+from callboard.protocols.errors import ContextOverflowError, InvalidRequestError, ModelError
 from callboard.protocols.events import ModelInfo
 from callboard.protocols.requests import Chat, JsonObject
 
@@ -53,16 +53,21 @@ class Conversations:
         history = History(request.messages, self._vocabulary) if request.truncate else None
         lead = history.lead if history else 0
         see_once = _remembering(see) if see else None
+        tokenize = partial(self._vocabulary.tokenize, parse_special=True)
+        check = partial(self._checks.refuse_by_start, tokenize=tokenize) if must_fit else None
 
         def kept(cut: int) -> list[JsonObject]:
             return request.messages[:lead] + request.messages[cut:]
 
         @cache
         def prompt_from(cut: int) -> ChatPrompt:
-            return formatter.format(msgspec.structs.replace(request, messages=kept(cut)), see_once)
+            return formatter.format(msgspec.structs.replace(request, messages=kept(cut)), see_once, check)
 
         def length_from(cut: int) -> int:
-            tokens = prompt_from(cut).tokens
+            try:
+                tokens = prompt_from(cut).tokens
+            except ContextOverflowError:
+                return self._length + 1
             # Too many pictures call for a later cut, as too many tokens do.
             return len(tokens) if holds(tokens) else self._length + 1
 

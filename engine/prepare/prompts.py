@@ -10,9 +10,6 @@ from ..vocabulary import Vocabulary
 from .checks import PromptChecks
 from .layouts import RerankLayout, infill_prompt
 
-# A text with no more characters than this is tokenised whole, so an overflow gives its exact length.
-_FIRST_HEAD = 128 * 1024
-
 
 class Prompts:
     def __init__(
@@ -69,12 +66,7 @@ class Prompts:
 
     def _head(self, text: str, tokenize: Callable[[str], list[int]], truncate: bool) -> list[int]:
         """The text's tokens, or only those of its start if that is already twice too long."""
-        size = _FIRST_HEAD
-        while size < len(text):
-            if len(tokens := tokenize(text[:size])) > 2 * self._length:
-                if not truncate:
-                    # The cut may have broken a word into more tokens than it has.
-                    raise self._checks.overflow(len(tokens) // 2, "at least ")
-                return tokens
-            size *= 4
-        return tokenize(text)
+        if not truncate:
+            self._checks.refuse_by_start(text, tokenize)
+            return tokenize(text)
+        return self._checks.overlong_start(text, tokenize) or tokenize(text)

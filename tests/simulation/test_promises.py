@@ -119,7 +119,7 @@ BROKEN = {
     "no worker is spare": (urgent_behind_slow_templates, "urgency", Rota, "_next_in_order", no_spare_worker),
     "a lift is for life": (urgent_behind_aged_work, "urgency", ageing.Wait, "restart", for_life),
     "workers ignore tenants": (tenant_behind_bulk, "shares", admission, "_standing",
-        lambda request: Standing(request.priority, "")),
+        lambda request, holding: Standing(request.priority, "")),
     "waves ignore tenants": (tenant_behind_waves, "shares", Backlog, "_end_waves", lambda self: None),
     "only prompts are counted": (heavy_prompts, "bytes", Budget, "reserve", lambda *arguments: None),
     "results grow without end": (heavy_results, "bytes", Budget, "is_overdrawn_by", lambda *arguments: False),

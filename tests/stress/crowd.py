@@ -14,7 +14,7 @@ import psutil
 from callboard import Engine
 from callboard.testing import ScriptedEngine
 from tests.soak import connection, send_http
-from tests.support.serving import serving
+from tests.support.serving import serving_one_service
 
 BLOCK = "block"
 """The scripted model never answers this prompt, so all that comes after it waits."""
@@ -28,7 +28,10 @@ def _serve(model, pipe):
         return "a"
 
     async def run():
-        async with Engine(model) if model else ScriptedEngine(reply) as engine, serving(engine) as doors:
+        async with (
+            Engine(model) if model else ScriptedEngine(reply) as engine,
+            serving_one_service(engine) as (doors, _),
+        ):
             await engine.complete("a", max_tokens=1, regex="a")
             pipe.send((doors.port, int(doors.tcp.rpartition(":")[2]), psutil.Process().memory_info().rss))
             await asyncio.to_thread(pipe.recv)

@@ -1,5 +1,6 @@
 """Each case fills the default limits in one costly way. The last does so in all ways at once."""
 
+import asyncio
 import json
 
 from .crowd import BLOCK, crowd_at
@@ -7,7 +8,7 @@ from .crowd import BLOCK, crowd_at
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 LARGE = 15 * 2**20
 LONG_ANSWER = {"max_tokens": 30_000, "ignore_eos": True}
-_UPGRADE = (
+UPGRADE = (
     b"GET /ws HTTP/1.1\r\nHost: localhost\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n"
     b"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n"
 )
@@ -87,6 +88,17 @@ async def wide_text(crowd):
         await crowd.settle(0.02)
 
 
+async def long_text(crowd):
+    """It is in a field that the template shows, and no check of the contents' length sees."""
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": {"a": "\x7f" * LARGE}}}
+    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "tool_calls": [call]}]
+    messages.append({"role": "tool", "tool_call_id": "1", "content": "a"})
+    for number in range(32):
+        body = {"messages": messages, "priority": -number}
+        await crowd.post(CHAT, json.dumps(body, ensure_ascii=False).encode())
+        await asyncio.sleep(0.1)
+
+
 async def bodies_at_once(crowd):
     for count, objects in ((200, 60_000), (8, 99_000), (600, 4000)):
         body = json.dumps(many_objects(objects) | {"n": 0}).encode()
@@ -98,7 +110,7 @@ async def unfinished_frames(crowd):
     start = b'{"type": "complete", "prompt": "' + b"a" * LARGE
     for _ in range(40):
         await crowd.send(crowd.protocol_port, _HELLO + start)
-        reader, writer = await crowd.send(crowd.port, _UPGRADE)
+        reader, writer = await crowd.send(crowd.port, UPGRADE)
         await reader.readuntil(b"\r\n\r\n")
         writer.write(text_frame_head(len(_HELLO)) + _HELLO + text_frame_head(len(start) + 1) + start)
         await writer.drain()
@@ -134,6 +146,7 @@ async def everything(crowd):
     await bodies_at_once(crowd)
     await crowd.settle()
     await wide_text(crowd)
+    await long_text(crowd)
     await unfinished_frames(crowd)
 
 
@@ -141,7 +154,7 @@ CASES = {
     case.__name__: case
     for case in (
         *(long_prompts, token_ids, heavy_messages, constraints, one_choice, dry_breakers),
-        *(ignored_fields, wide_text, bodies_at_once, unfinished_frames),
+        *(ignored_fields, wide_text, long_text, bodies_at_once, unfinished_frames),
         *(scored_prompts, unread_logprobs, unread_tokens, unread_streams, everything),
     )
 }

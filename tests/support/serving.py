@@ -19,6 +19,7 @@ import sniffio
 
 from callboard import create_app
 from callboard.actors.ingress.access import Access
+from callboard.actors.ingress.http.app import build_app
 from callboard.actors.ingress.server import Server
 from callboard.actors.ingress.service import Service
 from callboard.actors.ingress.sockets.listeners import listen_on_tcp, listen_on_unix
@@ -70,6 +71,15 @@ async def serving(engine, *, app=None, service=None, **options):
             _anycorn(app, http) if on_trio else nullcontext(),
         ):
             yield Served(url=url, tcp=address, unix=f"unix:{path}", server=server)
+
+
+@asynccontextmanager
+async def serving_one_service(engine):
+    """As `callboard serve` does, where all doors share an intake. Gives the doors and that."""
+    service = Service([engine._system])
+    app = build_app(service, [], access=Access(), allowed_origins=(), allowed_hosts=(), ping_interval=None)
+    async with serving(engine, app=app, service=service) as doors:
+        yield doors, service.intake
 
 
 @asynccontextmanager

@@ -28,7 +28,13 @@ from callboard.protocols.dialects.translation import (
     TokenTranslation,
     Translation,
 )
-from callboard.protocols.errors import CallboardError, RequestTimeoutError, UnavailableError, failure_from
+from callboard.protocols.errors import (
+    CallboardError,
+    RequestTimeoutError,
+    UnavailableError,
+    failure_from,
+    without_frames,
+)
 from callboard.protocols.events import (
     Accepted,
     Delta,
@@ -231,7 +237,7 @@ class Relay:
     def _refusal(self, error: CallboardError) -> Failed:
         log.info("request refused", request_id=self._id, outcome=error.code)
         (self._target.model.engine if self._target else self._service).count_refusal(error.code)
-        return failure_from(error, self._id)
+        return failure_from(without_frames(error), self._id)
 
     def _error(self, failure: Failed, status: int | None = None) -> tuple[int, bytes, list[Header]]:
         return *error_response_for(self._scope["path"], failure, status), self._headers + error_headers(
