@@ -71,6 +71,9 @@ class Writer(Protocol):
     def chore(self, slow_seconds: float) -> Work | None:
         """The part of the next `sample` that needs no logits, if it may take this long. Any thread can do it."""
 
+    def pause(self) -> None:
+        """Lets go of what is large and can be made again."""
+
     def end(self, reason: FinishReason) -> None:
         """Sets `finish_reason` and releases held-back text."""
 

@@ -91,6 +91,9 @@ class LabelWriter:
     def chore(self, slow_seconds: float) -> None:
         return None
 
+    def pause(self) -> None:
+        pass
+
     def end(self, reason: FinishReason) -> None:
         self.finish_reason = reason
 

@@ -11,7 +11,8 @@ from callboard.protocols.events import Delta, FinishReason, Logprob, ToolCall
 from callboard.protocols.replies import join_tool_calls
 
 from ..chat import OutputParser, Parsed
-from ..grammar.constraints import CHOICE_CONSTRAINT_BYTES, ConstraintMaker
+from ..grammar.constraints import ConstraintMaker
+from ..grammar.matching import PAUSED_CONSTRAINT_BYTES
 from ..tasks import Callbacks, Work
 from ..vocabulary import Vocabulary
 from .callbacks import Processor, StopCondition
@@ -64,7 +65,7 @@ class WriterFactory:
     @property
     def choice_bytes(self) -> int:
         """Its own list of tokens, its penalties' window and its constraint."""
-        return 16 * len(self.prompt) + (CHOICE_CONSTRAINT_BYTES if self.new_constraint else 0)
+        return 16 * len(self.prompt) + (PAUSED_CONSTRAINT_BYTES if self.new_constraint else 0)
 
     def first_chore(self) -> Work | None:
         return self.new_constraint.chore() if self.new_constraint else None
@@ -131,8 +132,11 @@ class ChoiceWriter:
         return [token]
 
     def chore(self, slow_seconds: float) -> Work | None:
-        constraint = self._constraint
-        return constraint.compute_mask if constraint and constraint.mask_seconds > slow_seconds else None
+        return self._constraint.chore(slow_seconds) if self._constraint else None
+
+    def pause(self) -> None:
+        if self._constraint:
+            self._constraint.pause()
 
     def end(self, reason: FinishReason) -> None:
         self.finish_reason = reason

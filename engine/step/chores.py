@@ -34,12 +34,12 @@ class Chores:
         self._lock = threading.Lock()
         self._untaken: list[Chore] = []
 
-    def add(self, sequence: Sequence, work: Work | None) -> None:
-        if work and sequence not in self.open:
-            chore = self.open[sequence] = Chore(sequence, work)
-            with self._lock:
-                self._untaken.append(chore)
-            self.call_worker()
+    def add(self, sequence: Sequence, work: Work) -> None:
+        """Until it is collected, the sequence's writer is the other thread's."""
+        chore = self.open[sequence] = Chore(sequence, work)
+        with self._lock:
+            self._untaken.append(chore)
+        self.call_worker()
 
     def collect(self) -> list[Chore]:
         """Closes the chores that are done."""

@@ -75,8 +75,7 @@ class GeneratingStepper(Stepper):
     def _begin(self, sequence: Sequence) -> None:
         # Nobody loses two steps in a row, so the step after an abort has to be short.
         sequence.longest_chunk = 0 if sequence.parent.aborted_before else sequence.gap // 2
-        if sequence.writer is None:
-            self.chores.add(sequence, sequence.parent.task.first_chore())
+        self._hand_over_chore(sequence)
         if sequence.started_at is None:
             sequence.started_at, sequence.cached = self.clock(), sequence.computed
             if not sequence.number:
@@ -85,6 +84,13 @@ class GeneratingStepper(Stepper):
         elif not sequence.generated:
             # What it lost while it was paused has to be computed after all.
             sequence.cached = min(sequence.cached, sequence.computed)
+
+    def _hand_over_chore(self, sequence: Sequence) -> None:
+        chores, writer = self.chores, sequence.writer
+        if sequence not in chores.open and (
+            work := writer.chore(chores.slow_seconds) if writer else sequence.parent.task.first_chore()
+        ):
+            chores.add(sequence, work)
 
     def _take_outputs(self, parts: list[Part], seconds: float) -> list[int]:
         if any(part.sequence.state == "prefill" for part in parts):
@@ -106,8 +112,8 @@ class GeneratingStepper(Stepper):
         for sequence, _, _ in parts:
             if sequence.attached and (reason := self._finish_reason(sequence)):
                 self.roster.finish(sequence, reason)
-            elif sequence.state == "generating" and sequence.writer:
-                self.chores.add(sequence, sequence.writer.chore(self.chores.slow_seconds))
+            elif sequence.state == "generating":
+                self._hand_over_chore(sequence)
         return accepted
 
     def _write(self, part: Part, output: int) -> int:
@@ -194,6 +200,8 @@ class GeneratingStepper(Stepper):
 
     def _leave_slot(self, sequence: Sequence) -> None:
         self.residency.detach(sequence)
+        if sequence.writer and sequence not in self.chores.open:
+            sequence.writer.pause()
 
     def _forget_task(self, task: Task) -> None:
         if self.chores.open:

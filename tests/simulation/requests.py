@@ -89,6 +89,9 @@ class Writer:
     def chore(self, slow_seconds):
         return self._request.chore_seconds > slow_seconds and (lambda: None)
 
+    def pause(self):
+        pass
+
     def end(self, reason):
         if reason != "length":
             self._call("end")

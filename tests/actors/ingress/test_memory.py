@@ -13,7 +13,7 @@ from callboard.actors.ingress import budget
 from callboard.actors.ingress.intake import ALWAYS_ROOM_BYTES
 from callboard.actors.ingress.rota import Rota, Standing
 from callboard.actors.result_queue.delivery import MAX_HELD_ONE_BY_ONE
-from callboard.engine.grammar.constraints import CHOICE_CONSTRAINT_BYTES
+from callboard.engine.grammar.matching import PAUSED_CONSTRAINT_BYTES
 from callboard.protocols import Complete, Delta, Done
 from callboard.protocols.dialects.encoding import OneByOne, json_pieces
 from callboard.testing import ScriptedEngine
@@ -78,7 +78,7 @@ async def test_a_reader_that_stays_away_has_few_requests_begun_and_they_count():
             decoding.resume()
             await until(lambda: engine.status().queue == 200 and engine.status().phase == "idle")
             assert MAX_HELD_ONE_BY_ONE < len(begun) < 150
-            assert admission.budget.held > MAX_HELD_ONE_BY_ONE * CHOICE_CONSTRAINT_BYTES
+            assert admission.budget.held > MAX_HELD_ONE_BY_ONE * PAUSED_CONSTRAINT_BYTES
             for name in names[:-1]:
                 channel.cancel(name)
             await until(lambda: len(admission.requests) == 1)

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from callboard.engine.grammar.constraints import ConstraintCompiler
+from callboard.engine.grammar.matching import Constraint
 from callboard.protocols.errors import CallboardError, InvalidRequestError
 from tests.support.chat_fixtures import (
     TEMPLATES,
@@ -30,6 +31,11 @@ PLACE = WEATHER["function"]["parameters"]
 def compiled(source=None, **options):
     new_constraint = COMPILER.compile(request(**options), prompt_for(source, **options))
     return new_constraint and new_constraint()
+
+
+def another(constraint):
+    """A new choice's, which shares its lexer."""
+    return Constraint(constraint._position[0], constraint._compile_again, VOCABULARY.end_of_generation)
 
 
 def allowed(constraint):
@@ -100,7 +106,7 @@ def test_an_ordinary_request_has_no_constraint():
 def test_whatever_is_sampled_validates(schema):
     start = compiled(json_schema=schema)
     for seed in range(15):
-        jsonschema.validate(json.loads(wander(start.copy(), seed)), schema)
+        jsonschema.validate(json.loads(wander(another(start), seed)), schema)
 
 
 def test_a_null_keyword_is_absent():
@@ -148,7 +154,7 @@ def test_forced_tokens_are_spelt_as_the_tokenizer_would(adds_space):
 
 def test_copies_are_independent_and_end_with_any_end_token():
     first = compiled(choice=["a", "b"])
-    second = first.copy()
+    second = another(first)
     first.accept(ord("a"))
     assert first.finished
     assert set(allowed(first)) == VOCABULARY.end_of_generation
@@ -167,7 +173,7 @@ def test_a_required_call_is_valid_in_every_format(name):
     options = {"tools": TOOLS, "tool_choice": "required"}
     prompt, start = prompt_for(TEMPLATES[name], **options), compiled(TEMPLATES[name], **options)
     for seed in range(4):
-        text, _, calls = parse(prompt, wander(start.copy(), seed))
+        text, _, calls = parse(prompt, wander(another(start), seed))
         assert text == "" and calls
         for tool, arguments in decoded(calls):
             jsonschema.validate(arguments, {"weather": PLACE, "clock": {"const": {}}}[tool])
@@ -176,7 +182,7 @@ def test_a_required_call_is_valid_in_every_format(name):
     before, between, after = form.spelling
     call = f"clock{between}{{}}{after}"
     twice = thought + before + call + (form.separator or "") + form.again + call + form.ending
-    assert follows(start.copy(), twice) == (form.separator is not None)
+    assert follows(another(start), twice) == (form.separator is not None)
 
 
 @pytest.mark.parametrize("schema", [None, PLACE])
@@ -323,9 +329,9 @@ LANGUAGES = st.recursive(
 @given(LANGUAGES, st.booleans(), st.lists(st.text("ab\né", max_size=4), min_size=1, max_size=8))
 def test_gbnf_means_what_the_same_pattern_does(language, recursive, texts):
     rule, pattern = language
-    start = compiled(grammar=f"root ::= {rule}" + ' | "(" root ")"' * recursive)
+    grammar = f"root ::= {rule}" + ' | "(" root ")"' * recursive
     for text in texts:
-        assert follows(start.copy(), text) == bool(re.fullmatch(pattern, text))
+        assert follows(compiled(grammar=grammar), text) == bool(re.fullmatch(pattern, text))
 
 
 @given(
@@ -335,9 +341,9 @@ def test_gbnf_means_what_the_same_pattern_does(language, recursive, texts):
 )
 def test_a_repeat_of_rules_that_repeat_keeps_its_meaning(language, count, texts):
     rule, pattern = language
-    start = compiled(grammar=f'root ::= item{count}\nitem ::= word | "(" root ")"\nword ::= {rule}')
+    grammar = f'root ::= item{count}\nitem ::= word | "(" root ")"\nword ::= {rule}'
     for text in texts:
-        assert follows(start.copy(), text) == bool(re.fullmatch(f"(?:{pattern}){count}", text))
+        assert follows(compiled(grammar=grammar), text) == bool(re.fullmatch(f"(?:{pattern}){count}", text))
 
 
 def test_a_repeat_inside_a_repeat_is_taken_out():

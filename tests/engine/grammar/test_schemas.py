@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from callboard.engine.grammar import checking
 from callboard.protocols.errors import CallboardError, InvalidRequestError
-from tests.engine.grammar.test_constraints import compiled, follows, wander
+from tests.engine.grammar.test_constraints import another, compiled, follows, wander
 
 
 def text(pattern, **more):
@@ -105,7 +105,7 @@ def test_whatever_is_sampled_converts_to_its_type(kind):
     adapter = pydantic.TypeAdapter(kind)
     start = compiled(json_schema=adapter.json_schema())
     for seed in range(5):
-        adapter.validate_json(wander(start.copy(), seed))
+        adapter.validate_json(wander(another(start), seed))
 
 
 def doubling(levels):

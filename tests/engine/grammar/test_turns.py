@@ -89,6 +89,6 @@ def test_identical_constraints_are_compiled_once_and_those_that_wait_are_bounded
     grammar = first().grammar
     assert second().grammar is grammar
     waiting = [compiler.compile(request(choice=[str(number)]), None) for number in range(10)]
-    assert sum(each.size for each in compiler._kept.values()) <= 2**20
+    assert sum(map(constraints._size, compiler._cache.kept.values())) <= 2**20
     assert first().grammar is not grammar
     assert all(follows(new(), str(number)) for number, new in enumerate(waiting))

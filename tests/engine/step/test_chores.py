@@ -8,7 +8,8 @@ import pytest
 
 from callboard import CallboardError, Engine
 from callboard.engine.grammar import constraints
-from callboard.engine.grammar.constraints import Constraint, ConstraintCompiler
+from callboard.engine.grammar.constraints import ConstraintCompiler
+from callboard.engine.grammar.matching import Constraint
 from callboard.protocols import Complete, Done
 from callboard.testing import ScriptedEngine
 from tests.simulation.scripting import text

@@ -1,0 +1,149 @@
+"""Where one choice stands in its grammar, with llguidance's matcher.
+
+All copies of a matcher share one lexer. It grows with every text that any of them reads, an error in it is everyone's,
+and a copy waits for another's mask without giving up the GIL. So a choice keeps its tokens, and can move to a
+matcher of its own by reading them again.
+"""
+
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+from llguidance import LLMatcher
+from numpy.typing import NDArray
+
+from callboard.protocols.errors import CallboardError
+
+from ..tasks import Work
+from .grammars import Grammar
+
+T = TypeVar("T")
+
+# llguidance does not tell a lexer's size. The quickest growth that was measured is this much for a second of work.
+_BYTES_PER_SECOND = 150 * 2**20
+# Past this, new choices get a new lexer.
+_MOST_GROWTH = 48 * 2**20
+# While it is paused, a choice lets go of a lexer that may have grown by more.
+PAUSED_CONSTRAINT_BYTES = 512 * 1024
+_LOCATION = re.compile(r"^(at )?\d+\(\d+\): |^ *\d+ \|.*", re.MULTILINE)
+# For each byte of a bit mask, the ceilings of its eight logits.
+_CEILINGS = np.where(
+    np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little"), np.inf, -np.inf
+).astype(np.float32)
+
+
+def error_of(matcher: LLMatcher) -> str:
+    """Without the places in a grammar that the caller never wrote."""
+    error = matcher.get_error().partition("<backtrace>")[0].replace("<non-verbose/>", "")
+    if error.startswith("NoExtension"):
+        return "no text can satisfy it"
+    if re.match(r"panic|lexer |[pP]arser [eE]rror", error):
+        return f"it is too complex ({error.partition(';')[0].strip()[:200]})"
+    lines = _LOCATION.sub("", error).splitlines()
+    return " ".join([line.strip()[:200] for line in lines if line.strip(" ^|")][:6])
+
+
+@dataclass(slots=True, eq=False)
+class Compiled:
+    """A matcher at its grammar's start."""
+
+    matcher: LLMatcher
+    grammar: Grammar
+    growth: float = 0.0
+    """The most bytes that its copies may have added to its lexer."""
+
+    @property
+    def is_worn(self) -> bool:
+        return self.growth >= _MOST_GROWTH
+
+
+class Constraint:
+    """For one thread at a time."""
+
+    def __init__(
+        self, shared: Compiled, compile_again: Callable[[], Compiled], end_tokens: frozenset[int]
+    ) -> None:
+        self.grammar = shared.grammar
+        self.mask_seconds = 0.0
+        """The most that a recent mask took."""
+        self._compile_again = compile_again
+        self._end_tokens = end_tokens
+        self._tokens: list[int] = []
+        self._bits: bytes | None = None
+        self._position: tuple[Compiled, LLMatcher] | None = shared, shared.matcher.deep_copy()
+        self._shares = True
+
+    @property
+    def finished(self) -> bool:
+        """Whether nothing but the end of generation can follow."""
+        matcher = self._current()[1]
+        return matcher.is_stopped() and not matcher.is_error()
+
+    def chore(self, slow_seconds: float) -> Work | None:
+        """The next mask, if it is slow or needs a matcher first."""
+        slow = self.mask_seconds > slow_seconds
+        if slow and self._shares:
+            self._leave_matcher()
+        return self.compute_mask if self._bits is None and (slow or self._position is None) else None
+
+    def pause(self) -> None:
+        if self._position and self._position[0].growth > PAUSED_CONSTRAINT_BYTES:
+            self._leave_matcher()
+
+    def compute_mask(self) -> bytes:
+        """It may be called ahead of `mask`. In an ambiguous grammar, its time grows with the text."""
+        if self._bits is None:
+            self._bits, seconds = self._timed(LLMatcher.compute_bitmask)
+            self.mask_seconds = max(seconds, self.mask_seconds * 3 / 4)
+        return self._bits
+
+    def mask(self, logits: NDArray[np.float32]) -> None:
+        """Sets the logit of every forbidden token to minus infinity."""
+        bits = np.frombuffer(self.compute_mask(), np.uint8)
+        np.minimum(logits, _CEILINGS.take(bits, axis=0).ravel()[: len(logits)], out=logits)
+
+    def accept(self, token: int) -> None:
+        self._bits = None
+        if not (token in self._end_tokens and self.finished):
+            self._timed(lambda matcher: matcher.consume_token(token))
+            self._tokens.append(token)
+
+    def allows(self, tokens: list[int]) -> bool:
+        return self._timed(lambda matcher: matcher.validate_tokens(tokens))[0] == len(tokens)
+
+    def forced(self) -> list[int]:
+        """The next tokens that the grammar leaves no choice about. Each is still to be accepted."""
+        return self._timed(LLMatcher.compute_ff_tokens)[0]
+
+    def _timed(self, action: Callable[[LLMatcher], T]) -> tuple[T, float]:
+        """Raises if the grammar cannot be followed."""
+        compiled, matcher = self._current()
+        started = time.thread_time()
+        result = action(matcher)
+        seconds = time.thread_time() - started
+        compiled.growth += seconds * _BYTES_PER_SECOND
+        if not matcher.is_error():
+            return result, seconds
+        if not self._shares:
+            raise CallboardError(f"The constraint could not be followed: {error_of(matcher)}")
+        # Other texts may have filled the lexer, or this one may have spoilt it for them.
+        compiled.growth = _MOST_GROWTH
+        self._leave_matcher()
+        return self._timed(action)
+
+    def _leave_matcher(self) -> None:
+        self._position, self._bits, self._shares = None, None, False
+
+    def _current(self) -> tuple[Compiled, LLMatcher]:
+        if self._position is None:
+            own = self._compile_again()
+            started = time.thread_time()
+            # One by one, since each call holds the GIL.
+            for token in self._tokens:
+                own.matcher.consume_token(token)
+            own.growth += (time.thread_time() - started) * _BYTES_PER_SECOND
+            self._position = own, own.matcher
+        return self._position
