@@ -135,7 +135,7 @@ async def unread_tokens(crowd):
 async def unread_streams(crowd):
     for number in range(300):
         request = {"prompt": f"{number} " + "a" * 2000, "regex": "a*", "min_tokens": 30_000, "n": 8}
-        await crowd.talk([request | LONG_ANSWER | {"logprobs": 20}] * 8)
+        await crowd.talk([request | {"logprobs": 20}] * 8)
 
 
 async def everything(crowd):

@@ -57,6 +57,6 @@ async def masks():
             async with engine.connect() as channel:
                 options = {"n": 7, "priority": 10, "min_tokens": 1000, "grammar": grammar}
                 await channel.send(Complete(id="costly", prompt="It was a dark night and", **options))
-                await asyncio.sleep(20)
+                await asyncio.sleep(8)
                 written = max(slot.generated_tokens for slot in engine.status().slots)
                 print(f"beside {name}, {written} tokens into it:", await gaps_of_a_stream(engine))
