@@ -8,6 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from callboard import InvalidRequestError, create_app
 from callboard.protocols import Complete
+from callboard.protocols.weights import PROMPT_TOKEN_BYTES
 from tests.conftest import ROOT
 from tests.support.probes import (
     Stop,
@@ -125,3 +126,15 @@ async def test_a_failed_decode_and_evicted_sequences_are_counted(tiny):
         seen = await scrape(engine)
         assert seen["decode_failures_total"] == 1
         assert seen["host_cache_bytes"] == engine.status().cache.host_bytes > 0
+
+
+async def test_threads_and_held_bytes_follow_the_engine(tiny):
+    async with exact_engine(tiny()) as engine, engine.connect() as channel:
+        decoding = Stop(stepper_of(engine).backend, "decode")
+        await channel.send(Complete(id="a", prompt=letters(100), max_tokens=1))
+        await decoding.reached()
+        assert (await scrape(engine))["held_bytes"] > 100 * PROMPT_TOKEN_BYTES
+        decoding.resume()
+        await events_until_ended(channel, "a")
+        figures = await scrape(engine)
+        assert (figures["held_bytes"], figures["threads"]) == (0, 1)
