@@ -110,6 +110,7 @@ class Promises:
             self._check_shares(decode, sequences)
 
     def after_encoding(self, call):
+        self._served_tenants.add(call.request.tenant)
         del self._steps_passed[call], self._seconds_passed[call]
 
     def _unprepared(self):
