@@ -12,10 +12,10 @@ Jobs = SimpleQueue[Callable[[], object] | None]
 
 
 class Threads:
-    """A job must not raise. The threads end on `stop`, or when this is dropped."""
+    """A job must not raise, and may submit another. The threads end on `stop`, or when this is dropped."""
 
     def __init__(self, most: int, name: str) -> None:
-        self._most = most
+        self._unstarted = threading.Semaphore(most)
         self._name = name
         self._jobs = Jobs()
         self._idle = threading.Semaphore(0)
@@ -24,7 +24,7 @@ class Threads:
 
     def submit(self, job: Callable[[], object]) -> None:
         # The allocator keeps freed memory for each thread, so there are no more than have been needed at once.
-        if not self._idle.acquire(blocking=False) and len(self._threads) < self._most:
+        if not self._idle.acquire(blocking=False) and self._unstarted.acquire(blocking=False):
             thread = threading.Thread(
                 target=_serve, args=(self._jobs, self._idle), name=self._name, daemon=True
             )

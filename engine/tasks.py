@@ -81,6 +81,15 @@ class Writer(Protocol):
         """Returns what was written since the last call."""
 
 
+class Supplies(Protocol):
+    """What a task's writers need and is slow to make. It is at hand for as long as anyone holds it."""
+
+    def find(self) -> object | None: ...
+
+    def make(self) -> object:
+        """Any thread can do it."""
+
+
 class Task(Struct, frozen=True, kw_only=True):
     """Valid by the time it exists: `prompt` is not empty, and with `max_tokens` it fits the context."""
 
@@ -108,8 +117,7 @@ class Task(Struct, frozen=True, kw_only=True):
     normalize: bool = False
     new_writer: Callable[[int], Writer] | None = None
     """Takes the choice's number within this task. A pooling task has none."""
-    first_chore: Callable[[], Work | None] = lambda: None
-    """Like a writer's `chore`, for what `new_writer` would do."""
+    supplies: Supplies | None = None
     choice_bytes: int = 0
     """The memory that a choice holds from its first token to its end, even while it is paused."""
 

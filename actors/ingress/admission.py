@@ -39,7 +39,7 @@ from callboard.protocols.mailbox import Mailbox
 from callboard.protocols.requests import Request, Scheduled
 from callboard.protocols.weights import CHOICE_BYTES, request_bytes
 
-from .budget import ORDINARY_BYTES, Budget, Holding
+from .budget import Budget, Holding
 from .rota import Rota, Standing
 from .turns import Prepared, Turn
 
@@ -291,9 +291,7 @@ def _standing(request: Request, holding: Holding) -> Standing:
     """The request has not been checked yet. If these are of the wrong type, its first turn refuses it."""
     priority, tenant = getattr(request, "priority", 0), getattr(request, "tenant", "")
     return Standing(
-        priority if isinstance(priority, int) else 0,
-        tenant if isinstance(tenant, str) else "",
-        holding.size > ORDINARY_BYTES,
+        priority if isinstance(priority, int) else 0, tenant if isinstance(tenant, str) else "", holding.size
     )
 
 

@@ -1,6 +1,5 @@
 """A frontend's connection to the actors."""
 
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Self
@@ -17,7 +16,7 @@ from callboard.protocols.mailbox import MAX_UNREAD_EVENTS, Mailbox
 from callboard.protocols.requests import PROTOCOL_VERSION, Cancel, Hello, Message, Request, Subscribe
 
 from .actor import Ingress
-from .admission import OpenRequest
+from .ledger import Ledger
 
 
 class _Signal:
@@ -60,13 +59,8 @@ class Channel:
         # Not an anyio stream: a native `Task.cancel()` can lose the item that one has just handed over.
         self._changed = _Signal()
         self._mailbox = Mailbox(self._changed.wake)
-        self._requests: dict[str, OpenRequest] = {}
-        self._unread_ends: deque[OpenRequest] = deque()
-        # A door holds a request and its results until it has sent them, which is when it asks for more or closes.
-        self._for_door = for_door
-        self._last_read: OpenRequest | None = None
+        self._ledger = Ledger(self._admission, for_door)
         self._subscription = Subscribe()
-        self._closed = False
 
     async def send(self, message: Message) -> None:
         """Waits only while very many events are unread. A refusal comes back as a `Failed` event."""
@@ -78,9 +72,9 @@ class Channel:
             # Nothing would wake the actors, so the caller would wait for ever.
             raise UnavailableError("the engine can be called only on the event loop that started it")
         await anyio.lowlevel.checkpoint()
-        while len(self._mailbox) >= MAX_UNREAD_EVENTS and not self._closed:
+        while len(self._mailbox) >= MAX_UNREAD_EVENTS and not self._ledger.closed:
             await self._changed.wait()
-        if self._closed:
+        if self._ledger.closed:
             raise UnavailableError(self._admission.refusal or "the channel is closed")
         match message:
             case Cancel():
@@ -95,26 +89,23 @@ class Channel:
 
     def cancel(self, request_id: str) -> bool:
         """Never waits, and may be repeated, from any thread. Says whether the request was still open."""
-        opened = self._requests.get(request_id)
+        opened = self._ledger.open.get(request_id)
         if opened:
             self._loop.call(partial(self._admission.cancel, opened))
         return opened is not None
 
     async def receive(self) -> Event:
         """Raises `UnavailableError` once the channel or the engine has closed and nothing is unread."""
-        self._release_last_read()
+        self._ledger.release_last_read()
         if self._mailbox:
             await anyio.lowlevel.checkpoint()
         while not self._mailbox:
-            if self._closed:
+            if self._ledger.closed:
                 raise UnavailableError(self._admission.refusal or "the channel is closed")
             await self._changed.wait()
         self._changed.wake()
         event = self._mailbox.take()
-        if self._unread_ends and event is self._unread_ends[0].last_event:
-            self._last_read = self._unread_ends.popleft()
-            if not self._for_door:
-                self._release_last_read()
+        self._ledger.see_read(event)
         return event
 
     def close(self) -> None:
@@ -122,18 +113,13 @@ class Channel:
         self._loop.call(self._close)
 
     def __del__(self) -> None:
-        if not self._closed:
+        if not self._ledger.closed:
             # Never at once: the collector may have interrupted the engine's own code.
             self._loop.call_from_thread(self._close)
 
     def _close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            for opened in self._requests.values():
-                self._admission.cancel(opened)
-            self._release_last_read()
-            while self._unread_ends:
-                self._admission.release(self._unread_ends.pop())
+        if not self._ledger.closed:
+            self._ledger.close()
             self._subscribe(Subscribe())
             self._on_close(self)
             self._changed.wake()
@@ -156,29 +142,15 @@ class Channel:
     def _submit(self, request: Request, callbacks: Callbacks) -> None:
         if not isinstance(request, Request) or not isinstance(request.id, str):
             self._complain(f"expected a protocol message with a string id, not this {type(request).__name__}")
-        elif request.id in self._requests:
+        elif request.id in self._ledger.open:
             self._complain(f"the id {request.id!r} belongs to a request that is still open")
         elif isinstance(
-            answer := self._ingress.admit(request, callbacks, self._mailbox, self._see_end), Failed
+            answer := self._ingress.admit(request, callbacks, self._mailbox, self._ledger.see_end), Failed
         ):
             # A refusal has no room in any inbox, so the channel answers it, as it answers a `hello`.
             self._mailbox.put(answer)
         else:
-            self._requests[request.id] = answer
-
-    def _see_end(self, request_id: str) -> None:
-        opened = self._requests.pop(request_id)
-        if self._closed:
-            self._admission.release(opened)
-        else:
-            self._unread_ends.append(opened)
-            if not self._for_door:
-                self._admission.release_inputs(opened)
-
-    def _release_last_read(self) -> None:
-        if opened := self._last_read:
-            self._last_read = None
-            self._admission.release(opened)
+            self._ledger.open[request.id] = answer
 
     def _complain(self, message: str) -> None:
         self._mailbox.put(Failed(id=None, code="invalid_request", message=message))

@@ -16,6 +16,10 @@ class Intake:
         self.most = _HELD_BODIES * limits.max_body_bytes
         self.held = 0
 
+    @property
+    def is_crowded(self) -> bool:
+        return self.held > self.most / 2
+
     def too_slow(self, what: str) -> RequestTimeoutError:
         return RequestTimeoutError(
             f"the {what} did not arrive within {self.limits.max_send_seconds:g} seconds"

@@ -10,12 +10,15 @@ from typing import NamedTuple
 
 from callboard.engine.heap import Heap
 
+from .budget import ORDINARY_BYTES
+
 # Workers take cores and the GIL from the decode thread, so few run at once unless priorities differ.
 TURNS_PER_TENANT = 2
 TURNS_PER_PRIORITY = 4
 MAX_TURNS = 16
-# Templates make many copies of a text, so a large request runs beside another only if it is more urgent.
-MAX_LARGE_TURNS = 2
+# Templates make many copies of a text, so the turns of large requests are bounded in bytes too.
+LARGE_BYTES_PER_PRIORITY = 16 * 2**20
+LARGE_BYTES_BESIDE_THE_LARGEST = 32 * 2**20
 # After so many turns, the oldest request gets one too, however low its priority.
 TURNS_BEFORE_THE_OLDEST = 16
 
@@ -23,7 +26,7 @@ TURNS_BEFORE_THE_OLDEST = 16
 class Standing(NamedTuple):
     priority: int
     tenant: str
-    large: bool = False
+    size: int = 0
 
 
 class Rota:
@@ -96,5 +99,9 @@ class Rota:
 
     def _fits(self, serial: int) -> bool:
         standing = self.waiting[serial]
-        large = [each for each in self.running.values() if each.large] if standing.large else []
-        return len(large) < MAX_LARGE_TURNS and all(standing.priority < each.priority for each in large)
+        large = [each for each in self.running.values() if each.size > ORDINARY_BYTES]
+        if standing.size <= ORDINARY_BYTES or not large:
+            return True
+        sizes = [each.size for each in large]
+        ahead = sum(each.size for each in large if each.priority <= standing.priority)
+        return ahead < LARGE_BYTES_PER_PRIORITY and sum(sizes) - max(sizes) < LARGE_BYTES_BESIDE_THE_LARGEST

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 
 from callboard.protocols.errors import CallboardError, OverloadedError, UnavailableError, failure_from
 from callboard.protocols.events import Delta, Done, Event, Failed, Status, Step, Welcome
-from callboard.protocols.framing import Frame, decode_message
+from callboard.protocols.framing import HEAD_BYTES, Dropped, Frame, decode_message
 from callboard.protocols.raw_stream import DISCONNECTED
 from callboard.protocols.replies import split_delta
 from callboard.protocols.requests import PROTOCOL_VERSION, Cancel, Hello, Message, Request, Subscribe
 
 from .access import Access, Caller
-from .intake import Share
+from .intake import ALWAYS_ROOM_BYTES, Share
 from .link import Link, receive_frame
 from .offload import parse
 from .service import EngineChannel, Model, Service
@@ -92,9 +92,8 @@ class _Session:
                 try:
                     async with self._writing:
                         await self._link.send(self._welcome())
-                    most = self._service.limits.max_body_bytes
                     while True:
-                        await self._take(await receive_frame(self._link, most, share))
+                        await self._take(await self._receive(share))
                 except UnavailableError as error:
                     self._ended = error
                 except DISCONNECTED:
@@ -153,12 +152,24 @@ class _Session:
         for part in split_delta(event, _LONGEST_DELTA_BYTES) if isinstance(event, Delta) else [event]:
             await self._link.send(part)
 
+    async def _receive(self, share: Share) -> Frame:
+        """A frontend that reads nothing is kept waiting here, since a message may take many times its frame."""
+        limits = self._service.limits
+        frame = await receive_frame(self._link, limits.max_body_bytes, share)
+        while isinstance(frame, bytes) and len(frame) > _LARGEST_CANCEL_BYTES:
+            with anyio.move_on_after(limits.max_send_seconds):
+                async with self._writing:
+                    break
+            if len(frame) > ALWAYS_ROOM_BYTES and share.intake.is_crowded:
+                share.hold(0)
+                reason = (
+                    "the message was dropped to make room, while this connection's events were not being read"
+                )
+                frame = Dropped(frame[:HEAD_BYTES], OverloadedError(reason))
+        return frame
+
     async def _take(self, frame: Frame) -> None:
         size = len(frame) if isinstance(frame, bytes) else 0
-        if size > _LARGEST_CANCEL_BYTES:
-            # A frontend that reads nothing is kept waiting here, since a message may take many times its frame.
-            async with self._writing:
-                pass
         message = await parse(size, lambda: decode_message(frame, self._link.encoding, self._service.limits))
         if isinstance(message, Cancel):
             # Any channel can say that it does not know the id.

@@ -16,7 +16,7 @@ from callboard.engine.step.runtime import Loader, Runtime
 from callboard.protocols.errors import UnavailableError
 from callboard.protocols.loop import HostLoop
 
-from .chore_thread import ChoreThread
+from .chore_threads import ChoreThreads
 
 log = get_logger(__name__)
 
@@ -76,13 +76,13 @@ class DecodeThread:
             with self._load(self._settings, self._report_progress) as runtime:
                 # A daemon thread that is still decoding at exit would crash in the library's destructors.
                 atexit.register(self._stop_and_join)
-                chore_thread = ChoreThread(runtime.stepper.chores, self.loan)
+                chore_threads = ChoreThreads(runtime.stepper.chores, self.loan)
                 try:
                     self._serve(runtime)
                 finally:
                     self._loop.call_from_thread(self.stopped_stepping.set)
                     self.loan.recall()
-                    chore_thread.join()
+                    chore_threads.join()
         except BaseException as error:
             self.error = error
         finally:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from hashlib import sha256
+from weakref import WeakValueDictionary
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
@@ -14,7 +15,6 @@ from callboard.protocols.requests import Generation
 
 from ..chat import ChatPrompt
 from ..chat.formats import Layout
-from ..tasks import Work
 from ..vocabulary import Vocabulary
 from .grammars import KINDS, Grammar, grammar_for, is_constrained
 from .matching import Compiled, Constraint, error_of
@@ -43,16 +43,19 @@ class _Cache:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self.kept: OrderedDict[bytes, Compiled] = OrderedDict()
+        self._in_use = WeakValueDictionary[bytes, Compiled]()
 
     def find(self, key: bytes) -> Compiled | None:
         with self._lock:
-            compiled = self.kept.pop(key, None)
+            compiled = self._in_use.get(key)
+            self.kept.pop(key, None)
             if compiled is None or compiled.is_worn:
                 return None
             return self._keep(key, compiled)
 
     def add(self, key: bytes, compiled: Compiled) -> Compiled:
         with self._lock:
+            self._in_use[key] = compiled
             return self._keep(key, compiled)
 
     def _keep(self, key: bytes, compiled: Compiled) -> Compiled:
@@ -74,13 +77,13 @@ class ConstraintMaker:
     end_tokens: frozenset[int]
 
     def __call__(self) -> Constraint:
-        return Constraint(self.shared(), self.compile, self.end_tokens)
+        return Constraint(self.make(), self.compile, self.end_tokens)
 
-    def shared(self) -> Compiled:
-        return self.cache.find(self.key) or self.cache.add(self.key, self.compile())
+    def find(self) -> Compiled | None:
+        return self.cache.find(self.key)
 
-    def chore(self) -> Work | None:
-        return None if self.cache.find(self.key) else self.shared
+    def make(self) -> Compiled:
+        return self.find() or self.cache.add(self.key, self.compile())
 
 
 class ConstraintCompiler:
@@ -99,7 +102,7 @@ class ConstraintCompiler:
         key = sha256(repr([layout, *(getattr(request, kind) for kind in KINDS)]).encode()).digest()
         compile_it = partial(self._compiled, request, layout)
         maker = ConstraintMaker(self._cache, key, compile_it, self._vocabulary.end_of_generation)
-        maker.shared()
+        maker.make()
         return maker
 
     def prepare(self) -> None:

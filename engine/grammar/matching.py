@@ -46,7 +46,7 @@ def error_of(matcher: LLMatcher) -> str:
     return " ".join([line.strip()[:200] for line in lines if line.strip(" ^|")][:6])
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Compiled:
     """A matcher at its grammar's start."""
 

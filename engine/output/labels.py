@@ -45,9 +45,7 @@ class LabelFactory:
     end_token: int
     scores_prompt: bool = False
     choice_bytes: int = 0
-
-    def first_chore(self) -> None:
-        return None
+    supplies: None = None
 
     def new_writer(self, number: int) -> "LabelWriter":
         return LabelWriter(self, number)

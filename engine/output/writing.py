@@ -13,7 +13,7 @@ from callboard.protocols.replies import join_tool_calls
 from ..chat import OutputParser, Parsed
 from ..grammar.constraints import ConstraintMaker
 from ..grammar.matching import PAUSED_CONSTRAINT_BYTES
-from ..tasks import Callbacks, Work
+from ..tasks import Callbacks, Supplies, Work
 from ..vocabulary import Vocabulary
 from .callbacks import Processor, StopCondition
 from .logprobs import Logprobs
@@ -67,8 +67,9 @@ class WriterFactory:
         """Its own list of tokens, its penalties' window and its constraint."""
         return 16 * len(self.prompt) + (PAUSED_CONSTRAINT_BYTES if self.new_constraint else 0)
 
-    def first_chore(self) -> Work | None:
-        return self.new_constraint.chore() if self.new_constraint else None
+    @property
+    def supplies(self) -> Supplies | None:
+        return self.new_constraint
 
     def new_writer(self, number: int) -> "ChoiceWriter":
         return ChoiceWriter(self, number)

@@ -139,7 +139,7 @@ class Preparer:
                 progress=request.progress,
                 scores_prompt=writers.scores_prompt,
                 new_writer=writers.new_writer,
-                first_chore=writers.first_chore,
+                supplies=writers.supplies,
                 choice_bytes=writers.choice_bytes,
             )
             tasks.append(task)

@@ -59,8 +59,12 @@ class GeneratingStepper(Stepper):
 
     def _without_chores(self, sequences: list[Sequence]) -> list[Sequence]:
         for chore in self.chores.collect():
+            if chore.sequence.attached and not chore.sequence.writer:
+                chore.sequence.supplies = chore.result
             # Or ageing would take a choice that keeps a core busy for one that starves.
-            self.roster.service(chore.sequence.parent).add_seconds(chore.seconds or 0.0, advancing=True)
+            self.roster.service(chore.sequence.parent).add_seconds(
+                chore.sequence.chore_seconds, advancing=True
+            )
         return [sequence for sequence in sequences if sequence not in self.chores.open]
 
     def _batch(self, ready: list[Sequence], others_wait: bool = False) -> list[Part]:
@@ -86,11 +90,15 @@ class GeneratingStepper(Stepper):
             sequence.cached = min(sequence.cached, sequence.computed)
 
     def _hand_over_chore(self, sequence: Sequence) -> None:
-        chores, writer = self.chores, sequence.writer
-        if sequence not in chores.open and (
-            work := writer.chore(chores.slow_seconds) if writer else sequence.parent.task.first_chore()
-        ):
-            chores.add(sequence, work)
+        if sequence in self.chores.open:
+            return
+        if sequence.writer:
+            if work := sequence.writer.chore(self.chores.slow_seconds):
+                self.chores.add(sequence, work)
+        elif supplies := sequence.parent.task.supplies:
+            sequence.supplies = supplies.find()
+            if sequence.supplies is None:
+                self.chores.add(sequence, supplies.make)
 
     def _take_outputs(self, parts: list[Part], seconds: float) -> list[int]:
         if any(part.sequence.state == "prefill" for part in parts):
@@ -123,6 +131,7 @@ class GeneratingStepper(Stepper):
         if sequence.writer is None:
             assert task.new_writer
             sequence.writer = task.new_writer(sequence.number)
+            sequence.supplies = None
         writer, end = sequence.writer, row.start + len(row.tokens) - drafted
         if sequence.unscored is not None:
             output = _score(sequence, writer, output, end)
@@ -200,6 +209,7 @@ class GeneratingStepper(Stepper):
 
     def _leave_slot(self, sequence: Sequence) -> None:
         self.residency.detach(sequence)
+        sequence.supplies = None
         if sequence.writer and sequence not in self.chores.open:
             sequence.writer.pause()
 

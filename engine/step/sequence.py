@@ -91,6 +91,11 @@ class Sequence:
     """What masking and sampling a step's tokens takes."""
     wrote_at: float = 0.0
 
+    # For chores.
+    supplies: object = None
+    """Held from its prompt's start until its writer is made, so that no cache can drop them in between."""
+    chore_seconds: float = 0.0
+
     # Finding the cause of a failed decode.
     suspect_until: int = 0
     failures_alone: int = 0

@@ -77,6 +77,18 @@ async def test_a_dropped_channel_keeps_neither_its_results_nor_its_engine():
     await until(freed.is_set)
 
 
+@pytest.mark.anyio
+async def test_a_channel_that_is_dropped_with_an_open_request_cancels_it_and_frees_its_engine():
+    engine = ScriptedEngine("hello", token_delay=PATIENCE)
+    await engine.start()
+    channel, freed = engine.connect(), engine._system._run.thread.freed
+    await channel.send(Subscribe(status=True))
+    await channel.send(Complete(id="a", prompt="a"))
+    with pytest.warns(ResourceWarning, match="unclosed engine"):
+        del engine, channel
+        await until(lambda: gc.collect() >= 0 and freed.is_set())
+
+
 FORK = """
 import contextvars, os, signal, sys, warnings, anyio
 from callboard import Engine, UnavailableError

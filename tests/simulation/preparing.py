@@ -1,6 +1,7 @@
 """The ingress's workers, with a preparer whose prompts take the time and the memory that the workload says."""
 
 from functools import partial
+from types import SimpleNamespace
 
 from callboard.actors.ingress import turns
 from callboard.engine.preparation import Cost
@@ -8,6 +9,8 @@ from callboard.engine.tasks import Task
 from callboard.protocols.errors import InvalidRequestError
 
 from .requests import Writer
+
+_NEVER_AT_HAND = SimpleNamespace(find=lambda: None, make=lambda: None)
 
 
 class Workers:
@@ -45,7 +48,7 @@ class Workers:
             arrival=arrival.time,
             deadline=None if request.timeout is None else arrival.time + request.timeout,
             new_writer=None if world.config.kind == "none" else new_writer,
-            first_chore=lambda: request.chore_seconds and (lambda: None),
+            supplies=_NEVER_AT_HAND if request.chore_seconds else None,
             **{
                 option: getattr(request, option)
                 for option in Task.__struct_fields__

@@ -67,6 +67,8 @@ class Promises:
                 self._priorities[task.id] = job.priority
             case Reprioritise(task, priority) if receiver == "slots":
                 self._priorities[task] = priority
+                if not self._is_lifted(call := self._world.calls[task]):
+                    del self._lifted_seconds[call]
             case Results(items):
                 self._count_results([item for item in items if isinstance(item, tuple)])
 
@@ -151,7 +153,7 @@ class Promises:
         )
 
     def _waits_for_another_thread(self, call):
-        """For the disk, or for a chore. Their own tests bound those waits."""
+        """For the disk, or for a chore. Other checks bound those waits."""
         stepper = self._world.stepper
         running = stepper.roster.tasks.get(call.id)
         awaited = [each.leader or each for each in running.seated] if running else []

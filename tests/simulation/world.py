@@ -26,7 +26,7 @@ from callboard.protocols.limits import Limits
 
 from .callers import Call, Callers
 from .checks import Checker, require
-from .chores import ChoreWorker
+from .chores import ChoreWorkers
 from .machine import Config, Machine
 from .preparing import Workers
 from .promises import Promises
@@ -61,7 +61,7 @@ class World:
         self.promises = Promises(self)
         self._build(config)
         self.checker = Checker(self)
-        ChoreWorker(self)
+        self.chore_workers = ChoreWorkers(self)
 
     def _build(self, config):
         traits = replace(config.traits(), abortable=False) if config.gpu else config.traits()
@@ -145,6 +145,7 @@ class World:
                 self.steps.append(posted.step)
                 self.history.append((self.now, "step", posted.step))
             self.checker.after_step(posted, self._unread_commands)
+            self.chore_workers.check()
             self._outbox.append(posted)
             if len(self._outbox) == 1:
                 self.send("thread", "slots", None)

@@ -4,10 +4,10 @@ import asyncio
 import json
 import multiprocessing
 import re
-import resource
 import time
 from collections import Counter
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from pathlib import Path
 
 import psutil
 
@@ -34,9 +34,6 @@ def _serve(model, pipe):
         ):
             await engine.complete("a", max_tokens=1, regex="a")
             pipe.send((doors.port, int(doors.tcp.rpartition(":")[2]), psutil.Process().memory_info().rss))
-            await asyncio.to_thread(pipe.recv)
-            # Linux counts in KiB.
-            pipe.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
             await asyncio.sleep(MOST_SECONDS)
 
     asyncio.run(run())
@@ -44,14 +41,15 @@ def _serve(model, pipe):
 
 class Crowd:
     def __init__(self, process, pipe, connections):
-        self._process, self._pipe, self._connections = psutil.Process(process.pid), pipe, connections
+        self._process, self._connections = psutil.Process(process.pid), connections
         self.port, self.protocol_port, self._before = pipe.recv()
         self._readers = set()
         self.outcomes = Counter()
 
     def rise_mib(self):
-        self._pipe.send(None)
-        return (self._pipe.recv() - self._before) >> 20
+        """On Linux. The peak that `getrusage` gives is inherited from the parent."""
+        peak_kib = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{self._process.pid}/status").read_text())[1]
+        return (1024 * int(peak_kib) - self._before) >> 20
 
     async def send(self, port, data):
         """Stops early if the server stops reading."""

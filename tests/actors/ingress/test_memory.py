@@ -42,7 +42,7 @@ def stopped_decoding(engine):
 
 
 async def test_large_requests_leave_room_for_ordinary_ones():
-    engine = ScriptedEngine("x", limits=Limits(max_held_bytes=8 * MIB))
+    engine = ScriptedEngine("x", slots=1, limits=Limits(max_held_bytes=8 * MIB))
     async with engine, engine.connect() as channel:
         decoding, large = stopped_decoding(engine), ["a" * 30_000] * 5
         for number in range(4):
@@ -53,7 +53,7 @@ async def test_large_requests_leave_room_for_ordinary_ones():
         await channel.send(Complete(id="ordinary", prompt="a" * 30_000))
         decoding.resume()
         events = await events_until_ended(channel, "ordinary", *"0123")
-    assert all(isinstance(each[-1], Done) for each in events.values())
+    assert {name: each[-1] for name, each in events.items() if not isinstance(each[-1], Done)} == {}
 
 
 async def test_results_that_nobody_reads_end_no_ordinary_answer():
@@ -173,6 +173,28 @@ async def test_a_large_frame_that_stalls_is_dropped_and_the_connection_goes_on(t
         assert (await frontend.until("done", "failed"))[-1]["id"] == "next"
 
 
+async def test_frontends_that_read_nothing_do_not_keep_the_room_for_frames():
+    engine = ScriptedEngine(limits=Limits(max_body_bytes=1_100_000, max_send_seconds=1))
+    async with engine, serving_one_service(engine) as (doors, intake), AsyncExitStack() as opened:
+        frontends = [await opened.enter_async_context(peer(doors, "unix-json")) for _ in range(5)]
+        for frontend in frontends:
+            await frontend.send(type="tokenize", id="first", input="a" * 200_000)
+            await frontend.reader.receive(1)
+        for frontend in frontends:
+            await frontend.send(type="tokenize", id="second", input="a" * 1_000_000)
+        await until(lambda: intake.is_crowded)
+        await until(lambda: not intake.is_crowded)
+        ends = []
+        for frontend in frontends:
+            await frontend.receive_frame()
+            ends += [(await frontend.until("done", "failed"))[-1] for _ in range(2)]
+        assert {(end["id"], end.get("code")) for end in ends} == {
+            ("first", None),
+            ("second", None),
+            ("second", "overloaded"),
+        }
+
+
 @pytest.mark.parametrize(
     "fields",
     [
@@ -201,17 +223,18 @@ async def test_the_text_of_an_ended_request_does_not_wait_for_the_collector(anyi
         await until(lambda: tracemalloc.get_traced_memory()[0] < 10 * MIB)
 
 
-def test_a_large_request_is_prepared_beside_another_only_if_it_is_more_urgent():
+def test_large_requests_are_prepared_a_few_at_once_and_leave_room_for_more_urgent_ones():
     rota = Rota()
-    for serial, (priority, tenant, large) in enumerate([(0, "a", True), (0, "b", True), (0, "c", False)]):
-        rota.add(serial, Standing(priority, tenant, large))
+    for serial, (tenant, size) in enumerate([("a", 30 * MIB), ("b", 2 * MIB), ("c", 100)]):
+        rota.add(serial, Standing(0, tenant, size))
     assert list(iter(rota.begin_turn, None)) == [0, 2]
-    rota.add(3, Standing(-1, "", True))
-    assert rota.begin_turn() == 3
-    rota.add(4, Standing(-2, "", True))
+    for serial, size in ((3, 2 * MIB), (4, 2 * MIB), (5, 30 * MIB), (6, 100)):
+        rota.add(serial, Standing(-serial, "", size))
+        assert rota.begin_turn() == serial
+    rota.add(7, Standing(-7, "", 30 * MIB))
     assert rota.begin_turn() is None
     rota.end_turn(0)
-    assert list(iter(rota.begin_turn, None)) == [4]
+    assert list(iter(rota.begin_turn, None)) == [7]
 
 
 @pytest.mark.parametrize("truncate", [False, True])

@@ -27,15 +27,16 @@ def test_a_stream_keeps_its_pace_beside_masks_that_take_seconds(speculation):
     world.run()
     times = [decode.started for decode in world.decodes if stream in decode.calls]
     assert max(later - earlier for earlier, later in pairwise(times)) < 0.1
-    assert costly.reasons == {"length"} and costly.ended_at >= 7 * 5 * 2
+    assert costly.reasons == {"length"} and costly.ended_at >= 7 * 4 * 2
 
 
-def test_the_most_urgent_chore_goes_first():
+@pytest.mark.parametrize(("priority", "seconds"), [(-1, 0.5), (0, 0.01)], ids=["more urgent", "quick"])
+def test_a_chore_does_not_wait_for_a_costly_one(priority, seconds):
     world = World(slots=8)
     world.submit(text(10), n=7, max_tokens=5, chore_seconds=2)
-    urgent = world.submit(text(10), max_tokens=1, chore_seconds=0.5, priority=-1, at=1)
+    other = world.submit(text(10), max_tokens=3, chore_seconds=seconds, priority=priority, at=15)
     world.run()
-    assert urgent.wait < 2
+    assert other.ended_at < 15.2 + 3 * seconds
 
 
 def test_a_cancel_waits_for_no_chore_and_drops_those_that_have_not_begun():
@@ -87,7 +88,8 @@ async def test_a_chore_that_fails_is_repeated_by_its_writer(slow_masks):
 
 
 @pytest.mark.anyio
-async def test_a_constraint_that_left_the_cache_is_not_compiled_on_the_decode_thread(monkeypatch):
+@pytest.mark.parametrize("slots", [1, 8])
+async def test_a_constraint_that_left_the_cache_is_not_compiled_on_the_decode_thread(monkeypatch, slots):
     compile_it, threads = ConstraintCompiler._compiled, []
 
     def noted(*arguments):
@@ -96,14 +98,14 @@ async def test_a_constraint_that_left_the_cache_is_not_compiled_on_the_decode_th
 
     monkeypatch.setattr(constraints, "_CACHE_BYTES", 0)
     monkeypatch.setattr(ConstraintCompiler, "_compiled", noted)
-    async with ScriptedEngine("a", slots=1) as engine, engine.connect() as channel:
+    async with ScriptedEngine("a", slots=slots) as engine, engine.connect() as channel:
         decoding = Stop(engine._system._run.thread.runtime.stepper.backend, "decode")
         await channel.send(Complete(id="running", prompt="x"))
         await decoding.reached()
-        for count, label in enumerate("bc", 1):
-            await channel.send(Complete(id=label, prompt="x", choice=["a", label]))
-            await until(lambda count=count: engine.status().queue == count)
+        for label in "bcd":
+            await channel.send(Complete(id=label, prompt=label * 3000, n=2, choice=["a", label]))
+        await until(lambda: len(threads) == 3)
         decoding.resume()
-        events = await events_until_ended(channel, "running", "b", "c")
+        events = await events_until_ended(channel, "running", *"bcd")
     assert all(isinstance(each[-1], Done) for each in events.values())
-    assert threads == ["callboard-prepare"] * 2 + [CHORES] * 2
+    assert set(threads[3:]) == {CHORES}
