@@ -1,6 +1,7 @@
 """Wires the five actors together."""
 
 import time
+from functools import partial
 from typing import Any
 
 from callboard.engine.log import get_logger
@@ -53,6 +54,7 @@ class Actors:
             settings,
             runtime.preparer,
             Workers(thread.loan, loop, ingress.send),
+            partial(runtime.stepper.turn.leave_cores, "preparation"),
             self.metrics,
             queue.send,
             results.send,

@@ -102,6 +102,9 @@ class Adapters(Protocol):
         """Sets the adapter of all later decodes."""
 
 
+OtherWork = Literal["preparation", "chores"]
+
+
 class Turn:
     """An engine's share of the machine's cores. This one needs none, as on a GPU, and never waits."""
 
@@ -118,6 +121,9 @@ class Turn:
 
     def is_helped_by(self, thread: int, threads: int) -> None:
         """Says that this step is computed by the thread with this native id, in a team of `threads`."""
+
+    def leave_cores(self, work: OtherWork, count: int) -> None:
+        """Says how many cores this work needs from now on. For each kind, only one thread may call it."""
 
     def release(self) -> None:
         """Called when no step follows. It may be repeated."""

@@ -29,6 +29,7 @@ class Ingress(Actor[IngressMessage]):
         settings: Settings,
         preparer: Prepares,
         workers: Workers,
+        leave_cores: Callable[[int], None],
         metrics: Metrics,
         to_queue: Callable[[Enqueue | CancelTasks], None],
         to_results: Callable[[Route | Conclude], None],
@@ -36,6 +37,7 @@ class Ingress(Actor[IngressMessage]):
         super().__init__(inbox)
         self.workers = workers
         self._preparer = preparer
+        self._leave_cores = leave_cores
         self._metrics = metrics
         self._hooks = GuardedHooks(settings.hooks or Hooks())
         self.admission = Admission(
@@ -60,16 +62,18 @@ class Ingress(Actor[IngressMessage]):
 
     def fail_all(self, reason: str) -> None:
         self.workers.stop()
+        self._leave_cores(0)
         self.admission.fail_all(reason)
 
     def handle(self, message: IngressMessage) -> None:
         self.admission.handle(message)
+        self._leave_cores(self.admission.rota.cores_needed)
 
     def next_alarm(self) -> float | None:
         return self.admission.next_deadline
 
     def on_alarm(self) -> None:
-        self.admission.handle(Tick())
+        self.handle(Tick())
 
     def task_ended(self, usage: Usage) -> None:
         self._metrics.observe_task(usage)

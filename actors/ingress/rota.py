@@ -21,6 +21,8 @@ LARGE_BYTES_PER_PRIORITY = 16 * 2**20
 LARGE_BYTES_BESIDE_THE_LARGEST = 32 * 2**20
 # After so many turns, the oldest request gets one too, however low its priority.
 TURNS_BEFORE_THE_OLDEST = 16
+# Requests of this size together take the workers about a tenth of a second.
+SUSTAINED_BYTES = 256 * 1024
 
 
 class Standing(NamedTuple):
@@ -38,9 +40,17 @@ class Rota:
         self._by_age: Heap[int] = Heap()
         self._turns_since_the_oldest = 0
         self._out_of_order: int | None = None
+        self._waiting_bytes = 0
+
+    @property
+    def cores_needed(self) -> int:
+        """It is 0 for work that is over sooner than a step."""
+        size = self._waiting_bytes + sum(each.size for each in self.running.values())
+        return len(self.running) if size > SUSTAINED_BYTES else 0
 
     def add(self, serial: int, standing: Standing) -> None:
         self.waiting[serial] = standing
+        self._waiting_bytes += standing.size
         tenants = self._lines.setdefault(standing.priority, OrderedDict())
         tenants.setdefault(standing.tenant, Heap()).set(serial, ((), serial))
         self._priorities.set(standing.priority, ((), standing.priority))
@@ -50,6 +60,7 @@ class Rota:
         """A turn that is running keeps its worker until it ends."""
         if (standing := self.waiting.pop(serial, None)) is None:
             return
+        self._waiting_bytes -= standing.size
         self._by_age.discard(serial)
         tenants = self._lines[standing.priority]
         tenants[standing.tenant].discard(serial)

@@ -111,6 +111,7 @@ class DecodeThread:
             stepper.gate.retire()
             stepper.gate.rest()
             stepper.turn.release()
+            stepper.turn.leave_cores("chores", 0)
 
     def _can_wait_a_step(self, runtime: Runtime, posted: Posted) -> bool:
         """With no core to spare, every turn of the loop stalls all compute threads, so quick steps share one."""

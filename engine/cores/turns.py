@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from ..backend import Turn
+from ..backend import OtherWork, Turn
 from ..machine import available_cores
 from ..policy import AGED_TURN_SECONDS, AGEING_PERIOD_SECONDS
 from .watch import Watch
@@ -43,6 +43,7 @@ class CoreTurn(Turn):
         self._holding = False
         self._priority = 0
         self._lifted_until = 0.0
+        self._left: dict[OtherWork, int] = {}
         self.make_way: Callable[[], None] = lambda: None
 
     @property
@@ -69,6 +70,11 @@ class CoreTurn(Turn):
 
     def is_helped_by(self, thread: int, threads: int) -> None:
         self._cores.watch.count(thread, threads)
+
+    def leave_cores(self, work: OtherWork, count: int) -> None:
+        if more := count - self._left.get(work, 0):
+            self._cores.watch.announce(more)
+            self._left[work] = count
 
     def release(self) -> None:
         if self._holding:

@@ -22,7 +22,9 @@ class Watch:
 
     def __init__(self, on_reading: Callable[[], None]) -> None:
         self._on_reading = on_reading
-        self._limit = ThreadLimit(len(usable_cpus()))
+        self._cpus = len(usable_cpus())
+        self._limit = ThreadLimit(self._cpus)
+        self._announced = 0
         self._lock = threading.Lock()
         self._running = False
         # For each decode thread, how many threads compute for it and since when.
@@ -32,7 +34,12 @@ class Watch:
 
     @property
     def limit(self) -> int:
-        return self._limit.value
+        return max(1, min(self._limit.value, self._cpus - self._announced))
+
+    def announce(self, threads: int) -> None:
+        """So many more of our other threads are about to be busy. Readings would show it some steps too late."""
+        with self._lock:
+            self._announced += threads
 
     def report(self, threads: int) -> None:
         """Says how many threads the calling one computes with from now on."""

@@ -44,6 +44,11 @@ class Chores:
         self._untaken: list[Chore] = []
         self._running: list[Chore] = []
 
+    @property
+    def cores_needed(self) -> int:
+        """A quick chore is over sooner than a step, and costly ones of one priority run in turn."""
+        return len({chore.priority for chore in self.open.values() if chore.costly}) if self.open else 0
+
     def add(self, sequence: Sequence, work: Work) -> None:
         """Until it is collected, the sequence's writer is another thread's."""
         chore = self.open[sequence] = Chore(sequence, work, sequence.chore_seconds > self.slow_seconds)

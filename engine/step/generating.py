@@ -44,7 +44,9 @@ class GeneratingStepper(Stepper):
     def step(self) -> Posted:
         # What they waited for may have come, so this step needs its turn on the cores.
         self._stalled = False
-        return super().step()
+        posted = super().step()
+        self.turn.leave_cores("chores", self.chores.cores_needed)
+        return posted
 
     def _plan(self) -> list[Part]:
         residency = self.residency

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from callboard import ContextOverflowError, InvalidRequestError, Limits, OverloadedError
+from callboard.engine.backend import Turn
 from callboard.engine.preparation import checkpoint
 from callboard.protocols import Accepted, Complete, Done, Embed, Failed
 from callboard.testing import ScriptedEngine
@@ -173,3 +174,13 @@ async def test_bytes_are_refused_and_half_a_character_in_a_message_is_replaced()
             await engine.complete(b"hi")
         with pytest.raises(InvalidRequestError, match="bytes"):
             await engine.chat([{"role": "user", "content": "a", "name": b"hi"}])
+
+
+async def test_cores_are_left_to_the_workers_only_for_long_work(monkeypatch):
+    left = []
+    monkeypatch.setattr(Turn, "leave_cores", lambda turn, work, count: left.append(count))
+    async with ScriptedEngine("x") as engine:
+        await engine.complete("a" * 1000)
+        assert not any(left)
+        await engine.complete(["a" * 4000] * 100)
+        assert any(left) and left[-1] == 0

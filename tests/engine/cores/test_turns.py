@@ -110,3 +110,22 @@ def test_cores_that_the_system_does_not_count_are_not_taken_for_busy(monkeypatch
     meter = Meter()
     time.sleep(0.1)
     assert meter.load(0.0, {}).others < 8
+
+
+def test_cores_that_other_work_needs_are_left_from_the_next_step_on_by_every_engine():
+    cores = Cores(4)
+    cores.watch._cpus = cores.watch._limit.value = 4
+    cores.watch.report = nothing
+    busy, other = CoreTurn(4, nothing, cores), CoreTurn(4, nothing, cores)
+    threads = []
+    for work, count in (
+        ("preparation", 2),
+        ("chores", 1),
+        ("preparation", 9),
+        ("preparation", 0),
+        ("chores", 0),
+    ):
+        busy.leave_cores(work, count)
+        other.take(0, nothing)
+        threads.append(other.threads)
+    assert threads == [2, 1, 1, 3, 4]
