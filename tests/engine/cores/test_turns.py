@@ -16,6 +16,14 @@ def nothing(*arguments):
     pass
 
 
+def unwatched(count):
+    """The cores of a machine of this size, whose limit stays where the test puts it."""
+    cores = Cores(count)
+    cores.watch._cpus = cores.watch._limit.value = count
+    cores.watch.report = nothing
+    return cores
+
+
 def until(condition):
     deadline = time.monotonic() + 60
     while not condition():
@@ -67,9 +75,8 @@ def test_an_engine_that_is_passed_over_gets_a_turn(monkeypatch):
     thread.join()
 
 
-def test_threads_follow_the_limit_up_to_the_ceiling(monkeypatch):
-    cores, counts = Cores(8), []
-    monkeypatch.setattr(cores.watch, "report", nothing)
+def test_threads_follow_the_limit_up_to_the_ceiling():
+    cores, counts = unwatched(8), []
     turn = CoreTurn(4, counts.append, cores)
     for limit in (8, 2, 2, 8):
         cores.watch._limit.value = limit
@@ -92,9 +99,8 @@ def test_the_meter_tells_our_threads_from_the_hosts():
     assert hosts.ours == 0 < hosts.others
 
 
-def test_a_step_is_asked_to_end_when_it_has_too_many_threads_or_far_too_few(monkeypatch):
-    cores, asked = Cores(8), []
-    monkeypatch.setattr(cores.watch, "report", nothing)
+def test_a_step_is_asked_to_end_when_it_has_too_many_threads_or_far_too_few():
+    cores, asked = unwatched(8), []
     cores.watch._limit.value = 2
     CoreTurn(8, nothing, cores).take(0, lambda: asked.append(cores.watch.limit))
     for limit in (1, 2, 3, 8):
@@ -113,9 +119,7 @@ def test_cores_that_the_system_does_not_count_are_not_taken_for_busy(monkeypatch
 
 
 def test_cores_that_other_work_needs_are_left_from_the_next_step_on_by_every_engine():
-    cores = Cores(4)
-    cores.watch._cpus = cores.watch._limit.value = 4
-    cores.watch.report = nothing
+    cores = unwatched(4)
     busy, other = CoreTurn(4, nothing, cores), CoreTurn(4, nothing, cores)
     threads = []
     for work, count in (
