@@ -17,6 +17,7 @@ from ..chat import ChatPrompt
 from ..chat.formats import Layout
 from ..vocabulary import Vocabulary
 from .grammars import KINDS, Grammar, grammar_for, is_constrained
+from .lexer_memory import LexerMemory
 from .matching import Compiled, Constraint, error_of
 from .spelling import Speller
 
@@ -94,6 +95,7 @@ class ConstraintCompiler:
         self._lock = threading.Lock()
         self._tokenizer: LLTokenizer | None = None
         self._cache = _Cache()
+        self._memory = LexerMemory()
 
     def compile(self, request: Generation, chat: ChatPrompt | None) -> ConstraintMaker | None:
         layout = chat.layout if chat else Layout()
@@ -123,7 +125,7 @@ class ConstraintCompiler:
             # Trying each tool by itself finds those at fault.
             grammar = grammar_for(request, layout, self.speller.control, self._matcher)
             matcher = self._matcher(grammar)
-        return Compiled(matcher, grammar)
+        return Compiled(matcher, grammar, self._memory)
 
     def _matcher(self, grammar: Grammar) -> LLMatcher:
         matcher = LLMatcher(self._shared_tokenizer(), grammar.source, log_level=0, limits=_LIMITS)

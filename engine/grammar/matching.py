@@ -9,6 +9,7 @@ import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import methodcaller
 from typing import TypeVar
 
 import numpy as np
@@ -19,10 +20,11 @@ from callboard.protocols.errors import CallboardError
 
 from ..tasks import Work
 from .grammars import Grammar
+from .lexer_memory import MOST_BYTES, LexerMemory, touched_bytes
 
 T = TypeVar("T")
 
-# llguidance does not tell a lexer's size. The quickest growth that was measured is this much for a second of work.
+# The quickest growth of a lexer that was measured is this much for a second of work.
 _BYTES_PER_SECOND = 150 * 2**20
 # Past this, new choices get a new lexer.
 _MOST_GROWTH = 48 * 2**20
@@ -52,12 +54,31 @@ class Compiled:
 
     matcher: LLMatcher
     grammar: Grammar
+    memory: LexerMemory
     growth: float = 0.0
     """The most bytes that its copies may have added to its lexer."""
+    touched: int = 0
+    """The bytes that they are known to have added."""
 
     @property
     def is_worn(self) -> bool:
         return self.growth >= _MOST_GROWTH
+
+    def run(self, action: Callable[[LLMatcher], T], matcher: LLMatcher) -> tuple[T, float]:
+        """Does it with a copy of the matcher. Gives the result and the seconds that it took, or raises."""
+        started, touched = time.thread_time(), touched_bytes()
+        result = action(matcher)
+        seconds = time.thread_time() - started
+        self.growth += seconds * _BYTES_PER_SECOND
+        self.touched += touched_bytes() - touched
+        if matcher.is_error():
+            problem = error_of(matcher)
+        elif not self.memory.allows(self, self.touched):
+            problem = f"it is too complex (the running constraints may take {MOST_BYTES} bytes together)"
+        else:
+            return result, seconds
+        self.growth = max(self.growth, _MOST_GROWTH)
+        raise CallboardError(f"The constraint could not be followed: {problem}")
 
 
 class Constraint:
@@ -108,7 +129,7 @@ class Constraint:
     def accept(self, token: int) -> None:
         self._bits = None
         if not (token in self._end_tokens and self.finished):
-            self._timed(lambda matcher: matcher.consume_token(token))
+            self._timed(methodcaller("consume_token", token))
             self._tokens.append(token)
 
     def allows(self, tokens: list[int]) -> bool:
@@ -121,16 +142,13 @@ class Constraint:
     def _timed(self, action: Callable[[LLMatcher], T]) -> tuple[T, float]:
         """Raises if the grammar cannot be followed."""
         compiled, matcher = self._current()
-        started = time.thread_time()
-        result = action(matcher)
-        seconds = time.thread_time() - started
-        compiled.growth += seconds * _BYTES_PER_SECOND
-        if not matcher.is_error():
-            return result, seconds
-        if not self._shares:
-            raise CallboardError(f"The constraint could not be followed: {error_of(matcher)}")
-        # Other texts may have filled the lexer, or this one may have spoilt it for them.
-        compiled.growth = _MOST_GROWTH
+        try:
+            return compiled.run(action, matcher)
+        except CallboardError:
+            if not self._shares:
+                raise
+        # Other texts may have filled the lexer.
+        del compiled, matcher
         self._leave_matcher()
         return self._timed(action)
 
@@ -140,10 +158,8 @@ class Constraint:
     def _current(self) -> tuple[Compiled, LLMatcher]:
         if self._position is None:
             own = self._compile_again()
-            started = time.thread_time()
             # One by one, since each call holds the GIL.
             for token in self._tokens:
-                own.matcher.consume_token(token)
-            own.growth += (time.thread_time() - started) * _BYTES_PER_SECOND
+                own.run(methodcaller("consume_token", token), own.matcher)
             self._position = own, own.matcher
         return self._position

@@ -138,6 +138,13 @@ async def unread_streams(crowd):
         await crowd.talk([request | {"logprobs": 20}] * 8)
 
 
+async def explosive_patterns(crowd):
+    """It needs a real model, which writes varied text."""
+    for number in range(4):
+        request = {"prompt": "Once", "regex": f".*[aeiou ].{{{300 + number}}}", "n": 2, "temperature": 1.5}
+        await crowd.post(COMPLETIONS, request | {"min_tokens": 1000, "max_tokens": 1000})
+
+
 async def everything(crowd):
     await unread_logprobs(crowd)
     await crowd.settle()
@@ -155,7 +162,7 @@ CASES = {
     for case in (
         *(long_prompts, token_ids, heavy_messages, constraints, one_choice, dry_breakers),
         *(ignored_fields, wide_text, long_text, bodies_at_once, unfinished_frames),
-        *(scored_prompts, unread_logprobs, unread_tokens, unread_streams, everything),
+        *(scored_prompts, unread_logprobs, unread_tokens, unread_streams, explosive_patterns, everything),
     )
 }
 

@@ -1,5 +1,7 @@
 """Choices that share a compiled constraint do not suffer for each other's texts."""
 
+from itertools import count
+
 import pytest
 from llguidance import LLParserLimits
 
@@ -60,3 +62,14 @@ def test_a_paused_choice_holds_no_large_lexer_and_resumes_where_it_was(new_const
     assert constraint._position is None
     constraint.chore(1)()
     assert not follows(constraint, "b" * 28) and follows(constraint, "b")
+
+
+def test_the_largest_lexer_stops_when_all_together_take_too_much(monkeypatch):
+    touched = count()
+    monkeypatch.setattr(matching, "touched_bytes", lambda: next(touched) * 2**20)
+    compiler = ConstraintCompiler(VOCABULARY)
+    long, short = (compiler.compile(request(regex=pattern), None)() for pattern in ("a*", "b*"))
+    read(short, "b" * 10)
+    with pytest.raises(CallboardError, match="bytes together"):
+        read(long, "a" * 300)
+    assert follows(short, "b" * 10)
