@@ -143,7 +143,9 @@ class Residency:
     def _follows(self, sequence: Sequence) -> bool:
         """Whether to wait for a prefix that another sequence is about to compute."""
         leader = sequence.leader
-        if leader and leader.attached and leader.computed < sequence.meets_leader_at:
+        # The leader's priority may have been lifted, and have fallen back since.
+        as_urgent = leader and leader.parent.job.priority <= sequence.parent.job.priority
+        if leader and as_urgent and leader.attached and leader.computed < sequence.meets_leader_at:
             return True
         sequence.leader = None
         task, tokens, limit = sequence.parent.task, sequence.tokens, _reuse_limit(sequence)

@@ -25,7 +25,8 @@ from tests.simulation.library import KINDS, Library
 from tests.simulation.test_promises import first_come
 from tests.simulation.workload import scenario
 
-SEEDS = range(600)
+# In the last, a prompt waits for the prefix of one whose lift then ends.
+SEEDS = [*range(600), 62522]
 SITUATIONS = {
     *(f"memory: {kind}" for kind in (*KINDS, "none")),
     *(f"cache hit: {kind}" for kind in (*KINDS, "salted")),
