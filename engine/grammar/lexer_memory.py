@@ -1,7 +1,6 @@
 """A bound on the memory of lexers. For a pattern such as `.*a.{300}`, one grows by hundreds of MiB."""
 
 import mmap
-import sys
 import threading
 from weakref import WeakKeyDictionary
 
@@ -9,14 +8,14 @@ MOST_BYTES = 256 * 2**20
 # Ordinary lexers stay far below this, and are never refused.
 _LARGE_BYTES = 8 * 2**20
 
-if sys.platform == "linux":
-    import resource
+try:
+    from resource import RUSAGE_THREAD, getrusage
 
     def touched_bytes() -> int:
         """The fresh memory that this thread has used. llguidance does not tell a lexer's size, but this shows it."""
-        return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt * mmap.PAGESIZE
+        return getrusage(RUSAGE_THREAD).ru_minflt * mmap.PAGESIZE
 
-else:
+except ImportError:  # Only Linux counts for each thread.
 
     def touched_bytes() -> int:
         return 0
