@@ -199,6 +199,9 @@ class Backlog:
                 queued.started = True
                 self._shares.begin_turn(queued.task.tenant)
                 self._charge(queued.task.tenant, len(queued.task.prompt))
+            elif queued.task.id in self._in_waves:
+                # Or another tenant that is level could stand unseen behind this tenant's next task.
+                self._charge(queued.task.tenant, 1)
 
     def _read_report(self, report: StepReport) -> None:
         for task, service in report.served.items():

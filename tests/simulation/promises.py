@@ -125,6 +125,9 @@ class Promises:
     def _check_rotation(self, call):
         """A tenant that waits for a worker is passed once by each other tenant, and once more by the oldest."""
         priority, tenant = call.request.priority, call.request.tenant
+        if any(_priority(each) < priority for each in (*self._unprepared(), *self._in_turn)):
+            # Behind more urgent work, turns go to the oldest request, whoever's it is.
+            return
         waiting = {each.request.tenant for each in self._unprepared() if each.request.priority == priority}
         waiting -= {each.request.tenant for each in self._in_turn}
         for standing in list(self._turns_passed):

@@ -25,8 +25,8 @@ from tests.simulation.library import KINDS, Library
 from tests.simulation.test_promises import first_come
 from tests.simulation.workload import scenario
 
-# In the last, a prompt waits for the prefix of one whose lift then ends.
-SEEDS = [*range(600), 62522]
+# The last two are rare: a prompt waits for the prefix of one whose lift then ends, and tenants tie after a wave.
+SEEDS = [*range(600), 62522, 132528]
 SITUATIONS = {
     *(f"memory: {kind}" for kind in (*KINDS, "none")),
     *(f"cache hit: {kind}" for kind in (*KINDS, "salted")),
