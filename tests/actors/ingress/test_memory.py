@@ -5,7 +5,6 @@ import json
 import tracemalloc
 from contextlib import AsyncExitStack
 
-import httpx
 import pytest
 
 from callboard import ContextOverflowError, Limits, OverloadedError
@@ -17,9 +16,11 @@ from callboard.engine.grammar.matching import PAUSED_CONSTRAINT_BYTES
 from callboard.protocols import Complete, Delta, Done
 from callboard.protocols.dialects.encoding import OneByOne, json_pieces
 from callboard.testing import ScriptedEngine
+from tests.actors.ingress.test_limits import http_client
+from tests.actors.ingress.test_preparation import admission_of
 from tests.stress.memory import UPGRADE, saying, text_frame_head
-from tests.support.peers import PATIENCE, TRANSPORTS, dial, peer
-from tests.support.probes import Stop, events_until_ended, until
+from tests.support.peers import TRANSPORTS, dial, peer
+from tests.support.probes import Stop, events_until_ended, stepper_of, until
 from tests.support.serving import serving, serving_one_service
 
 pytestmark = pytest.mark.anyio
@@ -29,16 +30,8 @@ SCORED = {"prompt": "a" * 1500, "echo": True, "logprobs": 100, "max_tokens": 0}
 ENDLESS = {"prompt": "a", "max_tokens": 20_000, "ignore_eos": True}
 
 
-def admission_of(engine):
-    return engine._system.actors.ingress.admission
-
-
-def http_client(doors):
-    return httpx.AsyncClient(base_url=doors.url, trust_env=False, verify=False, timeout=PATIENCE)
-
-
 def stopped_decoding(engine):
-    return Stop(engine._system._run.thread.runtime.stepper.backend, "decode")
+    return Stop(stepper_of(engine).backend, "decode")
 
 
 async def test_large_requests_leave_room_for_ordinary_ones():

@@ -12,7 +12,7 @@ from callboard.engine.backend import Turn
 from callboard.engine.preparation import checkpoint
 from callboard.protocols import Accepted, Complete, Done, Embed, Failed
 from callboard.testing import ScriptedEngine
-from tests.support.probes import PATIENCE, Stop, events_until_ended, until
+from tests.support.probes import PATIENCE, Stop, events_until_ended, stepper_of, until
 
 pytestmark = pytest.mark.anyio
 
@@ -29,7 +29,7 @@ async def test_a_request_that_is_slow_to_prepare_keeps_its_place():
     prompts = []
     engine = ScriptedEngine(lambda prompt: prompts.append(prompt) or "x", slots=1)
     async with engine, engine.connect() as channel:
-        decoding = Stop(engine._system._run.thread.runtime.stepper.backend, "decode")
+        decoding = Stop(stepper_of(engine).backend, "decode")
         await channel.send(Complete(id="running", prompt="running"))
         await decoding.reached()
         tokenising = Stop(vocabulary_of(engine), "tokenize")

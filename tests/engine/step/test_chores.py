@@ -14,7 +14,7 @@ from callboard.protocols import Complete, Done
 from callboard.testing import ScriptedEngine
 from tests.simulation.scripting import text
 from tests.simulation.world import World
-from tests.support.probes import PATIENCE, Stop, events_until_ended, until
+from tests.support.probes import PATIENCE, Stop, events_until_ended, stepper_of, until
 
 CHORES = "callboard-chores"
 
@@ -99,7 +99,7 @@ async def test_a_constraint_that_left_the_cache_is_not_compiled_on_the_decode_th
     monkeypatch.setattr(constraints, "_CACHE_BYTES", 0)
     monkeypatch.setattr(ConstraintCompiler, "_compiled", noted)
     async with ScriptedEngine("a", slots=slots) as engine, engine.connect() as channel:
-        decoding = Stop(engine._system._run.thread.runtime.stepper.backend, "decode")
+        decoding = Stop(stepper_of(engine).backend, "decode")
         await channel.send(Complete(id="running", prompt="x"))
         await decoding.reached()
         for label in "bcd":
