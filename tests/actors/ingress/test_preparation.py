@@ -94,11 +94,10 @@ async def test_unread_results_count_until_they_are_read_or_their_channel_closes(
         admission = admission_of(engine)
         for read in (True, False):
             channel = engine.connect()
-            for number in range(200):
+            for number in range(20):
                 await channel.send(Embed(id=str(number), inputs=["a"]))
-                await until(lambda: not admission.requests)
-                if admission.budget.held > 96_000:
-                    break
+                # The ingress forgets a request before its inputs are released. The channel does both at once.
+                await until(lambda ledger=channel._ledger: not ledger.open)
             with pytest.raises(OverloadedError, match="max_held_bytes"):
                 await engine.embed("a")
             if read:
