@@ -85,13 +85,10 @@ class Splitter:
                 return Oversized(line[:HEAD_BYTES])
             if not skipped and line.strip():
                 return line
+        if self._skip_line:
+            self._buffer.clear()
         self._searched = len(self._buffer)
-        if not self._skip_line and len(self._buffer) <= self.max_bytes:
-            return None
-        refusal = None if self._skip_line else Oversized(self._take(HEAD_BYTES))
-        self._buffer.clear()
-        self._searched, self._skip_line = 0, True
-        return refusal
+        return Oversized(self.drop_frame()) if len(self._buffer) > self.max_bytes else None
 
     def _next_prefixed(self) -> Frame | None:
         skipped = min(self._skip_bytes, len(self._buffer))

@@ -129,11 +129,8 @@ class Service:
             models[name] = Model(name, engine, info and replace(info, name=name), self._sources[engine])
         return list(models.values())
 
-    def find(self, name: str, task: ModelTask | None, adapter: str | None = None) -> Target:
-        """The model or adapter of that name, else the last model that can do the task.
-
-        Any model can tokenise, which has no task, but the tokens are wanted for the one that would chat.
-        """
+    def find(self, name: str, task: ModelTask, adapter: str | None = None) -> Target:
+        """The model or adapter of that name, else the last model that can do the task."""
         models = self.models()[::-1]
         ending, bare = "/" + _folded(name).removeprefix("./").lstrip("/"), _bare(name)
         spellings = [(model, _bare(each)) for model in models for each in (model.name, model.source) if name]
@@ -145,7 +142,7 @@ class Service:
             # Without the quantisation.
             *(Target(model) for model, each in spellings if each.partition(":")[0] == bare.partition(":")[0]),
             *(Target(model) for model in models if adapter in model.adapters),
-            *(Target(model) for model in models if model.can(task or "generate")),
+            *(Target(model) for model in models if model.can(task)),
             # One that has not loaded might have been able to, and its problem is the better answer.
             *(Target(model) for model in models if model.known is None),
         ]
@@ -153,7 +150,8 @@ class Service:
 
     def route(self, request: Request) -> Target:
         asked = request.input if isinstance(request, Tokenize) else request
-        task = next((task for kind, task in _TASKS.items() if isinstance(asked, kind)), None)
+        # Any model can tokenise, but the tokens are wanted for the one that would chat.
+        task: ModelTask = next((task for kind, task in _TASKS.items() if isinstance(asked, kind)), "generate")
         name = request.model or getattr(asked, "model", "")
         return self.find(name, task, getattr(asked, "adapter", None))
 
