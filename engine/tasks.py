@@ -66,7 +66,7 @@ class Writer(Protocol):
         """Records the log probability of the next unscored prompt token."""
 
     def sample(self, row: int) -> list[int]:
-        """Returns the next token, and after it any that a grammar forces. May set `finish_reason`."""
+        """Returns the next token, and after it any that a grammar forces. May set `finish_reason`, with no token."""
 
     def chore(self, slow_seconds: float) -> Work | None:
         """The part of the next `sample` that needs no logits, if it may take this long. Any thread can do it."""

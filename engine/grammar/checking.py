@@ -1,8 +1,9 @@
-"""Checks a finished answer against the parts of its schema that no grammar holds. Runs on the decode thread."""
+"""Checks a finished answer against the parts of its schema that no grammar holds."""
 
 import json
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from fractions import Fraction
 from typing import Any
 
@@ -15,7 +16,7 @@ from callboard.protocols.requests import JsonObject
 
 from .patterns import Pattern
 
-# A pattern can backtrack, and nested alternatives can multiply, for longer than the other streams can wait.
+# A pattern can backtrack, and nested alternatives can multiply, without end.
 _MAX_SECONDS = 0.5
 _MAX_PATTERN_SIZE = 50_000
 
@@ -83,7 +84,13 @@ class _Check:
     def _matches(self, source: str, text: str) -> bool:
         if source not in self._patterns:
             self._patterns[source] = compiled(source)
-        return bool(self._patterns[source].search(text, concurrent=True, timeout=self._seconds_left()))
+        # The pattern's timeout counts the time of every thread, so beside a decode it runs out early.
+        patience = 1
+        while True:
+            timeout = patience * self._seconds_left()
+            with suppress(TimeoutError):
+                return bool(self._patterns[source].search(text, concurrent=True, timeout=timeout))
+            patience *= 2
 
     def _pattern(
         self, validator: Any, source: str, value: Any, schema: JsonObject

@@ -105,10 +105,8 @@ class Constraint:
 
     def chore(self, slow_seconds: float) -> Work | None:
         """The next mask, if it is slow or needs a matcher first."""
-        slow = self.mask_seconds > slow_seconds
-        if slow and self._shares:
-            self._leave_matcher()
-        return self.compute_mask if self._bits is None and (slow or self._position is None) else None
+        is_slow = self.mask_seconds > slow_seconds or self._position is None
+        return self._compute_mask_alone if is_slow and self._bits is None else None
 
     def pause(self) -> None:
         if self._position and self._position[0].growth > PAUSED_CONSTRAINT_BYTES:
@@ -138,6 +136,11 @@ class Constraint:
     def forced(self) -> list[int]:
         """The next tokens that the grammar leaves no choice about. Each is still to be accepted."""
         return self._timed(LLMatcher.compute_ff_tokens)[0]
+
+    def _compute_mask_alone(self) -> None:
+        if self._shares:
+            self._leave_matcher()
+        self.compute_mask()
 
     def _timed(self, action: Callable[[LLMatcher], T]) -> tuple[T, float]:
         """Raises if the grammar cannot be followed."""

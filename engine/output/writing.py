@@ -4,6 +4,7 @@ import math
 from codecs import getincrementaldecoder
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from callboard.protocols.errors import CallboardError
@@ -16,6 +17,7 @@ from ..grammar.matching import PAUSED_CONSTRAINT_BYTES
 from ..tasks import Callbacks, Supplies, Work
 from ..vocabulary import Vocabulary
 from .callbacks import Processor, StopCondition
+from .final_check import FinalCheck
 from .logprobs import Logprobs
 from .sampling import Logits, Sampler
 from .stops import StopMatcher
@@ -91,6 +93,7 @@ class ChoiceWriter:
         self._output: list[Parsed] | None = (
             [] if self._constraint and self._constraint.grammar.checks else None
         )
+        self._check: FinalCheck | None = None
         self._text = factory.echo or ""
         self._reasoning = ""
         self._tool_calls: list[ToolCall] = []
@@ -115,6 +118,9 @@ class ChoiceWriter:
         self._logprobs.append(factory.prompt_scores[position - 1])
 
     def sample(self, row: int) -> list[int]:
+        if self._check:
+            self._stop(self._check.has_passed())
+            return []
         factory = self._factory
         raw = self._sampler.logits(row).copy() if factory.logprobs else None
         if self._closing or self._close_thought():
@@ -128,11 +134,13 @@ class ChoiceWriter:
             self._logprobs.append(factory.logprobs.read(raw, token))
         self._write(token)
         # A forced token is never predicted, so it would have no logprob.
-        if (self._closing or self._constraint) and not factory.logprobs and not self.finish_reason:
+        if (self._closing or self._constraint) and not factory.logprobs and not self._is_complete:
             return [token, *self._force()]
         return [token]
 
     def chore(self, slow_seconds: float) -> Work | None:
+        if self._check:
+            return None if self._check.is_done else self._check.run
         return self._constraint.chore(slow_seconds) if self._constraint else None
 
     def pause(self) -> None:
@@ -140,19 +148,11 @@ class ChoiceWriter:
             self._constraint.pause()
 
     def end(self, reason: FinishReason) -> None:
-        self.finish_reason = reason
-        self._take_text(self._decoder.decode(b"", final=True))
-        if self._parser and self.stop_string is None:
-            self._take(self._parser.finish(cut_off=reason != "stop" or self._cut_short))
-        if self._stops:
-            self._add(Parsed(self._stops.release()))
-        if reason == "length" and self.stop_string is not None:
-            self.finish_reason = "stop"
-        if self.finish_reason == "stop" and not self._meets_constraint():
-            # "stop" promises output that meets the constraint.
-            self.finish_reason = "length"
-        elif self.finish_reason == "stop" and self._parser and self._parser.called_tools:
-            self.finish_reason = "tool_calls"
+        if not self._check:
+            self._complete(reason)
+        if self._check:
+            # Nobody waits for the check, so the answer cannot end with "stop".
+            self.finish_reason = reason
 
     def drain(self) -> Delta | None:
         # An echo is kept back until all of the prompt has been scored.
@@ -170,6 +170,10 @@ class ChoiceWriter:
         self._text = self._reasoning = ""
         self._tool_calls, self._tokens, self._logprobs = [], [], []
         return delta
+
+    @property
+    def _is_complete(self) -> bool:
+        return bool(self.finish_reason or self._check)
 
     def _restrict(self, logits: Logits) -> None:
         factory = self._factory
@@ -209,7 +213,7 @@ class ChoiceWriter:
                 self._count_reasoning()
             self._write(token)
             written.append(token)
-            if self.finish_reason:
+            if self._is_complete:
                 break
         return written
 
@@ -224,17 +228,17 @@ class ChoiceWriter:
         if not self._cut_short and (token not in factory.hidden_tokens or token in factory.shown_tokens):
             self._take_text(self._decoder.decode(factory.vocabulary.pieces[token]))
         if ends or self._cut_short or self.stop_string is not None:
-            self.end("stop")
+            self._complete("stop")
             return
         if self._constraint:
             self._constraint.accept(token)
         if self._constraint and self._constraint.finished:
-            self.end("stop")
+            self._complete("stop")
         elif self._stop_condition and self._written >= factory.min_tokens and self._stop_condition.is_met():
             self._cut_short = True
-            self.end("stop")
+            self._complete("stop")
         elif self._written >= factory.max_tokens:
-            self.end("length")
+            self._complete("length")
 
     def _take_text(self, text: str) -> None:
         if text and self.stop_string is None:
@@ -257,13 +261,30 @@ class ChoiceWriter:
         if self._output is not None:
             self._output.append(parsed)
 
-    def _meets_constraint(self) -> bool:
-        if not self._constraint:
-            return True
-        grammar = self._constraint.grammar
-        if (self._cut_short or self.stop_string is not None) and not grammar.free_text:
-            return False
-        if self._output is None:
-            return True
-        calls = join_tool_calls(call for part in self._output for call in part.tool_calls)
-        return grammar.checks.passed_by("".join([part.text for part in self._output]), calls)
+    def _complete(self, reason: FinishReason) -> None:
+        """Releases held-back text. An answer that has to be checked ends only with the next `sample`."""
+        self._take_text(self._decoder.decode(b"", final=True))
+        if self._parser and self.stop_string is None:
+            self._take(self._parser.finish(cut_off=reason != "stop" or self._cut_short))
+        if self._stops:
+            self._add(Parsed(self._stops.release()))
+        if reason == "length" and self.stop_string is not None:
+            reason = "stop"
+        grammar = self._constraint.grammar if self._constraint else None
+        if reason != "stop":
+            self.finish_reason = reason
+        elif grammar and not grammar.free_text and (self._cut_short or self.stop_string is not None):
+            self._stop(meets_constraint=False)
+        elif grammar and self._output is not None:
+            text = "".join([part.text for part in self._output])
+            calls = join_tool_calls(call for part in self._output for call in part.tool_calls)
+            self._check = FinalCheck(partial(grammar.checks.passed_by, text, calls))
+        else:
+            self._stop(meets_constraint=True)
+
+    def _stop(self, meets_constraint: bool) -> None:
+        if not meets_constraint:
+            # "stop" promises output that meets the constraint.
+            self.finish_reason = "length"
+        else:
+            self.finish_reason = "tool_calls" if self._parser and self._parser.called_tools else "stop"

@@ -147,7 +147,7 @@ class GeneratingStepper(Stepper):
     def _sample(self, sequence: Sequence, writer: Writer, output: int, draft: list[int]) -> int:
         began, produced = self.clock(), writer.sample(output)
         right = 0
-        while right < len(draft) and produced[right] == draft[right] and not writer.finish_reason:
+        while right < len(draft) and not writer.finish_reason and produced[right] == draft[right]:
             if writer.chore(self.chores.slow_seconds):
                 break
             right += 1

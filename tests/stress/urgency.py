@@ -9,9 +9,14 @@ from callboard import Engine
 from callboard.protocols import Complete
 from tests.conftest import CHAT_MODEL
 
-COSTLY_GRAMMARS = {
-    "a nested repeat": 'root ::= item+\nitem ::= word | "(" root ")"\nword ::= [a-zA-Z ,.]+',
-    "an ambiguous grammar": 'root ::= item+\nitem ::= word " "? | "(" root ")"\nword ::= [a-zA-Z ,.]+',
+NESTED = 'root ::= item+\nitem ::= word | "(" root ")"\nword ::= [a-zA-Z ,.]+'
+AMBIGUOUS = 'root ::= item+\nitem ::= word " "? | "(" root ")"\nword ::= [a-zA-Z ,.]+'
+BACKTRACKING = {"const": "a" * 27 + "!", "not": {"pattern": "^(a|aa)+$"}}
+OPENING = "It was a dark night and"
+COSTLY = {
+    "a nested repeat": {"prompt": OPENING, "n": 7, "min_tokens": 1000, "grammar": NESTED},
+    "an ambiguous grammar": {"prompt": OPENING, "n": 7, "min_tokens": 1000, "grammar": AMBIGUOUS},
+    "slow final checks": {"prompt": [OPENING] * 200, "json_schema": BACKTRACKING},
 }
 HI = [{"role": "user", "content": "Hi"}]
 WORDS = "the of and a to in is you that it he was for on are as with his they at be this from have".split()  # noqa: SIM905
@@ -50,13 +55,20 @@ async def gaps_of_a_stream(engine):
     return f"{200 / (times[-1] - times[0]):.0f} tokens a second, worst gap {gaps[-1]:.2f} s"
 
 
+async def read_all(channel):
+    async for _ in channel:
+        pass
+
+
 async def masks():
     async with Engine(CHAT_MODEL) as engine:
         print("alone:", await gaps_of_a_stream(engine))
-        for name, grammar in COSTLY_GRAMMARS.items():
+        for name, options in COSTLY.items():
             async with engine.connect() as channel:
-                options = {"n": 7, "priority": 10, "min_tokens": 1000, "grammar": grammar}
-                await channel.send(Complete(id="costly", prompt="It was a dark night and", **options))
+                await channel.send(Complete(id="costly", priority=10, **options))
+                # Or it would be paused for its reader.
+                reading = asyncio.create_task(read_all(channel))
                 await asyncio.sleep(8)
                 written = max(slot.generated_tokens for slot in engine.status().slots)
                 print(f"beside {name}, {written} tokens into it:", await gaps_of_a_stream(engine))
+            await reading

@@ -1,4 +1,4 @@
-"""Slow masks and compilations leave the decode thread: in the simulation, and with a real model."""
+"""Slow masks, checks and compilations leave the decode thread: in the simulation, and with a real model."""
 
 import threading
 from itertools import pairwise
@@ -7,14 +7,14 @@ import anyio
 import pytest
 
 from callboard import CallboardError, Engine
-from callboard.engine.grammar import constraints
+from callboard.engine.grammar import checking, constraints
 from callboard.engine.grammar.constraints import ConstraintCompiler
 from callboard.engine.grammar.matching import Constraint
 from callboard.protocols import Complete, Done
 from callboard.testing import ScriptedEngine
 from tests.simulation.scripting import text
 from tests.simulation.world import World
-from tests.support.probes import PATIENCE, Stop, events_until_ended, stepper_of, until
+from tests.support.probes import PATIENCE, Stop, endings, events_until_ended, stepper_of, until
 
 CHORES = "callboard-chores"
 
@@ -85,6 +85,69 @@ async def test_a_chore_that_fails_is_repeated_by_its_writer(slow_masks):
             assert (await engine.complete("x", regex="[a-c]{3}")).text == "abc"
             with pytest.raises(CallboardError, match="breaks the request's constraint"):
                 await engine.complete("x", regex="[ab]{3}")
+
+
+@pytest.fixture
+def check(monkeypatch):
+    """Holds the first final check until it is resumed."""
+    monkeypatch.setattr(checking, "fits", checking.fits)
+    return Stop(checking, "fits")
+
+
+def checked(pattern, **options):
+    schema = {"const": "ab", "not": {"pattern": pattern}}
+    return Complete(id="checked", prompt="a", json_schema=schema, **options)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("slots", [1, 2], ids=["paused", "beside"])
+@pytest.mark.parametrize(("pattern", "reason"), [("c", "stop"), ("b", "length")])
+async def test_others_go_on_during_a_final_check(tiny, check, slots, pattern, reason):
+    async with Engine(tiny(), slots=slots, threads=1) as engine, engine.connect() as channel:
+        await channel.send(checked(pattern, logprobs=0))
+        await check.reached()
+        with anyio.fail_after(PATIENCE / 2):
+            urgent = await engine.complete("b", max_tokens=8, ignore_eos=True, priority=-1)
+        check.resume()
+        events = (await events_until_ended(channel, "checked"))["checked"]
+    assert urgent.usage.completion_tokens == 8 and endings(events) == [(0, reason)]
+    assert "".join(getattr(event, "text", "") for event in events) == '"ab"'
+    assert sum(len(getattr(event, "logprobs", ())) for event in events) == events[-1].usage.completion_tokens
+
+
+@pytest.mark.anyio
+async def test_a_cancel_does_not_wait_for_a_final_check(tiny, check):
+    async with Engine(tiny(), threads=1) as engine, engine.connect() as channel:
+        await channel.send(checked("b"))
+        await check.reached()
+        channel.cancel("checked")
+        events = (await events_until_ended(channel, "checked"))["checked"]
+        check.resume()
+    assert endings(events) == [(0, "cancelled")]
+
+
+@pytest.mark.anyio
+async def test_a_checked_answer_may_end_in_the_last_cell(tiny):
+    async with Engine(tiny(), slots=1, ctx_size=256, threads=1) as engine:
+        options = {"json_schema": checked("c").json_schema, "temperature": 0}
+        room = (await engine.complete([97], **options)).usage.completion_tokens
+        answer = await engine.complete([97] * (256 - room), **options)
+        assert (answer.text, answer.finish_reason, answer.usage.completion_tokens) == ('"ab"', "stop", room)
+
+
+@pytest.mark.anyio
+async def test_a_final_check_that_is_given_up_is_not_repeated(monkeypatch):
+    threads = []
+
+    def give_up(*arguments):
+        threads.append(threading.current_thread().name)
+        raise CallboardError("too long")
+
+    monkeypatch.setattr(checking, "fits", give_up)
+    async with ScriptedEngine('"ab"') as engine:
+        with pytest.raises(CallboardError, match="too long"):
+            await engine.complete("a", json_schema=checked("c").json_schema)
+    assert threads == [CHORES]
 
 
 @pytest.mark.anyio
