@@ -48,7 +48,7 @@ class SlotDispatcher(Actor[SlotDispatcherMessage]):
         if not isinstance(message, ThreadPosted):
             # The gate raises the abort flag if this command makes the running decode not worth finishing.
             self._gate.post(message)
-        elif posted := self._thread.take_posted():
+        elif posted := self._thread.outbox.take():
             self.slots, self.cache, self.threads = posted[-1].slots, posted[-1].cache, posted[-1].threads
             self._on_steps([each.step for each in posted if each.step])
             for each in posted:

@@ -1,9 +1,8 @@
-"""The thread that loads the model, runs step after step, and frees it. It never waits for the event loop."""
+"""The thread that loads the model, runs step after step, and frees it. No step waits for the event loop."""
 
 import atexit
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 
 import anyio
@@ -17,6 +16,7 @@ from callboard.protocols.errors import UnavailableError
 from callboard.protocols.loop import HostLoop
 
 from .chore_threads import ChoreThreads
+from .outbox import Outbox
 
 log = get_logger(__name__)
 
@@ -35,10 +35,8 @@ class DecodeThread:
         self._thread = threading.Thread(target=self._run, name="callboard-decode", daemon=True)
         self._stopping = False
         self._step_began: float | None = None
-        # Fills only while the loop is held up, and then only until the running tasks end: nothing is admitted.
-        self._outbox: deque[Posted] = deque()
-        self._notified = False
-        self._notified_at = 0.0
+        self._announced_at = 0.0
+        self.outbox = Outbox()
         self.on_posted: Callable[[], None] = lambda: None
         self.loan = Loan()
         self.runtime: Runtime | None = None
@@ -55,6 +53,7 @@ class DecodeThread:
         self._stopping = True
         if (runtime := self.runtime) and not self._loop.is_inherited:
             runtime.stepper.gate.close()
+            self.outbox.abandon()
 
     def join(self) -> None:
         """Returns at once after `freed`."""
@@ -66,10 +65,6 @@ class DecodeThread:
         running = self.runtime.stepper.gate.running if self.runtime else None
         allowed = max(STUCK_SECONDS, _STUCK_FACTOR * running.expected_seconds if running else 0.0)
         return began is not None and time.monotonic() - began > allowed
-
-    def take_posted(self) -> list[Posted]:
-        self._notified = False
-        return [self._outbox.popleft() for _ in range(len(self._outbox))]
 
     def _run(self) -> None:
         try:
@@ -99,10 +94,14 @@ class DecodeThread:
                 if not stepper.busy:
                     stepper.gate.wait()
                 self._step_began = time.monotonic()
-                self._outbox.append(posted := stepper.step())
+                self.outbox.put(posted := stepper.step())
                 self._step_began = None
-                if not (self._notified or self._can_wait_a_step(runtime, posted)):
-                    self._notified, self._notified_at = True, time.monotonic()
+                if self.outbox.is_full:
+                    stepper.turn.release()
+                    self.outbox.wait_until_taken()
+                elif not (self.outbox.is_announced or self._can_wait_a_step(runtime, posted)):
+                    self.outbox.announce()
+                    self._announced_at = time.monotonic()
                     self._loop.call_from_thread(self.on_posted)
         except BaseException as error:
             self.error = error
@@ -119,7 +118,7 @@ class DecodeThread:
             return False
         interval = min(self._settings.step_budget, DELIVERY_SECONDS_PER_STREAM * len(step.parts))
         return (
-            time.monotonic() + step.seconds < self._notified_at + interval
+            time.monotonic() + step.seconds < self._announced_at + interval
             and not (posted.report and posted.report.changes_slots)
             and not runtime.stepper.gate.has_mail
             and all(slot.state in ("idle", "generating") for slot in posted.slots)

@@ -1,13 +1,14 @@
 """When the decode thread wakes the event loop."""
 
+import threading
 from contextlib import nullcontext
 
 import pytest
 
-from callboard.actors.slot_dispatcher import decode_thread
-from callboard.protocols import Delta
+from callboard.actors.slot_dispatcher import decode_thread, outbox
+from callboard.protocols import Complete, Delta, Done
 from callboard.testing import ScriptedEngine
-from tests.support.probes import Stop, exact_engine, stepper_of
+from tests.support.probes import PATIENCE, Stop, events_until_ended, exact_engine, record_decodes, stepper_of
 
 pytestmark = pytest.mark.anyio
 TEXT = "x" * 200
@@ -52,6 +53,28 @@ async def test_a_first_token_never_waits_and_with_a_spare_core_none_does(patient
             await stop.reached()
             stop.resume()
         assert text == TEXT[:tokens]
+
+
+@pytest.mark.parametrize("goes_on", [True, False], ids=["read", "closed"])
+async def test_a_blocked_loop_leaves_a_bounded_outbox(tiny, monkeypatch, goes_on):
+    monkeypatch.setattr(outbox, "MAX_BYTES", 200_000)
+    async with exact_engine(tiny()) as engine, engine.connect() as channel:
+        stepper, box, resting = stepper_of(engine), engine._system._run.thread.outbox, threading.Event()
+        monkeypatch.setattr(
+            box, "wait_until_taken", lambda wait=box.wait_until_taken: (resting.set(), wait())
+        )
+        decodes, first = record_decodes(engine), Stop(stepper.backend, "decode")
+        await channel.send(Complete(id="a", prompt="a", max_tokens=200, ignore_eos=True, logprobs=100))
+        await first.reached()
+        first.resume()
+        assert resting.wait(PATIENCE)
+        assert len(decodes) < 30 and not stepper.turn._holding
+        if goes_on:
+            last = (await events_until_ended(channel, "a"))["a"][-1]
+            assert isinstance(last, Done) and last.usage.completion_tokens == 200
+        else:
+            engine._system._run.thread._stop_and_join()
+            assert engine._system._run.thread.runtime is None
 
 
 async def test_max_generation_time_counts_from_the_first_token(tiny):
