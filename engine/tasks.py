@@ -62,11 +62,15 @@ class Writer(Protocol):
     stop_string: str | None
     reasoning_tokens: int
 
+    @property
+    def check(self) -> Work | None:
+        """What a complete answer still needs before `end("stop")`. Any thread can do it."""
+
     def score(self, row: int) -> None:
         """Records the log probability of the next unscored prompt token."""
 
     def sample(self, row: int) -> list[int]:
-        """Returns the next token, and after it any that a grammar forces. May set `finish_reason`, with no token."""
+        """Returns the next token, and after it any that a grammar forces. May set `finish_reason` or `check`."""
 
     def chore(self, slow_seconds: float) -> Work | None:
         """The part of the next `sample` that needs no logits, if it may take this long. Any thread can do it."""
@@ -75,7 +79,7 @@ class Writer(Protocol):
         """Lets go of what is large and can be made again."""
 
     def end(self, reason: FinishReason) -> None:
-        """Sets `finish_reason` and releases held-back text."""
+        """Sets `finish_reason` and releases held-back text. Raises if the answer could not be checked."""
 
     def drain(self) -> Delta | None:
         """Returns what was written since the last call."""

@@ -14,10 +14,13 @@ from referencing import Registry
 from callboard.protocols.errors import CallboardError
 from callboard.protocols.requests import JsonObject
 
+from ..machine import available_cores
 from .patterns import Pattern
 
 # A pattern can backtrack, and nested alternatives can multiply, without end.
 _MAX_SECONDS = 0.5
+_FIRST_TRY_SECONDS = 0.02
+_MARGIN = 2
 _MAX_PATTERN_SIZE = 50_000
 
 Keyword = Callable[[Any, Any, Any, Any], Iterator[ValidationError]]
@@ -84,13 +87,14 @@ class _Check:
     def _matches(self, source: str, text: str) -> bool:
         if source not in self._patterns:
             self._patterns[source] = compiled(source)
-        # The pattern's timeout counts the time of every thread, so beside a decode it runs out early.
-        patience = 1
+        # The pattern's timeout counts the time of every thread. A short try shows how much of that is ours.
+        timeout, left = _FIRST_TRY_SECONDS, self._seconds_left()
         while True:
-            timeout = patience * self._seconds_left()
             with suppress(TimeoutError):
                 return bool(self._patterns[source].search(text, concurrent=True, timeout=timeout))
-            patience *= 2
+            before, left = left, self._seconds_left()
+            our_share = max((before - left) / timeout, 1 / (_MARGIN * available_cores()))
+            timeout = _MARGIN * left / our_share
 
     def _pattern(
         self, validator: Any, source: str, value: Any, schema: JsonObject

@@ -5,7 +5,7 @@ import threading
 from weakref import WeakKeyDictionary
 
 MOST_BYTES = 256 * 2**20
-# Ordinary lexers stay far below this, and are never refused.
+# Smaller lexers are never refused. Thousands of tokens under a `maxLength` can make one larger.
 _LARGE_BYTES = 8 * 2**20
 
 try:

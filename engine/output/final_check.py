@@ -12,10 +12,6 @@ class FinalCheck:
         self._passes = passes
         self._outcome: bool | CallboardError | None = None
 
-    @property
-    def is_done(self) -> bool:
-        return self._outcome is not None
-
     def run(self) -> None:
         try:
             self._outcome = self._passes()

@@ -52,6 +52,8 @@ class LabelFactory:
 
 
 class LabelWriter:
+    check = None
+
     def __init__(self, factory: LabelFactory, number: int) -> None:
         self._factory = factory
         self._number = number

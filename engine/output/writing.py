@@ -108,6 +108,10 @@ class ChoiceWriter:
         self.stop_string: str | None = None
         self.reasoning_tokens = 0
 
+    @property
+    def check(self) -> Work | None:
+        return self._check.run if self._check else None
+
     def score(self, row: int) -> None:
         factory, position = self._factory, len(self._logprobs)
         assert factory.logprobs
@@ -118,9 +122,6 @@ class ChoiceWriter:
         self._logprobs.append(factory.prompt_scores[position - 1])
 
     def sample(self, row: int) -> list[int]:
-        if self._check:
-            self._stop(self._check.has_passed())
-            return []
         factory = self._factory
         raw = self._sampler.logits(row).copy() if factory.logprobs else None
         if self._closing or self._close_thought():
@@ -139,8 +140,6 @@ class ChoiceWriter:
         return [token]
 
     def chore(self, slow_seconds: float) -> Work | None:
-        if self._check:
-            return None if self._check.is_done else self._check.run
         return self._constraint.chore(slow_seconds) if self._constraint else None
 
     def pause(self) -> None:
@@ -150,8 +149,9 @@ class ChoiceWriter:
     def end(self, reason: FinishReason) -> None:
         if not self._check:
             self._complete(reason)
-        if self._check:
-            # Nobody waits for the check, so the answer cannot end with "stop".
+        if self._check and reason == "stop":
+            self._stop(self._check.has_passed())
+        elif self._check:
             self.finish_reason = reason
 
     def drain(self) -> Delta | None:
@@ -262,7 +262,7 @@ class ChoiceWriter:
             self._output.append(parsed)
 
     def _complete(self, reason: FinishReason) -> None:
-        """Releases held-back text. An answer that has to be checked ends only with the next `sample`."""
+        """Releases held-back text. An answer that has to be checked is left for `end` to finish."""
         self._take_text(self._decoder.decode(b"", final=True))
         if self._parser and self.stop_string is None:
             self._take(self._parser.finish(cut_off=reason != "stop" or self._cut_short))

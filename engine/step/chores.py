@@ -30,6 +30,10 @@ class Chore:
     def priority(self) -> int:
         return self.sequence.parent.job.priority
 
+    @property
+    def tenant(self) -> str:
+        return self.sequence.parent.task.tenant
+
 
 class Chores:
     """`take` and `finish` are for the threads that do the work. The rest is the decode thread's."""
@@ -72,7 +76,7 @@ class Chores:
             self._untaken = [chore for chore in self._untaken if chore.sequence in self.open]
 
     def take(self) -> Chore | None:
-        """The most urgent that may start, and among equals the one that has waited longest."""
+        """The most urgent that may start. Among equals tenants take turns, each with its oldest."""
         with self._lock:
             chore = min(filter(self._may_start, self._untaken), key=lambda each: each.priority, default=None)
             if chore:
@@ -84,6 +88,7 @@ class Chores:
     def finish(self, chore: Chore, seconds: float) -> None:
         with self._lock:
             self._running.remove(chore)
+            self._untaken.sort(key=lambda each: each.tenant == chore.tenant)
         chore.seconds = seconds
         self._wake()
 

@@ -35,6 +35,8 @@ class GeneratingStepper(Stepper):
         self.residency = Residency(self.memory, traits, settings.policy, on_detach)
         self._batcher = Batcher(traits, self.costs, settings.step_budget)
         self._stalled = False
+        # Choices that have written their last token, and keep their slots until they are checked.
+        self._complete: list[Sequence] = []
 
     @property
     def busy(self) -> bool:
@@ -50,16 +52,22 @@ class GeneratingStepper(Stepper):
 
     def _plan(self) -> list[Part]:
         residency = self.residency
+        if self.chores.open:
+            self._collect_chores()
+        if self._complete:
+            self._finish_checked()
         for sequence in residency.settle(self.roster.seated.values()):
             self._begin(sequence)
         # Callers are told of one kind of pause, whether slots or cells ran out.
         self.roster.pauses += residency.detachments
         residency.detachments = 0
-        ready = self._without_chores(residency.runnable) if self.chores.open else residency.runnable
+        ready = residency.runnable
+        if self.chores.open:
+            ready = [sequence for sequence in ready if sequence not in self.chores.open]
         self._stalled = bool(residency.attached) and not ready
         return self._batch(ready, others_wait=bool(self.chores.open))
 
-    def _without_chores(self, sequences: list[Sequence]) -> list[Sequence]:
+    def _collect_chores(self) -> None:
         for chore in self.chores.collect():
             if chore.sequence.attached and not chore.sequence.writer:
                 chore.sequence.supplies = chore.result
@@ -67,7 +75,22 @@ class GeneratingStepper(Stepper):
             self.roster.service(chore.sequence.parent).add_seconds(
                 chore.sequence.chore_seconds, advancing=True
             )
-        return [sequence for sequence in sequences if sequence not in self.chores.open]
+
+    def _finish_checked(self) -> None:
+        # One that ends hands its slot to the next, which may be complete too.
+        while sequence := next(filter(self._may_end, self._complete), None):
+            assert sequence.writer
+            try:
+                sequence.writer.end("stop")
+            except Exception as error:
+                self.roster.fail(sequence.parent.task, error)
+            else:
+                self.roster.finish(sequence, "stop")
+        self._complete = [sequence for sequence in self._complete if sequence.state != "ended"]
+
+    def _may_end(self, complete: Sequence) -> bool:
+        """One that was paused meanwhile ends when it has a slot again, since the queue still counts on it."""
+        return complete.state not in ("unseated", "ended") and complete not in self.chores.open
 
     def _batch(self, ready: list[Sequence], others_wait: bool = False) -> list[Part]:
         residency = self.residency
@@ -120,7 +143,10 @@ class GeneratingStepper(Stepper):
         for running, failure in failures.items():
             self.roster.fail(running.task, failure)
         for sequence, _, _ in parts:
-            if sequence.attached and (reason := self._finish_reason(sequence)):
+            if sequence.attached and sequence.writer and (check := sequence.writer.check):
+                self._complete.append(sequence)
+                self.chores.add(sequence, check)
+            elif sequence.attached and (reason := self._finish_reason(sequence)):
                 self.roster.finish(sequence, reason)
             elif sequence.state == "generating":
                 self._hand_over_chore(sequence)
@@ -147,8 +173,8 @@ class GeneratingStepper(Stepper):
     def _sample(self, sequence: Sequence, writer: Writer, output: int, draft: list[int]) -> int:
         began, produced = self.clock(), writer.sample(output)
         right = 0
-        while right < len(draft) and not writer.finish_reason and produced[right] == draft[right]:
-            if writer.chore(self.chores.slow_seconds):
+        while right < len(draft) and produced[right] == draft[right] and not writer.finish_reason:
+            if writer.check or writer.chore(self.chores.slow_seconds):
                 break
             right += 1
             # Forced tokens that follow need no logits, but are checked against the draft all the same.

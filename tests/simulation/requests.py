@@ -55,7 +55,7 @@ class Request:
     logprobs: bool = False
     """Whether its tokens come with heavy logprobs."""
     chore_seconds: float = 0.0
-    """What it takes to make its writer, and each mask."""
+    """What it takes to make its writer, each mask, and the check of a text that stops."""
 
 
 class Writer:
@@ -68,7 +68,7 @@ class Writer:
         self._breaks_in, self._calls_left = breaks or (None, 0)
         self._written = 0
         self._pieces, self._tokens = [], []
-        self.finish_reason = self.stop_string = None
+        self.finish_reason = self.stop_string = self.check = None
         self._call("new")
 
     def score(self, row):
@@ -82,7 +82,7 @@ class Writer:
         forces = self._request.forces
         produced = []
         for _ in range(1 + (logits // 3 % (forces + 1) if forces and logits % 3 == 0 else 0)):
-            if not self.finish_reason:
+            if not (self.finish_reason or self.check):
                 produced.append(self._write(logits))
         return produced
 
@@ -120,7 +120,10 @@ class Writer:
         token = quoted if draw % 101 < 101 * request.quotes else draw // 101 % request.alphabet
         self._tokens.append(token)
         self._written += 1
-        if draw % 997 < 997 * request.stops:
+        stops = draw % 997 < 997 * request.stops
+        if stops and request.chore_seconds:
+            self.check = lambda: None
+        elif stops:
             self.finish_reason = "stop"
         elif self._written >= request.max_tokens:
             self.finish_reason = "length"
@@ -140,8 +143,8 @@ def cold_run(request, number=0):
     for token in request.prompt[1:] if request.scores_prompt else ():
         writer.score(digest)
         digest = digest_of([token], digest)
-    while request.max_tokens and not writer.finish_reason:
+    while request.max_tokens and not (writer.finish_reason or writer.check):
         digest = digest_of(writer.sample(digest), digest)
-    writer.finish_reason = writer.finish_reason or "length"
+    writer.finish_reason = "stop" if writer.check else writer.finish_reason or "length"
     delta = writer.drain() or Delta(id="", index=number)
     return delta.text, delta.tokens, writer.finish_reason

@@ -39,6 +39,21 @@ def test_a_chore_does_not_wait_for_a_costly_one(priority, seconds):
     assert other.ended_at < 15.2 + 3 * seconds
 
 
+def test_tenants_take_turns_with_their_chores():
+    world = World(slots=8)
+    world.submit(text(10), n=7, max_tokens=1, chore_seconds=2, tenant="a")
+    other = world.submit(text(10), max_tokens=1, chore_seconds=2, tenant="b", at=1)
+    world.run()
+    assert other.ended_at < 4.5
+
+
+def test_a_complete_answer_waits_for_its_check_and_is_not_decoded_again():
+    world = World(slots=2)
+    call = world.submit(text(10), stops=1, chore_seconds=2, max_generation_time=1e-9)
+    world.run()
+    assert call.reasons == {"stop"} and call.ended_at >= 4 > world.decodes[-1].ended
+
+
 def test_a_cancel_waits_for_no_chore_and_drops_those_that_have_not_begun():
     world = World(slots=8)
     cancelled = world.submit(text(10), n=7, chore_seconds=2, cancel_after=1)
@@ -124,15 +139,6 @@ async def test_a_cancel_does_not_wait_for_a_final_check(tiny, check):
         events = (await events_until_ended(channel, "checked"))["checked"]
         check.resume()
     assert endings(events) == [(0, "cancelled")]
-
-
-@pytest.mark.anyio
-async def test_a_checked_answer_may_end_in_the_last_cell(tiny):
-    async with Engine(tiny(), slots=1, ctx_size=256, threads=1) as engine:
-        options = {"json_schema": checked("c").json_schema, "temperature": 0}
-        room = (await engine.complete([97], **options)).usage.completion_tokens
-        answer = await engine.complete([97] * (256 - room), **options)
-        assert (answer.text, answer.finish_reason, answer.usage.completion_tokens) == ('"ab"', "stop", room)
 
 
 @pytest.mark.anyio
