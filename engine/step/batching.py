@@ -119,9 +119,20 @@ class Batcher:
                 count = stretch if fits else 0
             if count <= 0 or outputs <= 0:
                 break
-            parts.append(_part(sequence, count))
+            chunk = _part(sequence, count)
+            has_to_run = not position and sequence.steps_left_out >= PATIENCE_WITH_URGENT
+            if not has_to_run and self._delays_a_more_urgent_prompt(chunk, parts):
+                break
+            parts.append(chunk)
             room -= count
-            outputs -= parts[-1].row.outputs
+            outputs -= chunk.row.outputs
+
+    def _delays_a_more_urgent_prompt(self, chunk: Part, parts: list[Part]) -> bool:
+        priority = chunk.sequence.parent.job.priority
+        prompts = [part.sequence for part in parts if part.sequence.state != "generating"]
+        if all(prompt.parent.job.priority >= priority for prompt in prompts):
+            return False
+        return self._costs.seconds(*mean_depth(part.row for part in [*parts, chunk])) > self._step_budget
 
 
 def _part(sequence: Sequence, count: int) -> Part:

@@ -20,6 +20,8 @@ from ..policy import Job
 
 # An arrival is short if the prompt that it would interrupt has this many times more left to compute.
 _SHORT_FACTOR = 4
+# A step may take this many times as long as was expected, on busy cores or at a new depth.
+_OVERRUN_FACTOR = 1.5
 
 
 class RunningRow(NamedTuple):
@@ -29,7 +31,7 @@ class RunningRow(NamedTuple):
     tokens: int
     gap: int
     priority: int
-    aborted_before: bool
+    steps_lost: int
 
 
 class RunningStep(NamedTuple):
@@ -70,7 +72,7 @@ class Gate:
         """Aborts a long step, because the cores are needed or have changed."""
         with self._lock:
             step = self.running
-            if step and not any(row.aborted_before for row in step.rows) and self._is_far_from_done(step):
+            if step and not any(row.steps_lost for row in step.rows) and self._is_far_from_done(step):
                 self._abort()
 
     def close(self) -> None:
@@ -132,12 +134,18 @@ class Gate:
         survivors = [row for row in step.rows if row.task not in self._cancelled]
         if not survivors:
             return True
-        # Nobody loses two steps in a row, so survivors always advance.
-        if any(row.aborted_before for row in survivors):
+        outranked = isinstance(command, Admit) and all(
+            command.job.priority < row.priority for row in survivors
+        )
+        # Survivors always advance: only more urgent work takes a second step in a row, and nothing a third.
+        if max(row.steps_lost for row in survivors) >= (2 if outranked else 1):
             return False
         elapsed = self._clock() - step.started
         if isinstance(command, Admit):
-            return step.expected_seconds - elapsed > self._step_budget and self._overtakes(command.job, step)
+            lasts = step.expected_seconds
+            if outranked:
+                lasts = _OVERRUN_FACTOR * max(lasts, elapsed)
+            return lasts - elapsed > self._step_budget and self._overtakes(command.job, step)
         # Aborting saves the cancelled share of what remains, and wastes the survivors' share of what is done.
         cancelled = 1 - sum(row.tokens for row in survivors) / sum(row.tokens for row in step.rows)
         return cancelled > 0.5 and elapsed <= cancelled * (step.expected_seconds or float("inf"))

@@ -102,8 +102,8 @@ class GeneratingStepper(Stepper):
         return parts
 
     def _begin(self, sequence: Sequence) -> None:
-        # Nobody loses two steps in a row, so the step after an abort has to be short.
-        sequence.longest_chunk = 0 if sequence.parent.aborted_before else sequence.gap // 2
+        # The step after an abort is spared by most arrivals, so it has to be short.
+        sequence.longest_chunk = 0 if sequence.parent.steps_lost else sequence.gap // 2
         self._hand_over_chore(sequence)
         if sequence.started_at is None:
             sequence.started_at, sequence.cached = self.clock(), sequence.computed

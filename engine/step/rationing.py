@@ -4,16 +4,20 @@ from collections import defaultdict
 
 from .sequence import RunningTask, Sequence
 
+# The part of the budget that less urgent writers get. It is also the least that any get, so none stops.
+_SMALL_SHARE = 0.25
+
 
 class Rationing:
     """When the sequences' writers together would overrun the budget, the costly ones take turns in what is left."""
 
     def __init__(self, step_budget: float) -> None:
         self._budget = step_budget
+        self._small_budget = _SMALL_SHARE * step_budget
         self._credit = 0.0
 
     def choose(self, attached: list[Sequence]) -> list[Sequence]:
-        if sum([sequence.write_seconds for sequence in attached]) <= self._budget:
+        if sum([sequence.write_seconds for sequence in attached]) <= self._small_budget:
             return attached
         costs: defaultdict[RunningTask, float] = defaultdict(float)
         for sequence in attached:
@@ -22,10 +26,12 @@ class Rationing:
         first, *others = sorted(costs, key=lambda running: (running.job.priority, costs[running]))
         whole, left = {first}, self._budget
         for running in others:
+            if running.job.priority > first.job.priority:
+                left = min(left, self._small_budget)
             if costs[running] <= left:
                 whole.add(running)
                 left -= costs[running]
-        self._credit = min(self._budget, self._credit + max(left, self._budget / 4))
+        self._credit = min(self._budget, self._credit + max(left, self._small_budget))
         chosen = [sequence for sequence in attached if sequence.parent in whole or not sequence.write_seconds]
         rationed = [
             sequence for sequence in attached if sequence.parent not in whole and sequence.write_seconds

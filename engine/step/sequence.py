@@ -47,7 +47,8 @@ class RunningTask:
     begun: int = 0
     seated: "list[Sequence]" = field(default_factory=list)
     paused: "deque[Sequence]" = field(default_factory=deque)
-    aborted_before: bool = False
+    steps_lost: int = 0
+    """How many of its steps in a row have been aborted."""
     lost_a_slice: bool = False
     last_wave: bool = False
     """Whether it has been told to go back to the queue before it begins more choices."""

@@ -85,10 +85,14 @@ class Speculator:
         # Under load an extra token costs what a certain one does, and even looking for guesses is waste.
         if self._costs.seconds(largest, depth) / largest * _MIN_SPEEDUP > base / tokens:
             return
+        # Guesses lengthen the step for everyone in it.
+        most_urgent = min([part.sequence.parent.job.priority for part in parts])
         guesses = {
             index: guess
             for index, (sequence, row, _) in enumerate(parts)
-            if row.outputs and (guess := self._drafter.guess(row.seq, sequence.tokens))
+            if sequence.parent.job.priority == most_urgent
+            and row.outputs
+            and (guess := self._drafter.guess(row.seq, sequence.tokens))
         }
         if not guesses:
             return

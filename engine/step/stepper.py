@@ -91,11 +91,12 @@ class Stepper(ABC):
         self._count_service(parts, seconds, outcome == "ok")
         streaming = [part.sequence.state == "generating" for part in parts]
         accepted = [0] * len(parts)
-        for part in parts:
-            part.sequence.parent.aborted_before = outcome == "aborted"
-            if outcome == "aborted":
+        for running in {part.sequence.parent for part in parts}:
+            running.steps_lost = running.steps_lost + 1 if outcome == "aborted" else 0
+        if outcome == "aborted":
+            for part in parts:
                 part.sequence.longest_chunk = 0
-        if outcome == "ok":
+        elif outcome == "ok":
             longest = max(rows, key=lambda row: len(row.tokens))
             self.costs.observe(tokens, depth, seconds, longest.start + len(longest.tokens))
             accepted = self._take_outputs(parts, seconds)
@@ -168,7 +169,7 @@ class Stepper(ABC):
 def _running_row(part: Part) -> RunningRow:
     running = part.sequence.parent
     return RunningRow(
-        running.task.id, len(part.row.tokens), part.sequence.gap, running.job.priority, running.aborted_before
+        running.task.id, len(part.row.tokens), part.sequence.gap, running.job.priority, running.steps_lost
     )
 
 

@@ -1,5 +1,6 @@
 """What must hold whatever the workload. Each rule has a name, which a violation carries."""
 
+import math
 from collections import Counter
 
 from callboard.actors.wiring import MESSAGES_PER_PROMPT
@@ -34,7 +35,9 @@ class Checker:
         self._open = self._most_open = 0
         self._expected, self._received = {}, {}
         self._cancelled = set()
-        self._lost_last_step = set()
+        self._steps_lost = Counter()
+        self._arrival_priority = math.inf
+        """The most urgent that has come since the last decode began."""
         self._failures_alone = Counter()
         self._owners = {}
         self._decode = None
@@ -56,6 +59,7 @@ class Checker:
         if isinstance(command, Admit):
             pinned = command.task.slot
             require(pinned is None or pinned in command.slots, "slots", "a task missed its pinned slot")
+            self._arrival_priority = min(self._arrival_priority, command.job.priority)
         elif isinstance(command, CancelTasks):
             self._cancelled.update(command.tasks)
         library, decode = self._library, self._decode
@@ -65,7 +69,7 @@ class Checker:
             require(library.flag, "flag", "left down for a wholly cancelled batch")
 
     def before_decode(self, decode):
-        self._decode, library = decode, self._library
+        self._decode, self._arrival_priority, library = decode, math.inf, self._library
         require(not library.flag, "flag", "left up from an earlier step")
         cell = len(library.origins)
         for call, row in zip(decode.calls, decode.rows, strict=True):
@@ -84,11 +88,14 @@ class Checker:
         decode, self._decode = self._decode, None
         members = {call.id for call in decode.calls}
         if decode.outcome == "aborted":
-            twice = (members & self._lost_last_step) - self._cancelled
-            require(not twice, "survivors", f"tasks {twice} lost two steps in a row")
-            self._lost_last_step |= members
+            priorities = {call.id: call.request.priority for call in decode.calls}
+            self._steps_lost.update(members - self._cancelled)
+            for task in members - self._cancelled:
+                lost, outranked = self._steps_lost[task], self._arrival_priority < priorities[task]
+                require(lost <= 1 + outranked, "survivors", f"task {task} lost {lost} steps in a row")
         else:
-            self._lost_last_step -= members
+            for task in members:
+                del self._steps_lost[task]
         if decode.outcome == "failed" and len(decode.rows) == 1:
             self._failures_alone[decode.calls[0].id] += 1
 

@@ -14,6 +14,7 @@ AMBIGUOUS = 'root ::= item+\nitem ::= word " "? | "(" root ")"\nword ::= [a-zA-Z
 BACKTRACKING = {"const": "a" * 27 + "!", "not": {"pattern": "^(a|aa)+$"}}
 OPENING = "It was a dark night and"
 COSTLY = {
+    "unconstrained choices": {"prompt": OPENING, "n": 7, "min_tokens": 1000},
     "a nested repeat": {"prompt": OPENING, "n": 7, "min_tokens": 1000, "grammar": NESTED},
     "an ambiguous grammar": {"prompt": OPENING, "n": 7, "min_tokens": 1000, "grammar": AMBIGUOUS},
     "slow final checks": {"prompt": [OPENING] * 200, "json_schema": BACKTRACKING},

@@ -145,25 +145,41 @@ def test_filling_stops_when_it_proves_dearer():
     assert sum(row.filler > 0 for decode in world.decodes for row in decode.rows) <= 1
 
 
-@pytest.mark.parametrize("priority", [0, 10])
-def test_costly_masks_slow_their_own_request(monkeypatch, priority):
-    world, sample = World(slots=8), Writer.sample
+def slow_down_groups(monkeypatch, world, seconds):
+    sample = Writer.sample
 
     def costly(writer, row):
         if any(
             each.writer is writer and each.parent.task.n > 1 for each in world.stepper.roster.seated.values()
         ):
-            world.pass_time(world.now + 0.13)
+            world.pass_time(world.now + seconds)
         return sample(writer, row)
 
     monkeypatch.setattr(Writer, "sample", costly)
     monkeypatch.setattr(world.checker, "_check_streams", lambda *arguments: None)
+
+
+@pytest.mark.parametrize("priority", [0, 10])
+def test_costly_masks_slow_their_own_request(monkeypatch, priority):
+    world = World(slots=8)
+    slow_down_groups(monkeypatch, world, 0.13)
     group = world.submit(text(10), n=7, max_tokens=30, priority=priority)
     stream = world.submit(text(10), max_tokens=60, at=3)
     world.run()
     times = [decode.started for decode in world.decodes if stream in decode.calls]
     assert max(later - earlier for earlier, later in pairwise(times)) < 0.3
     assert group.reasons == {"length"}
+
+
+@pytest.mark.parametrize("seconds", [0.01, 0.04])
+def test_less_urgent_masks_cost_a_stream_little_of_its_pace(monkeypatch, seconds):
+    world = World(slots=8)
+    slow_down_groups(monkeypatch, world, seconds)
+    group = world.submit(text(10), n=7, max_tokens=100, priority=10)
+    stream = world.submit(text(10), max_tokens=60, at=1)
+    world.run()
+    assert (stream.ended_at - stream.first_token_at) / 60 < world.config.step_budget / 2
+    assert group.reasons == {"length"} and group.ended_at > stream.ended_at
 
 
 def test_a_prompt_that_was_aborted_and_paused_resumes_with_short_steps():

@@ -61,6 +61,37 @@ def test_long_prompt_finishes_under_a_stream_of_short_ones(priority):
     assert long.ended_at < 50
 
 
+@pytest.mark.parametrize("slowdown", [1, 1.4], ids=["as expected", "slower than expected"])
+@pytest.mark.parametrize("cached", [False, True], ids=["new", "cached"])
+def test_an_urgent_prompt_waits_for_no_chunk_of_a_less_urgent_one(slowdown, cached):
+    for moment in range(0, 60, 3):
+        world, prompt = World(), text(20)
+        if cached:
+            world.submit(prompt, max_tokens=1)
+        world.submit(text(1100), max_tokens=1, priority=10, at=0.5)
+        world.schedule(2, setattr, world.config, "slowness", slowdown)
+        urgent = world.submit(prompt, max_tokens=1, priority=-10, at=2 + moment / 20)
+        world.run()
+        assert urgent.wait < 0.2
+
+
+@pytest.mark.parametrize(("priority", "lost"), [(0, 1), (-1, 2)])
+def test_only_urgent_arrivals_abort_a_second_step_in_a_row(priority, lost):
+    world = World()
+    long = world.submit(text(2000), max_tokens=1)
+    for moment in (1, 1.1, 1.2):
+        world.submit(text(5), max_tokens=1, priority=priority, at=moment)
+    world.run()
+    assert aborts(world) == lost and long.reasons == {"length"}
+
+
+def test_short_prompts_of_any_priority_share_a_step_that_is_quick():
+    world = World(slowness=0.1)
+    calls = [world.submit(text(10), max_tokens=1, priority=priority) for priority in range(4)]
+    world.run()
+    assert [decode.calls for decode in world.decodes] == [calls]
+
+
 def test_cancel_aborts_its_decode_at_once():
     world = World()
     call = world.submit(text(2000), cancel_after=1)
@@ -142,6 +173,14 @@ def test_speculation_turns_itself_down_when_guesses_are_wrong():
     world.run()
     assert drafted(world) - drafted(world, since=taught) > 100
     assert drafted(world, since=taught + 300) <= 15
+
+
+@pytest.mark.parametrize(("priority", "guesses"), [(0, True), (1, False)])
+def test_guesses_do_not_slow_a_more_urgent_stream(priority, guesses):
+    world = World(speculation=True)
+    world.submit(text(10), max_tokens=300)
+    world.submit(text(100), max_tokens=100, quotes=1, priority=priority)
+    assert (drafted(world.run()) > 0) == guesses
 
 
 def test_speculation_turns_itself_down_under_load():
