@@ -103,6 +103,8 @@ class Adapters(Protocol):
 
 
 OtherWork = Literal["preparation", "chores"]
+MakeWay = Callable[[bool], None]
+"""Asks for a long decode to be aborted, and says whether that is for more urgent work."""
 
 
 class Turn:
@@ -116,8 +118,8 @@ class Turn:
         """Whether another engine is waiting to go next."""
         return False
 
-    def take(self, priority: int, make_way: Callable[[], None]) -> None:
-        """Called before each step. Until the next call, any thread may ask for a long decode to `make_way`."""
+    def take(self, priority: int, make_way: MakeWay) -> None:
+        """Called before each step. Until the next call, any thread may call `make_way`."""
 
     def is_helped_by(self, thread: int, threads: int) -> None:
         """Says that this step is computed by the thread with this native id, in a team of `threads`."""

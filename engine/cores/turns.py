@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from ..backend import OtherWork, Turn
+from ..backend import MakeWay, OtherWork, Turn
 from ..machine import available_cores
 from ..policy import AGED_TURN_SECONDS, AGEING_PERIOD_SECONDS
 from .watch import Watch
@@ -30,7 +30,7 @@ class Cores:
         for holder in self.holders.copy():
             # With twice the threads, a step that is less than half done is quicker begun again.
             if not holder.threads <= min(holder.ceiling, self.watch.limit) < 2 * holder.threads:
-                holder.make_way()
+                holder.make_way(False)
 
 
 class CoreTurn(Turn):
@@ -44,13 +44,13 @@ class CoreTurn(Turn):
         self._priority = 0
         self._lifted_until = 0.0
         self._left: dict[OtherWork, int] = {}
-        self.make_way: Callable[[], None] = lambda: None
+        self.make_way: MakeWay = lambda outranked: None
 
     @property
     def is_wanted(self) -> bool:
         return any(not self._outranks(other) for other in self._cores.line)
 
-    def take(self, priority: int, make_way: Callable[[], None]) -> None:
+    def take(self, priority: int, make_way: MakeWay) -> None:
         self._priority, self.make_way, cores = priority, make_way, self._cores
         threads = min(self.ceiling, cores.watch.limit)
         if self._holding and threads == self.threads and not (cores.line and self.is_wanted):
@@ -92,7 +92,7 @@ class CoreTurn(Turn):
                 self._lifted_until = float("inf")
             for holder in cores.holders:
                 if not holder._outranks(self):
-                    holder.make_way()
+                    holder.make_way(self._outranks(holder))
             # Lifts end and limits change with no one to say so.
             cores.changed.wait(_LOOK_AGAIN_SECONDS)
         self._lifted_until = min(self._lifted_until, time.monotonic() + AGED_TURN_SECONDS)

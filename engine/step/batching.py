@@ -1,5 +1,6 @@
 """What goes into one step: every stream's next token, and as much prompt as the time budget allows."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 from ..backend import Row, Traits
 from ..costs import LONGEST_STEP_SECONDS, StepCosts
 from .chunks import ChunkSizer, Situation
-from .rationing import Rationing
+from .rationing import PromptAllowance, Rationing
 from .sequence import Sequence
 
 # The steps for which the oldest prompt lets shorter ones go first, and more urgent ones.
@@ -39,6 +40,7 @@ class Batcher:
         self._costs = costs
         self._step_budget = step_budget
         self._rationing = Rationing(step_budget)
+        self._allowance = PromptAllowance()
         self.chunks = ChunkSizer(traits, costs)
 
     def plan(
@@ -62,8 +64,12 @@ class Batcher:
             else:
                 prompts.append(sequence)
         if prompts:
-            ordered = in_turn(prompts, seated)
+            ordered, without_chunks = in_turn(prompts, seated), parts.copy()
             self._add_prompts(parts, ordered, self._situation(parts, ordered, alone, others_wait))
+            outranked = not _as_urgent_as_streams(prompts, parts)
+            if outranked and not self._can_afford(parts, without_chunks):
+                # All wait alike, so none has been left out.
+                return without_chunks
             included = {part.sequence for part in parts}
             for sequence in prompts:
                 sequence.steps_left_out = 0 if sequence in included else sequence.steps_left_out + 1
@@ -88,12 +94,12 @@ class Batcher:
                 first.computed, longest, first.longest_chunk if alone and self._traits.abortable else 0
             )
         # Each waiting prompt brings its own budget, or a burst would trickle in over many half-empty steps.
-        budget = min(self._step_budget * len(prompts), longest)
+        budget = min(self._step_budget * max(1, len(_as_urgent_as_streams(prompts, parts))), longest)
         budget = max(budget / 4, budget - sum([part.sequence.write_seconds for part in parts]))
         return Situation(first.computed, budget, beside=sum([len(part.row.tokens) for part in parts]))
 
     def _add_prompts(self, parts: list[Part], prompts: list[Sequence], situation: Situation) -> None:
-        size = self.chunks.choose(situation, prompts[0].stretch)
+        size = self._chunk_size(prompts[0], situation)
         room = min(size, self._traits.max_batch - situation.beside)
         outputs = self._traits.max_outputs - len(parts)
         # All but the last token of a prompt can come from the cache.
@@ -127,12 +133,33 @@ class Batcher:
             room -= count
             outputs -= chunk.row.outputs
 
+    def _chunk_size(self, prompt: Sequence, situation: Situation) -> int:
+        if not prompt.parent.was_aborted:
+            return self.chunks.choose(situation, prompt.stretch)
+        # More arrivals may follow. Each either loses this chunk or has to wait for it.
+        efficient = self._traits.efficient_batch
+        most = efficient * max(1, prompt.longest_chunk // efficient)
+        return min(most, self.chunks.choose(situation, min(most, prompt.stretch)))
+
     def _delays_a_more_urgent_prompt(self, chunk: Part, parts: list[Part]) -> bool:
         priority = chunk.sequence.parent.job.priority
         prompts = [part.sequence for part in parts if part.sequence.state != "generating"]
         if all(prompt.parent.job.priority >= priority for prompt in prompts):
             return False
-        return self._costs.seconds(*mean_depth(part.row for part in [*parts, chunk])) > self._step_budget
+        return self._seconds([*parts, chunk]) > self._step_budget
+
+    def _can_afford(self, parts: list[Part], without_chunks: list[Part]) -> bool:
+        stream_seconds = self._seconds(without_chunks)
+        return self._allowance.affords(self._seconds(parts) - stream_seconds, stream_seconds)
+
+    def _seconds(self, parts: list[Part]) -> float:
+        return self._costs.seconds(*mean_depth(part.row for part in parts))
+
+
+def _as_urgent_as_streams(prompts: list[Sequence], parts: list[Part]) -> list[Sequence]:
+    streams = [part.sequence for part in parts if part.sequence.state == "generating"]
+    most_urgent = min([stream.parent.job.priority for stream in streams], default=math.inf)
+    return [prompt for prompt in prompts if prompt.parent.job.priority <= most_urgent]
 
 
 def _part(sequence: Sequence, count: int) -> Part:

@@ -68,12 +68,13 @@ class Gate:
                 self._abort()
             self._changed.notify()
 
-    def make_way(self) -> None:
+    def make_way(self, outranked: bool) -> None:
         """Aborts a long step, because the cores are needed or have changed."""
         with self._lock:
-            step = self.running
-            if step and not any(row.steps_lost for row in step.rows) and self._is_far_from_done(step):
-                self._abort()
+            if (step := self.running) and _may_lose_a_step(step.rows, outranked):
+                is_long = self._may_outlast_the_budget(step) if outranked else self._is_far_from_done(step)
+                if is_long:
+                    self._abort()
 
     def close(self) -> None:
         with self._lock:
@@ -137,15 +138,13 @@ class Gate:
         outranked = isinstance(command, Admit) and all(
             command.job.priority < row.priority for row in survivors
         )
-        # Survivors always advance: only more urgent work takes a second step in a row, and nothing a third.
-        if max(row.steps_lost for row in survivors) >= (2 if outranked else 1):
+        if not _may_lose_a_step(survivors, outranked):
             return False
         elapsed = self._clock() - step.started
         if isinstance(command, Admit):
-            lasts = step.expected_seconds
-            if outranked:
-                lasts = _OVERRUN_FACTOR * max(lasts, elapsed)
-            return lasts - elapsed > self._step_budget and self._overtakes(command.job, step)
+            is_long = step.expected_seconds - elapsed > self._step_budget
+            is_long |= outranked and self._may_outlast_the_budget(step)
+            return is_long and self._overtakes(command.job, step)
         # Aborting saves the cancelled share of what remains, and wastes the survivors' share of what is done.
         cancelled = 1 - sum(row.tokens for row in survivors) / sum(row.tokens for row in step.rows)
         return cancelled > 0.5 and elapsed <= cancelled * (step.expected_seconds or float("inf"))
@@ -157,6 +156,15 @@ class Gate:
         # A long arrival may turn out to be cached, so it does not sit out a long step either.
         return arrival.prompt_tokens * _SHORT_FACTOR <= chunk.gap or self._is_far_from_done(step)
 
+    def _may_outlast_the_budget(self, step: RunningStep) -> bool:
+        elapsed = self._clock() - step.started
+        return _OVERRUN_FACTOR * max(step.expected_seconds, elapsed) - elapsed > self._step_budget
+
     def _is_far_from_done(self, step: RunningStep) -> bool:
         elapsed = self._clock() - step.started
         return step.expected_seconds - elapsed > max(elapsed, 2 * LONGEST_STEP_SECONDS)
+
+
+def _may_lose_a_step(rows: list[RunningRow], outranked: bool) -> bool:
+    """Everyone advances: only more urgent work takes a second step in a row, and nothing takes a third."""
+    return max(row.steps_lost for row in rows) < (2 if outranked else 1)

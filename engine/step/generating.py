@@ -102,7 +102,7 @@ class GeneratingStepper(Stepper):
         return parts
 
     def _begin(self, sequence: Sequence) -> None:
-        # The step after an abort is spared by most arrivals, so it has to be short.
+        # After an abort, chunks grow again from the smallest.
         sequence.longest_chunk = 0 if sequence.parent.steps_lost else sequence.gap // 2
         self._hand_over_chore(sequence)
         if sequence.started_at is None:

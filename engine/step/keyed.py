@@ -84,7 +84,7 @@ class KeyedStepper(GeneratingStepper):
     def _encode(self, sequence: Sequence) -> Step | None:
         assert self.encodings
         running = sequence.parent
-        row = RunningRow(running.task.id, sequence.stretch, sequence.gap, running.job.priority, False)
+        row = RunningRow(running.task.id, sequence.stretch, sequence.gap, running.job.priority, 0)
         if not self.gate.publish([row], self._encoding_seconds):
             return None
         started = self.clock()

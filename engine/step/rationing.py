@@ -1,10 +1,10 @@
-"""Keeps one request's costly masks or sampling from slowing the others' streams."""
+"""Keeps costly masks, costly sampling and less urgent prompts from slowing the others' streams."""
 
 from collections import defaultdict
 
 from .sequence import RunningTask, Sequence
 
-# The part of the budget that less urgent writers get. It is also the least that any get, so none stops.
+# What less urgent work gets: writers of the budget, and prompts of the time. Costly writers get no less.
 _SMALL_SHARE = 0.25
 
 
@@ -41,3 +41,18 @@ class Rationing:
                 self._credit -= sequence.write_seconds
                 chosen.append(sequence)
         return chosen
+
+
+class PromptAllowance:
+    """The time that prompts may take from a more urgent stream. A chunk cannot be small, so they save up for one."""
+
+    def __init__(self) -> None:
+        self._saved = 0.0
+
+    def affords(self, chunk_seconds: float, stream_seconds: float) -> bool:
+        """Called once for each step."""
+        self._saved += stream_seconds * _SMALL_SHARE / (1 - _SMALL_SHARE)
+        if self._saved < chunk_seconds:
+            return False
+        self._saved = 0.0
+        return True

@@ -49,6 +49,7 @@ class RunningTask:
     paused: "deque[Sequence]" = field(default_factory=deque)
     steps_lost: int = 0
     """How many of its steps in a row have been aborted."""
+    was_aborted: bool = False
     lost_a_slice: bool = False
     last_wave: bool = False
     """Whether it has been told to go back to the queue before it begins more choices."""

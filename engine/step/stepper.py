@@ -95,7 +95,7 @@ class Stepper(ABC):
             running.steps_lost = running.steps_lost + 1 if outcome == "aborted" else 0
         if outcome == "aborted":
             for part in parts:
-                part.sequence.longest_chunk = 0
+                part.sequence.longest_chunk, part.sequence.parent.was_aborted = 0, True
         elif outcome == "ok":
             longest = max(rows, key=lambda row: len(row.tokens))
             self.costs.observe(tokens, depth, seconds, longest.start + len(longest.tokens))

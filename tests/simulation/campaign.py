@@ -8,7 +8,8 @@ from .checks import Violation
 from .library import Misuse
 from .situations import situations
 
-MAX_STEPS = 10_000
+# A slow encoder can take over 10,000 short steps for the waves of one request.
+MAX_STEPS = 30_000
 SCENARIOS = {"plain": workload.scenario, "keyed": keyed.scenario, "disk": disk.scenario}
 
 

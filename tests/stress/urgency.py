@@ -1,4 +1,4 @@
-"""How long an urgent request waits, behind bulk preparation and beside costly masks."""
+"""How long an urgent request waits, behind bulk preparation and beside costly work."""
 
 import asyncio
 import time
@@ -13,18 +13,21 @@ NESTED = 'root ::= item+\nitem ::= word | "(" root ")"\nword ::= [a-zA-Z ,.]+'
 AMBIGUOUS = 'root ::= item+\nitem ::= word " "? | "(" root ")"\nword ::= [a-zA-Z ,.]+'
 BACKTRACKING = {"const": "a" * 27 + "!", "not": {"pattern": "^(a|aa)+$"}}
 OPENING = "It was a dark night and"
-COSTLY = {
-    "unconstrained choices": {"prompt": OPENING, "n": 7, "min_tokens": 1000},
-    "a nested repeat": {"prompt": OPENING, "n": 7, "min_tokens": 1000, "grammar": NESTED},
-    "an ambiguous grammar": {"prompt": OPENING, "n": 7, "min_tokens": 1000, "grammar": AMBIGUOUS},
-    "slow final checks": {"prompt": [OPENING] * 200, "json_schema": BACKTRACKING},
-}
 HI = [{"role": "user", "content": "Hi"}]
 WORDS = "the of and a to in is you that it he was for on are as with his they at be this from have".split()  # noqa: SIM905
 
 
 def prose(size, seed):
     return " ".join(Random(seed).choices(WORDS, k=size // 3))[:size]
+
+
+COSTLY = {
+    "unconstrained choices": {"prompt": OPENING, "n": 7, "min_tokens": 1000},
+    "a nested repeat": {"prompt": OPENING, "n": 7, "min_tokens": 1000, "grammar": NESTED},
+    "an ambiguous grammar": {"prompt": OPENING, "n": 7, "min_tokens": 1000, "grammar": AMBIGUOUS},
+    "long prompts": {"prompt": [prose(4000, seed) for seed in range(200)], "max_tokens": 1},
+    "slow final checks": {"prompt": [OPENING] * 200, "json_schema": BACKTRACKING},
+}
 
 
 async def first_token_seconds(engine):

@@ -46,14 +46,16 @@ def queue_up(cores, priority, order):
 
 def test_the_most_urgent_engine_goes_next_and_less_urgent_ones_do_not_get_between_steps(monkeypatch):
     monkeypatch.setattr(turns, "AGEING_PERIOD_SECONDS", 1e9)
-    cores, order, asked = Cores(1), [], threading.Event()
+    cores, order, outranked = Cores(1), [], set()
     holder = CoreTurn(1, nothing, cores)
-    holder.take(0, asked.set)
+    holder.take(0, outranked.add)
     threads = [queue_up(cores, 5, order)]
-    holder.take(0, asked.set)
-    assert (order, holder.is_wanted, asked.is_set()) == ([], False, False)
-    threads += [queue_up(cores, priority, order) for priority in (0, -1)]
-    until(asked.is_set)
+    holder.take(0, outranked.add)
+    assert (order, holder.is_wanted, outranked) == ([], False, set())
+    threads.append(queue_up(cores, 0, order))
+    until(lambda: outranked == {False})
+    threads.append(queue_up(cores, -1, order))
+    until(lambda: True in outranked)
     holder.take(0, nothing)
     assert order == [-1, 0]
     holder.release()
@@ -102,7 +104,7 @@ def test_the_meter_tells_our_threads_from_the_hosts():
 def test_a_step_is_asked_to_end_when_it_has_too_many_threads_or_far_too_few():
     cores, asked = unwatched(8), []
     cores.watch._limit.value = 2
-    CoreTurn(8, nothing, cores).take(0, lambda: asked.append(cores.watch.limit))
+    CoreTurn(8, nothing, cores).take(0, lambda outranked: asked.append(cores.watch.limit))
     for limit in (1, 2, 3, 8):
         cores.watch._limit.value = limit
         cores._make_way()

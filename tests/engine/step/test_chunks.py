@@ -190,6 +190,17 @@ def test_a_prompt_that_was_aborted_and_paused_resumes_with_short_steps():
     assert max(call.wait for call in urgent) < 3
 
 
+def test_the_chunk_after_an_abort_is_small_even_where_large_ones_are_cheaper():
+    def cheap_in_bulk(rows, efficient_batch):
+        return 0.01 + 0.02 * size_and_depth(rows)[0] ** 0.6
+
+    world = World(curve=cheap_in_bulk)
+    long = world.submit(text(4000), max_tokens=1, priority=10)
+    urgent = [world.submit(text(2), max_tokens=1, at=2 + number / 5) for number in range(20)]
+    world.run()
+    assert max(call.wait for call in urgent) < 0.2 and long.reasons == {"length"}
+
+
 def test_a_stream_that_sits_a_step_out_is_not_kept_waiting_by_a_long_chunk(monkeypatch):
     world, sample = World(curve=large_model), Writer.sample
 

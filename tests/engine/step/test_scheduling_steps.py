@@ -78,11 +78,41 @@ def test_an_urgent_prompt_waits_for_no_chunk_of_a_less_urgent_one(slowdown, cach
 @pytest.mark.parametrize(("priority", "lost"), [(0, 1), (-1, 2)])
 def test_only_urgent_arrivals_abort_a_second_step_in_a_row(priority, lost):
     world = World()
-    long = world.submit(text(2000), max_tokens=1)
-    for moment in (1, 1.1, 1.2):
+    long = world.submit(text(2048), max_tokens=1)
+    for moment in (1, 1.04, 1.08):
         world.submit(text(5), max_tokens=1, priority=priority, at=moment)
     world.run()
-    assert aborts(world) == lost and long.reasons == {"length"}
+    outcomes = [decode.outcome for decode in world.decodes if long in decode.calls]
+    assert outcomes[: lost + 1] == ["aborted"] * lost + ["ok"] and long.reasons == {"length"}
+
+
+@pytest.mark.parametrize("prompts", [1, 6])
+def test_less_urgent_prompts_take_a_quarter_of_a_streams_time(prompts):
+    world = World(slots=8, cells=16384)
+    for _ in range(prompts):
+        world.submit(text(2000), max_tokens=1, priority=10)
+    stream = world.submit(text(10), max_tokens=600, at=1)
+    world.run()
+    steps = [decode for decode in world.decodes if stream in decode.calls]
+    with_chunks = sum(step.ended - step.started for step in steps if len(step.calls) > 1)
+    assert 0.15 < with_chunks / (stream.ended_at - stream.first_token_at) < 0.35
+
+
+def test_a_prompt_beside_a_more_urgent_stream_still_passes_a_less_urgent_prompt():
+    world = World()
+    world.submit(text(2000), max_tokens=1, priority=10)
+    world.submit(text(10), max_tokens=600, priority=-10, at=1)
+    between = world.submit(text(20), max_tokens=1, at=3)
+    world.run()
+    assert between.wait < 0.5
+
+
+@pytest.mark.parametrize("outranked", [False, True])
+def test_a_step_that_is_far_along_makes_way_only_for_a_more_urgent_engine(outranked):
+    world = World()
+    world.submit(text(300), max_tokens=1)
+    world.schedule(0.3, world.stepper.gate.make_way, outranked)
+    assert aborts(world.run()) == outranked
 
 
 def test_short_prompts_of_any_priority_share_a_step_that_is_quick():
