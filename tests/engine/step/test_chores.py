@@ -10,7 +10,7 @@ from callboard import CallboardError, Engine
 from callboard.engine.grammar import checking, constraints
 from callboard.engine.grammar.constraints import ConstraintCompiler
 from callboard.engine.grammar.matching import Constraint
-from callboard.protocols import Complete, Done
+from callboard.protocols import Accepted, Complete, Done
 from callboard.testing import ScriptedEngine
 from tests.simulation.scripting import text
 from tests.simulation.world import World
@@ -173,7 +173,11 @@ async def test_a_constraint_that_left_the_cache_is_not_compiled_on_the_decode_th
         await decoding.reached()
         for label in "bcd":
             await channel.send(Complete(id=label, prompt=label * 3000, n=2, choice=["a", label]))
-        await until(lambda: len(threads) == 3)
+        # Once all three are prepared, the cache holds only the last.
+        unprepared = {*"bcd"}
+        while unprepared:
+            if isinstance(event := await channel.receive(), Accepted):
+                unprepared.discard(event.id)
         decoding.resume()
         events = await events_until_ended(channel, "running", *"bcd")
     assert all(isinstance(each[-1], Done) for each in events.values())
