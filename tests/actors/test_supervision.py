@@ -15,6 +15,7 @@ from callboard import CallboardError, Engine, UnavailableError
 from callboard.actors.slot_dispatcher import decode_thread
 from callboard.engine.grammar.constraints import Constraint
 from callboard.engine.llama.samplers import LlamaSampler
+from callboard.engine.machine import return_freed_memory
 from callboard.protocols import Accepted, Complete, Failed
 from tests.support.probes import (
     Stop,
@@ -136,14 +137,17 @@ async def test_fifty_engines_leak_no_thread_or_memory(tiny):
                 await engine.complete("a", max_tokens=2, dry_multiplier=1)
                 _open = await engine.stream(prompt="left open").__aenter__()
         gc.collect()
-        await anyio.sleep(0.2)
-        process = psutil.Process()
-        return threading.active_count(), process.num_threads(), process.memory_info().rss
+        # Each thread's arena keeps some of what was freed, which levels off and is no leak.
+        return_freed_memory()
+        return process.memory_info().rss
 
-    before, after = await cycle(5), await cycle(50)
-    assert after[0] <= before[0] and after[1] <= before[1]
+    process = psutil.Process()
+    resident = await cycle(5)
+    python_threads, threads = threading.active_count(), process.num_threads()
     # One context's pool is 8 MB, and the weights are 3 MB.
-    assert after[2] - before[2] < 50 * 2**20
+    assert await cycle(50) - resident < 50 * 2**20
+    # The thread that watches the cores ends at its next reading, however late that comes.
+    await until(lambda: threading.active_count() <= python_threads and process.num_threads() <= threads)
 
 
 @pytest.mark.anyio
