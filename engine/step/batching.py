@@ -65,9 +65,9 @@ class Batcher:
                 prompts.append(sequence)
         if prompts:
             ordered, without_chunks = in_turn(prompts, seated), parts.copy()
-            self._add_prompts(parts, ordered, self._situation(parts, ordered, alone, others_wait))
-            outranked = not _as_urgent_as_streams(prompts, parts)
-            if outranked and not self._can_afford(parts, without_chunks):
+            urgent = _count_as_urgent_as_streams(prompts, parts)
+            self._add_prompts(parts, ordered, self._situation(parts, ordered[0], urgent, alone, others_wait))
+            if not urgent and not self._can_afford(parts, without_chunks):
                 # All wait alike, so none has been left out.
                 return without_chunks
             included = {part.sequence for part in parts}
@@ -85,16 +85,16 @@ class Batcher:
                 parts[long[0]] = Part(sequence, row._replace(filler=filler), drafted)
 
     def _situation(
-        self, parts: list[Part], prompts: list[Sequence], alone: bool, others_wait: bool
+        self, parts: list[Part], first: Sequence, urgent_prompts: int, alone: bool, others_wait: bool
     ) -> Situation:
-        first, longest = prompts[0], max(self._step_budget, LONGEST_STEP_SECONDS)
+        longest = max(self._step_budget, LONGEST_STEP_SECONDS)
         if not (parts or others_wait):
             # With no stream to keep waiting, a step may be long, provided that an arrival can abort it.
             return Situation(
                 first.computed, longest, first.longest_chunk if alone and self._traits.abortable else 0
             )
         # Each waiting prompt brings its own budget, or a burst would trickle in over many half-empty steps.
-        budget = min(self._step_budget * max(1, len(_as_urgent_as_streams(prompts, parts))), longest)
+        budget = min(self._step_budget * max(1, urgent_prompts), longest)
         budget = max(budget / 4, budget - sum([part.sequence.write_seconds for part in parts]))
         return Situation(first.computed, budget, beside=sum([len(part.row.tokens) for part in parts]))
 
@@ -156,10 +156,10 @@ class Batcher:
         return self._costs.seconds(*mean_depth(part.row for part in parts))
 
 
-def _as_urgent_as_streams(prompts: list[Sequence], parts: list[Part]) -> list[Sequence]:
+def _count_as_urgent_as_streams(prompts: list[Sequence], parts: list[Part]) -> int:
     streams = [part.sequence for part in parts if part.sequence.state == "generating"]
     most_urgent = min([stream.parent.job.priority for stream in streams], default=math.inf)
-    return [prompt for prompt in prompts if prompt.parent.job.priority <= most_urgent]
+    return sum([prompt.parent.job.priority <= most_urgent for prompt in prompts])
 
 
 def _part(sequence: Sequence, count: int) -> Part:

@@ -50,6 +50,7 @@ class RunningTask:
     steps_lost: int = 0
     """How many of its steps in a row have been aborted."""
     was_aborted: bool = False
+    """Whether any ever has."""
     lost_a_slice: bool = False
     last_wave: bool = False
     """Whether it has been told to go back to the queue before it begins more choices."""

@@ -139,6 +139,8 @@ async def test_fifty_engines_leak_no_thread_or_memory(tiny):
         gc.collect()
         # Each thread's arena keeps some of what was freed, which levels off and is no leak.
         return_freed_memory()
+        # This thread ends at its next reading, however late that comes.
+        await until(lambda: all(thread.name != "callboard-cores" for thread in threading.enumerate()))
         return process.memory_info().rss
 
     process = psutil.Process()
@@ -146,7 +148,6 @@ async def test_fifty_engines_leak_no_thread_or_memory(tiny):
     python_threads, threads = threading.active_count(), process.num_threads()
     # One context's pool is 8 MB, and the weights are 3 MB.
     assert await cycle(50) - resident < 50 * 2**20
-    # The thread that watches the cores ends at its next reading, however late that comes.
     await until(lambda: threading.active_count() <= python_threads and process.num_threads() <= threads)
 
 

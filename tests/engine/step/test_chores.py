@@ -142,6 +142,15 @@ async def test_a_cancel_does_not_wait_for_a_final_check(tiny, check):
 
 
 @pytest.mark.anyio
+async def test_a_checked_answer_may_end_in_the_last_cell(tiny):
+    async with Engine(tiny(), slots=1, ctx_size=256, threads=1) as engine:
+        options = {"json_schema": checked("c").json_schema, "temperature": 0}
+        room = (await engine.complete([97], **options)).usage.completion_tokens
+        answer = await engine.complete([97] * (256 - room), **options)
+        assert (answer.text, answer.finish_reason, answer.usage.completion_tokens) == ('"ab"', "stop", room)
+
+
+@pytest.mark.anyio
 async def test_a_final_check_that_is_given_up_is_not_repeated(monkeypatch):
     threads = []
 
@@ -175,9 +184,10 @@ async def test_a_constraint_that_left_the_cache_is_not_compiled_on_the_decode_th
             await channel.send(Complete(id=label, prompt=label * 3000, n=2, choice=["a", label]))
         # Once all three are prepared, the cache holds only the last.
         unprepared = {*"bcd"}
-        while unprepared:
-            if isinstance(event := await channel.receive(), Accepted):
-                unprepared.discard(event.id)
+        with anyio.fail_after(PATIENCE):
+            while unprepared:
+                if isinstance(event := await channel.receive(), Accepted):
+                    unprepared.discard(event.id)
         decoding.resume()
         events = await events_until_ended(channel, "running", *"bcd")
     assert all(isinstance(each[-1], Done) for each in events.values())
