@@ -106,7 +106,7 @@ async def test_an_id_that_is_reused_early_keeps_the_two_answers_apart():
     async with ScriptedEngine(["one", "two"]) as engine, engine.connect() as channel:
         for _ in range(2):
             await channel.send(Complete(id="a", prompt="x"))
-            await until(lambda: not engine._system.actors.ingress.requests)
+            await until(lambda: not channel._ledger.open)
         for expected in ("one", "two"):
             events = (await events_until_ended(channel, "a"))["a"]
             assert [event.text for event in events if isinstance(event, Delta)] == [expected]
