@@ -4,6 +4,7 @@ Tasks wait in one line for each shape, so a task that cannot be placed hides nob
 front of each line, and the task dispatcher says which it placed.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, assert_never
@@ -94,6 +95,8 @@ class Backlog:
         self._ageing = Ageing(clock())
         # The tasks of the one offer that has no answer yet.
         self._offered: set[int] = set()
+        # The answer says where these end: at the slots, or here, with no wait for the running step.
+        self._cancelled_in_offer: defaultdict[EarlyEnd, list[int]] = defaultdict(list)
         self._worth_offering = False
         self._in_waves: dict[int, QueuedTask] = {}
 
@@ -186,6 +189,9 @@ class Backlog:
 
     def _see_placed(self, placed: Placed) -> None:
         self._offered, self._free_slots = set(), placed.free_slots
+        while self._cancelled_in_offer:
+            reason, tasks = self._cancelled_in_offer.popitem()
+            self._end_early(tasks, reason, reached_the_slots=set(placed.tasks))
         # A task that is gone was cancelled after the offer.
         for queued in filter(None, map(self.tasks.get, placed.tasks)):
             self._stop_waiting(queued)
@@ -236,14 +242,20 @@ class Backlog:
             self._join_line(queued)
 
     def _cancel(self, tasks: list[int], reason: EarlyEnd) -> None:
-        onward: list[int] = []
-        here: list[int] = []
+        started: set[int] = set()
+        ending: list[int] = []
         for queued in filter(None, map(self._forget, tasks)):
-            reached_the_slots = queued.started or queued.task.id in self._offered
-            (onward if reached_the_slots else here).append(queued.task.id)
-        if onward:
+            task = queued.task.id
+            if queued.started:
+                started.add(task)
+            is_undecided = task in self._offered and not queued.started
+            (self._cancelled_in_offer[reason] if is_undecided else ending).append(task)
+        self._end_early(ending, reason, reached_the_slots=started)
+
+    def _end_early(self, tasks: list[int], reason: EarlyEnd, reached_the_slots: set[int]) -> None:
+        if onward := [task for task in tasks if task in reached_the_slots]:
             self._to_dispatcher(CancelTasks(onward, reason))
-        if here:
+        if here := [task for task in tasks if task not in reached_the_slots]:
             self._to_results(Results([Ended(task, reason) for task in here]))
 
     def _age(self) -> None:

@@ -21,6 +21,7 @@ from .patterns import Pattern
 _MAX_SECONDS = 0.5
 _FIRST_TRY_SECONDS = 0.02
 _MARGIN = 2
+_MAX_GROWTH = 4
 _MAX_PATTERN_SIZE = 50_000
 
 Keyword = Callable[[Any, Any, Any, Any], Iterator[ValidationError]]
@@ -94,7 +95,8 @@ class _Check:
                 return bool(self._patterns[source].search(text, concurrent=True, timeout=timeout))
             before, left = left, self._seconds_left()
             our_share = max((before - left) / timeout, 1 / (_MARGIN * available_cores()))
-            timeout = _MARGIN * left / our_share
+            # The other threads may stop, which leaves the whole timeout to us.
+            timeout = min(_MARGIN * left / our_share, _MAX_GROWTH * max(left, timeout))
 
     def _pattern(
         self, validator: Any, source: str, value: Any, schema: JsonObject

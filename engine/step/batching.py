@@ -134,9 +134,9 @@ class Batcher:
             outputs -= chunk.row.outputs
 
     def _chunk_size(self, prompt: Sequence, situation: Situation) -> int:
-        if not prompt.parent.was_aborted:
+        if not prompt.parent.was_outranked:
             return self.chunks.choose(situation, prompt.stretch)
-        # More arrivals may follow. Each either loses this chunk or has to wait for it.
+        # More urgent arrivals may follow. Each either loses this chunk or has to wait for it.
         efficient = self._traits.efficient_batch
         most = efficient * max(1, prompt.longest_chunk // efficient)
         return min(most, self.chunks.choose(situation, min(most, prompt.stretch)))
@@ -149,6 +149,9 @@ class Batcher:
         return self._seconds([*parts, chunk]) > self._step_budget
 
     def _can_afford(self, parts: list[Part], without_chunks: list[Part]) -> bool:
+        if len(parts) == len(without_chunks):
+            # No chunk got in, so what has been saved for one is kept.
+            return True
         stream_seconds = self._seconds(without_chunks)
         return self._allowance.affords(self._seconds(parts) - stream_seconds, stream_seconds)
 

@@ -54,6 +54,8 @@ class Gate:
         self.running: RunningStep | None = None
         self.phase: Phase = "idle"
         self.closed = False
+        self.outranked = False
+        """Whether the last step was aborted for more urgent work."""
 
     @property
     def has_mail(self) -> bool:
@@ -65,7 +67,7 @@ class Gate:
             if isinstance(command, CancelTasks):
                 self._cancelled.update(command.tasks)
             if self.running and self._worth_aborting(self.running, command):
-                self._abort()
+                self._abort(self._outranks(command, self.running))
             self._changed.notify()
 
     def make_way(self, outranked: bool) -> None:
@@ -74,13 +76,13 @@ class Gate:
             if (step := self.running) and _may_lose_a_step(step.rows, outranked):
                 is_long = self._may_outlast_the_budget(step) if outranked else self._is_far_from_done(step)
                 if is_long:
-                    self._abort()
+                    self._abort(outranked)
 
     def close(self) -> None:
         with self._lock:
             self.closed = True
             if self.running:
-                self._abort()
+                self._abort(outranked=False)
             self._changed.notify()
 
     def wake(self, after: float = 0.0) -> None:
@@ -108,7 +110,7 @@ class Gate:
         with self._lock:
             if self.closed or (self._inbox and self._overtaken(step)):
                 return False
-            self.running, self.phase = step, "decoding"
+            self.running, self.phase, self.outranked = step, "decoding", False
             return True
 
     def retire(self) -> None:
@@ -126,7 +128,8 @@ class Gate:
             self._worth_aborting(step, command) for command in self._inbox
         )
 
-    def _abort(self) -> None:
+    def _abort(self, outranked: bool) -> None:
+        self.outranked |= outranked
         if self._backend.traits.abortable and self.phase != "aborting":
             self.phase = "aborting"
             self._backend.set_abort(True)
@@ -135,9 +138,7 @@ class Gate:
         survivors = [row for row in step.rows if row.task not in self._cancelled]
         if not survivors:
             return True
-        outranked = isinstance(command, Admit) and all(
-            command.job.priority < row.priority for row in survivors
-        )
+        outranked = self._outranks(command, step)
         if not _may_lose_a_step(survivors, outranked):
             return False
         elapsed = self._clock() - step.started
@@ -148,6 +149,11 @@ class Gate:
         # Aborting saves the cancelled share of what remains, and wastes the survivors' share of what is done.
         cancelled = 1 - sum(row.tokens for row in survivors) / sum(row.tokens for row in step.rows)
         return cancelled > 0.5 and elapsed <= cancelled * (step.expected_seconds or float("inf"))
+
+    def _outranks(self, command: Command, step: RunningStep) -> bool:
+        return isinstance(command, Admit) and all(
+            command.job.priority < row.priority for row in step.rows if row.task not in self._cancelled
+        )
 
     def _overtakes(self, arrival: Job, step: RunningStep) -> bool:
         chunk = max(step.rows, key=lambda row: row.tokens)

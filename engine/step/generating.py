@@ -50,12 +50,14 @@ class GeneratingStepper(Stepper):
         self.turn.leave_cores("chores", self.chores.cores_needed)
         return posted
 
-    def _plan(self) -> list[Part]:
-        residency = self.residency
+    def _catch_up(self) -> None:
         if self.chores.open:
             self._collect_chores()
         if self._complete:
             self._finish_checked()
+
+    def _plan(self) -> list[Part]:
+        residency = self.residency
         for sequence in residency.settle(self.roster.seated.values()):
             self._begin(sequence)
         # Callers are told of one kind of pause, whether slots or cells ran out.

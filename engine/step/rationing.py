@@ -50,7 +50,7 @@ class PromptAllowance:
         self._saved = 0.0
 
     def affords(self, chunk_seconds: float, stream_seconds: float) -> bool:
-        """Called once for each step."""
+        """Called once for each step that has a chunk to add."""
         self._saved += stream_seconds * _SMALL_SHARE / (1 - _SMALL_SHARE)
         if self._saved < chunk_seconds:
             return False

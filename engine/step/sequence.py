@@ -49,8 +49,8 @@ class RunningTask:
     paused: "deque[Sequence]" = field(default_factory=deque)
     steps_lost: int = 0
     """How many of its steps in a row have been aborted."""
-    was_aborted: bool = False
-    """Whether any ever has."""
+    was_outranked: bool = False
+    """Whether more urgent work has ever aborted one."""
     lost_a_slice: bool = False
     last_wave: bool = False
     """Whether it has been told to go back to the queue before it begins more choices."""

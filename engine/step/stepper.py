@@ -24,6 +24,8 @@ from .sequence import RunningTask, Sequence
 log = get_logger(__name__)
 
 MAX_FAILURES_ALONE = 2
+# Or a flood of cancels could keep the others from being decoded.
+MAX_EARLY_POSTS = 4
 
 
 class StepperSettings(Struct, frozen=True, kw_only=True):
@@ -53,6 +55,7 @@ class Stepper(ABC):
         self.turn = Turn()
         self._steps = 0
         self._cached_tokens = 0
+        self._early_posts = 0
 
     @property
     def busy(self) -> bool:
@@ -66,12 +69,21 @@ class Stepper(ABC):
             # The wait for the cores may have been long.
             if self.gate.has_mail:
                 self._read_inbox()
+        self._catch_up()
+        if self.busy and self.roster.has_endings and self._early_posts < MAX_EARLY_POSTS:
+            # The next decode may take seconds, and these callers have no part in it.
+            self._early_posts += 1
+            return self._post(None)
+        self._early_posts = 0
         parts = self._plan()
         step = self._run(parts) if parts else None
         if not (parts and self.busy):
             self.turn.release()
         if not self.busy:
             self.gate.rest()
+        return self._post(step)
+
+    def _post(self, step: Step | None) -> Posted:
         return self.roster.post(step, self._cache_status(), self.turn.threads)
 
     def _read_inbox(self) -> None:
@@ -95,7 +107,8 @@ class Stepper(ABC):
             running.steps_lost = running.steps_lost + 1 if outcome == "aborted" else 0
         if outcome == "aborted":
             for part in parts:
-                part.sequence.longest_chunk, part.sequence.parent.was_aborted = 0, True
+                part.sequence.longest_chunk = 0
+                part.sequence.parent.was_outranked |= self.gate.outranked
         elif outcome == "ok":
             longest = max(rows, key=lambda row: len(row.tokens))
             self.costs.observe(tokens, depth, seconds, longest.start + len(longest.tokens))
@@ -145,6 +158,9 @@ class Stepper(ABC):
                 self.roster.end(
                     sequence.parent.task.id, "error", f"decoding failed: {self.backend.last_error}"
                 )
+
+    def _catch_up(self) -> None:  # noqa: B027
+        """Takes in what other threads have done since the last pass."""
 
     @abstractmethod
     def _plan(self) -> list[Part]: ...

@@ -121,6 +121,15 @@ def test_task_that_expires_in_the_queue_costs_no_compute():
     assert running.reasons == {"length"}
 
 
+def test_a_task_that_is_cancelled_while_it_is_offered_in_vain_waits_for_no_step():
+    for moment in range(40):
+        world = World(slots=1, delay=0.01)
+        running = world.submit(text(2000), max_tokens=1)
+        queued = world.submit(text(20), at=1, cancel_after=moment / 2000)
+        world.run()
+        assert queued.reasons == {"cancelled"} and queued.ended_at < 1.1 < running.ended_at
+
+
 def test_running_task_expires_with_its_partial_text():
     world = World()
     call = world.submit(text(20), max_tokens=500, timeout=0.5)

@@ -5,6 +5,7 @@ from collections import Counter
 
 from callboard.actors.wiring import MESSAGES_PER_PROMPT
 from callboard.engine.messages import Admit, CancelTasks, Offer
+from callboard.engine.step.stepper import MAX_EARLY_POSTS
 from callboard.protocols.errors import OverloadedError
 from callboard.protocols.events import Delta, Finished
 
@@ -41,6 +42,7 @@ class Checker:
         self._failures_alone = Counter()
         self._owners = {}
         self._decode = None
+        self._passes_without_a_step = 0
 
     def on_arrival(self, call):
         self._open += 1
@@ -71,6 +73,8 @@ class Checker:
     def before_decode(self, decode):
         self._decode, self._arrival_priority, library = decode, math.inf, self._library
         require(not library.flag, "flag", "left up from an earlier step")
+        is_flooded = self._passes_without_a_step >= MAX_EARLY_POSTS
+        require(is_flooded or not self._world.stepper.roster.has_endings, "endings", "one waits for a decode")
         cell = len(library.origins)
         for call, row in zip(decode.calls, decode.rows, strict=True):
             require(call.id not in self._cancelled, "cancel", f"cancelled task {call.id} is decoded")
@@ -102,7 +106,9 @@ class Checker:
     def after_step(self, posted, unread_commands):
         stepper = self._world.stepper
         require(not self._library.refusal, "library", self._library.refusal)
-        require(posted.step or unread_commands or not stepper.busy, "progress", "the thread spins")
+        self._passes_without_a_step = 0 if posted.step else self._passes_without_a_step + 1
+        did_something = posted.step or posted.results.items
+        require(did_something or unread_commands or not stepper.busy, "progress", "the thread spins")
         seated = stepper.roster.seated
         by_group = [sequence for group in stepper.roster.tasks.values() for sequence in group.seated]
         require(

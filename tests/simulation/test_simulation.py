@@ -145,9 +145,10 @@ PLANTED = {
     "aborts are not rationed": ("survivors", stepper, "RunningRow", instead(
         lambda *fields: gate.RunningRow(*fields[:-1], False))),
     "an early cancel misses its step": ("cancel", Gate, "_overtaken", instead(nothing)),
+    "an ending waits for the next step": ("endings", stepper, "MAX_EARLY_POSTS", instead(0)),
     "the flag is never raised": ("flag", Gate, "_abort", instead(nothing)),
     "the flag is raised on any model": ("flag", Gate, "_abort", instead(
-        lambda self: self._backend.set_abort(True))),
+        lambda self, outranked: self._backend.set_abort(True))),
     "the flag outlives its step": ("flag", Gate, "retire", lambda original: (
         lambda self: (setattr(self, "phase", "decoding"), original(self)))),
     "deadlines are ignored": ("deadline", Deadlines, "next", instead(None)),

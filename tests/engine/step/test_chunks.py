@@ -190,10 +190,20 @@ def test_a_prompt_that_was_aborted_and_paused_resumes_with_short_steps():
     assert max(call.wait for call in urgent) < 3
 
 
-def test_the_chunk_after_an_abort_is_small_even_where_large_ones_are_cheaper():
-    def cheap_in_bulk(rows, efficient_batch):
-        return 0.01 + 0.02 * size_and_depth(rows)[0] ** 0.6
+def cheap_in_bulk(rows, efficient_batch):
+    return 0.01 + 0.02 * size_and_depth(rows)[0] ** 0.6
 
+
+def test_arrivals_of_equal_priority_leave_a_prompt_its_cheap_chunks():
+    world = World(curve=cheap_in_bulk)
+    long = world.submit(text(2000), max_tokens=1)
+    for number in range(1, 50):
+        world.submit(text(3), max_tokens=1, at=0.3 * number)
+    world.run()
+    assert aborts(world) and long.ended_at < 8
+
+
+def test_the_chunk_after_an_urgent_abort_is_small_even_where_large_ones_are_cheaper():
     world = World(curve=cheap_in_bulk)
     long = world.submit(text(4000), max_tokens=1, priority=10)
     urgent = [world.submit(text(2), max_tokens=1, at=2 + number / 5) for number in range(20)]

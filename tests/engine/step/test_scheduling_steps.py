@@ -122,6 +122,37 @@ def test_short_prompts_of_any_priority_share_a_step_that_is_quick():
     assert [decode.calls for decode in world.decodes] == [calls]
 
 
+def test_cached_urgent_arrivals_do_not_use_up_a_prompts_share():
+    world, cached = World(slots=8, cells=16384), text(20)
+    world.submit(text(10), max_tokens=3000)
+    for number in range(100):
+        world.submit(cached, max_tokens=1, at=0.4 * number)
+    long = world.submit(text(2000), max_tokens=1, priority=10, at=1)
+    world.run()
+    steps = [decode for decode in world.decodes if long in decode.calls and decode.ended < 40]
+    assert sum(step.ended - step.started for step in steps) / 39 > 0.15
+
+
+@pytest.mark.parametrize("ending", [{"cancel_after": 5}, {"timeout": 5}], ids=["cancelled", "timed out"])
+def test_an_ending_does_not_wait_for_the_next_step(ending):
+    world = World(cells=16384)
+    world.submit(text(6000), max_tokens=1)
+    stream = world.submit(text(10), max_tokens=500, at=1, **ending)
+    world.run()
+    last_step = [decode for decode in world.decodes if stream in decode.calls][-1]
+    assert stream.ended_at < last_step.ended + 0.01
+
+
+def test_a_checked_answer_does_not_wait_for_a_step_that_begins_after_its_check():
+    world = World(cells=16384)
+    world.submit(text(6000), max_tokens=1)
+    answer = world.submit(text(10), stops=1, chore_seconds=0.001, at=1)
+    world.run()
+    last_step = [decode for decode in world.decodes if answer in decode.calls][-1]
+    assert answer.reasons == {"stop"}
+    assert sum(last_step.ended < decode.ended <= answer.ended_at for decode in world.decodes) <= 1
+
+
 def test_cancel_aborts_its_decode_at_once():
     world = World()
     call = world.submit(text(2000), cancel_after=1)
