@@ -97,6 +97,8 @@ async def test_a_dead_actor_fails_every_call_and_spares_the_host(tiny, part):
         assert isinstance(await channel.receive(), Accepted)
         await until(lambda: not engine.status().queue and engine.status().slots[0].state == "generating")
         await channel.send(Complete(id="queued", prompt="b", n=2, temperature=0))
+        while not isinstance(await channel.receive(), Accepted):
+            pass
         await until(lambda: engine.status().queue)
         if part == "thread":
             stepper_of(engine).step = explode

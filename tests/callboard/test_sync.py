@@ -5,7 +5,6 @@ import sqlite3
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
@@ -17,17 +16,10 @@ from callboard import Client, Engine, Hooks, ModelError, SyncClient, SyncEngine,
 from callboard.protocols import Complete, Done
 from callboard.sync import EngineArguments
 from callboard.testing import ScriptedEngine, tool_call
-from tests.support.probes import PATIENCE
+from tests.support.probes import wait_until
 from tests.support.sites import site
 
 ASK = [{"role": "user", "content": "Hi"}]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
 
 
 def our_threads():

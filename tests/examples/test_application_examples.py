@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 
 import httpx
@@ -23,6 +22,7 @@ from callboard import Hooks, OverloadedError, SyncClient
 from callboard.testing import ScriptedEngine
 from tests.conftest import CHAT_MODEL, ROOT
 from tests.support.browsing import browser  # noqa: F401
+from tests.support.probes import wait_until
 from tests.support.serving import START_SECONDS
 from tests.support.sites import recording, site
 
@@ -45,13 +45,6 @@ def command(name, *arguments):
 
 def run(name, *arguments):
     return subprocess.run(command(name, *arguments), capture_output=True, text=True, timeout=START_SECONDS)
-
-
-def wait_until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 @contextmanager

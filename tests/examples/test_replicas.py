@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 import uuid
 from collections import namedtuple
 from contextlib import ExitStack, contextmanager
@@ -13,6 +12,7 @@ import httpx
 import pytest
 
 from tests.conftest import CHAT_MODEL, ROOT
+from tests.support.probes import wait_until
 
 pytest.importorskip("vllm_router", reason="needs the router extra")
 
@@ -49,13 +49,6 @@ def ended(replica, outcome):
     return sum(float(line.split()[-1]) for line in lines if line.startswith(name))
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
 def open_stream(cleanup, router, max_tokens=3000):
     body = {"prompt": uuid.uuid4().hex, "max_tokens": max_tokens, "ignore_eos": True, "stream": True}
     lines = cleanup.enter_context(router.stream("POST", "/v1/completions", json=body)).iter_lines()
@@ -83,7 +76,7 @@ def test_conversations_keep_their_cache_hits(cluster):
         open_stream(cleanup, router)
         before += [take_turn(router, conversation) for conversation in conversations[2:]]
     assert all(ended(replica, "done") for replica in replicas)
-    wait_for(lambda: not any(map(busy, replicas)))
+    wait_until(lambda: not any(map(busy, replicas)))
     for conversation, earlier in zip(conversations, before, strict=True):
         assert (
             take_turn(router, conversation)["prompt_tokens_details"]["cached_tokens"]
@@ -104,7 +97,7 @@ def test_a_disconnect_cancels_through_the_router(cluster, streamed):
             router.post(
                 "/v1/completions", json={"prompt": "a", "max_tokens": 3000, "ignore_eos": True}, timeout=1
             )
-    wait_for(lambda: sum(ended(replica, "cancelled") for replica in replicas) == before + 1)
+    wait_until(lambda: sum(ended(replica, "cancelled") for replica in replicas) == before + 1)
 
 
 @pytest.mark.parametrize(
@@ -133,7 +126,7 @@ def test_the_router_passes_a_key_on_only_for_its_own_routes():
 @pytest.mark.slow
 def test_killing_a_replica_fails_only_its_open_streams(cluster):
     router, replicas = cluster
-    wait_for(lambda: not any(map(busy, replicas)))
+    wait_until(lambda: not any(map(busy, replicas)))
     with ExitStack() as cleanup:
         doomed = open_stream(cleanup, router)
         victim = next(filter(busy, replicas))

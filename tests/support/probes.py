@@ -2,6 +2,7 @@
 
 import random
 import threading
+import time
 from collections import namedtuple
 
 import anyio
@@ -31,6 +32,14 @@ async def until(condition):
     with anyio.fail_after(PATIENCE):
         while not condition():  # noqa: ASYNC110
             await anyio.sleep(0.001)
+
+
+def wait_until(condition, seconds=PATIENCE):
+    """For tests that have no event loop."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
 
 
 async def gather(*calls):
@@ -67,11 +76,11 @@ def endings(events):
 
 
 async def assert_at_rest(engine):
+    """Each actor hears of an ending in its own time."""
     await until(lambda: engine.status().phase == "idle" and not engine._system.actors.ingress.requests)
     await until(lambda: all(slot.state == "idle" for slot in engine.status().slots))
-    status = engine.status()
-    assert (status.queue, status.paused, status.cache.active) == (0, 0, 0)
-    assert not stepper_of(engine).roster.tasks
+    await until(lambda: (engine.status().queue, engine.status().paused) == (0, 0))
+    await until(lambda: not (engine.status().cache.active or stepper_of(engine).roster.tasks))
 
 
 class Stop:

@@ -12,6 +12,7 @@ import pytest
 
 from callboard.testing import ScriptedEngine
 from tests.conftest import CHAT_MODEL
+from tests.support.probes import wait_until
 from tests.support.serving import START_SECONDS
 from tests.support.sites import recording, site
 
@@ -80,7 +81,7 @@ def test_against_a_server():
         assert "Hi ]0;titlethere" in chat.type("Two\\\nlines\n")
         assert re.search(r"Obey.*One.*partly.*Two\nlines", prompts[-1], re.DOTALL)
         assert "xxx" not in prompts[-1]
-        assert all(slot.state == "idle" for slot in engine.status().slots)
+        wait_until(lambda: all(slot.state == "idle" for slot in engine.status().slots))
         chat.type("/new\n")
         chat.type("Three\n")
         assert "Obey" in prompts[-1] and "One" not in prompts[-1]
