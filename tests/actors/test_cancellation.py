@@ -14,6 +14,7 @@ from tests.support.probes import (
     endings,
     events_until_ended,
     exact_engine,
+    expire_timeouts,
     letters,
     record_decodes,
     stepper_of,
@@ -139,10 +140,12 @@ async def test_ending_while_being_tokenised_does_not_wait_for_it(exact, reason):
     decodes = record_decodes(exact)
     stop = Stop(exact._system.actors.ingress._preparer._prompts, "plain")
     async with exact.connect() as channel:
-        await channel.send(Complete(id="a", prompt="text", n=2, timeout=0.2 if reason == "timeout" else None))
+        await channel.send(Complete(id="a", prompt="text", n=2, timeout=3600))
         await stop.reached()
         if reason == "cancelled":
             channel.cancel("a")
+        else:
+            expire_timeouts(exact)
         events = await events_until_ended(channel, "a")
         stop.resume()
     await exact.complete("after", max_tokens=1)
@@ -226,11 +229,13 @@ async def test_a_timeout_carries_the_partial_result(exact):
 
     async def call():
         with pytest.raises(RequestTimeoutError) as caught:
-            await exact.complete("ab", timeout=1, **GREEDY)
+            await exact.complete("ab", timeout=3600, **GREEDY)
         outcome.append(caught.value)
 
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(call)
+        await stop.reached()
+        expire_timeouts(exact)
         await until(lambda: exact.status().phase == "aborting")
         stop.resume()
     assert isinstance(outcome[0], TimeoutError)

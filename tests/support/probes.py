@@ -1,5 +1,6 @@
 """Ways to watch a real engine's decodes, and to stop it at an exact point."""
 
+import math
 import random
 import threading
 import time
@@ -8,6 +9,7 @@ from collections import namedtuple
 import anyio
 
 from callboard import Engine
+from callboard.engine.messages import Tick
 from callboard.protocols import Done, Failed, Finished
 
 PATIENCE = 60
@@ -21,6 +23,18 @@ def exact_engine(path, **settings):
 
 def stepper_of(engine):
     return engine._system._run.thread.runtime.stepper
+
+
+def expire_timeouts(engine):
+    """A timeout that is short enough to wait for may run out before a test has got to its point."""
+    actors = engine._system.actors
+    for actor, deadlines in (
+        (actors.ingress, actors.ingress.admission._preparing_until),
+        (actors.task_queue, actors.task_queue._backlog._deadlines),
+    ):
+        for serial in deadlines.take_due(math.inf):
+            deadlines.set(serial, 0.0)
+        actor.inbox.send(Tick())
 
 
 def letters(count, seed=0):

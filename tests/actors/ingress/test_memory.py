@@ -15,6 +15,7 @@ from callboard.actors.result_queue.delivery import MAX_HELD_ONE_BY_ONE
 from callboard.engine.grammar.matching import PAUSED_CONSTRAINT_BYTES
 from callboard.protocols import Complete, Delta, Done
 from callboard.protocols.dialects.encoding import OneByOne, json_pieces
+from callboard.protocols.weights import logprob_bytes
 from callboard.testing import ScriptedEngine
 from tests.actors.ingress.test_limits import http_client
 from tests.actors.ingress.test_preparation import admission_of
@@ -52,8 +53,15 @@ async def test_large_requests_leave_room_for_ordinary_ones():
 async def test_results_that_nobody_reads_end_no_ordinary_answer():
     engine = ScriptedEngine("x", limits=Limits(max_held_bytes=8 * MIB))
     async with engine, engine.connect() as unread:
+        # Or it would write on while its end is on the way, and might fill the whole budget.
+        too_many = 7.25 * MIB / logprob_bytes(100)
+        decoding = Stop(stepper_of(engine).backend, "decode", lambda rows: rows[0].start > too_many)
         await unread.send(Complete(id="heavy", logprobs=100, **ENDLESS))
-        await until(lambda: admission_of(engine).budget.held > MIB and not admission_of(engine).requests)
+        await until(lambda: admission_of(engine).budget.held > MIB)
+        await until(lambda: all(opened.failure for opened in admission_of(engine).requests.values()))
+        await until(lambda: stepper_of(engine).gate.has_mail or not admission_of(engine).requests)
+        decoding.resume()
+        await until(lambda: not admission_of(engine).requests)
         assert admission_of(engine).budget.held > budget.HEADROOM * budget.LARGE_SHARE * 8 * MIB
         assert len((await engine.complete(**ENDLESS | {"max_tokens": 1100})).text) == 1100
         assert "`max_held_bytes`" in (await events_until_ended(unread, "heavy"))["heavy"][-1].message
