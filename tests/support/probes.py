@@ -33,7 +33,8 @@ def expire_timeouts(engine):
         (actors.task_queue, actors.task_queue._backlog._deadlines),
     ):
         for serial in deadlines.take_due(math.inf):
-            deadlines.set(serial, 0.0)
+            # A little ahead, so that the actor's own alarm has to ring.
+            deadlines.set(serial, time.monotonic() + 0.05)
         actor.inbox.send(Tick())
 
 
