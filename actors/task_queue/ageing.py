@@ -16,6 +16,8 @@ from callboard.engine.tasks import Task
 
 # Work that runs for less of a period is passing through, and starves nobody.
 _SUSTAINED_SECONDS = AGEING_PERIOD_SECONDS / 2
+# Work that advances for this much of a period is slow, and not starving.
+_PROGRESS_SECONDS = AGEING_PERIOD_SECONDS / 10
 
 
 @dataclass(slots=True)
@@ -38,6 +40,11 @@ class _Served:
     priority: int
     seated_at: float
     seconds: float = 0.0
+    advancing_seconds: float = 0.0
+
+    @property
+    def is_enough(self) -> bool:
+        return self.seconds >= _SUSTAINED_SECONDS or self.advancing_seconds >= _PROGRESS_SECONDS
 
 
 class Ageing:
@@ -49,6 +56,7 @@ class Ageing:
         """`wait` is None for a task that has ended."""
         total = self._served.setdefault(service.task.id, _Served(service.task.priority, service.seated_at))
         total.seated_at, total.seconds = service.seated_at, total.seconds + service.seconds
+        total.advancing_seconds += service.advancing_seconds
         if wait:
             wait.advanced_seconds += service.advancing_seconds
             if wait.advanced_seconds >= AGED_TURN_SECONDS:
@@ -79,7 +87,7 @@ class Ageing:
         seen = set()
         for wait in waits:
             task, service = wait.task, self._served.get(wait.task.id)
-            served = service and service.seconds >= _SUSTAINED_SECONDS
+            served = service and service.is_enough
             if wait.since <= self._period_began and not served and (task.tenant, task.priority) not in seen:
                 seen.add((task.tenant, task.priority))
                 yield wait

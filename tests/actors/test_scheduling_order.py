@@ -2,6 +2,7 @@
 
 import pytest
 
+from callboard.engine.messages import Reprioritise
 from callboard.engine.policy import GuardedPolicy, Policy
 from tests.simulation.scripting import cached, keep_submitting, pauses, text
 from tests.simulation.workload import NewestFirst
@@ -252,6 +253,15 @@ def test_one_urgent_request_lifts_nobody():
     assert not pauses(world)
     assert urgent.wait < 0.1
     assert stream.ended_at < group.first_token_at
+
+
+def test_a_prompt_that_gets_its_share_beside_a_stream_is_not_lifted():
+    world = World(slots=8, cells=16384)
+    long = world.submit(text(4000), max_tokens=1, priority=10)
+    stream = world.submit(text(5), max_tokens=2000, at=0.5)
+    world.run()
+    assert min(stream.ended_at, long.ended_at) > 20
+    assert not [message for _, _, message in world.history if isinstance(message, Reprioritise)]
 
 
 def test_a_lift_lasts_one_turn():
