@@ -97,7 +97,7 @@ class DecodeThread:
                 self.outbox.put(posted := stepper.step())
                 self._step_began = None
                 if self.outbox.is_full:
-                    stepper.turn.release()
+                    stepper.release_turn()
                     self.outbox.wait_until_taken()
                 elif not (self.outbox.is_announced or self._can_wait_a_step(runtime, posted)):
                     self.outbox.announce()
@@ -109,7 +109,7 @@ class DecodeThread:
             # From here on the gate leaves the abort flag alone, which is about to be freed.
             stepper.gate.retire()
             stepper.gate.rest()
-            stepper.turn.release()
+            stepper.release_turn()
             stepper.turn.leave_cores("chores", 0)
 
     def _can_wait_a_step(self, runtime: Runtime, posted: Posted) -> bool:

@@ -135,7 +135,8 @@ class Batcher:
 
     def _chunk_size(self, prompt: Sequence, situation: Situation) -> int:
         if not prompt.parent.was_outranked:
-            return self.chunks.choose(situation, prompt.stretch)
+            # An equal cannot abort a second step in a row, so that one is no place to try a longer chunk.
+            return self.chunks.choose(situation, 0 if prompt.parent.steps_lost else prompt.stretch)
         # More urgent arrivals may follow. Each either loses this chunk or has to wait for it.
         efficient = self._traits.efficient_batch
         most = efficient * max(1, prompt.longest_chunk // efficient)

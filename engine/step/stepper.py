@@ -56,6 +56,8 @@ class Stepper(ABC):
         self._steps = 0
         self._cached_tokens = 0
         self._early_posts = 0
+        # To take it again would be to give way to a waiting engine.
+        self._has_unused_turn = False
 
     @property
     def busy(self) -> bool:
@@ -63,25 +65,35 @@ class Stepper(ABC):
 
     def step(self) -> Posted:
         self._read_inbox()
-        if self.busy:
-            priority = min([sequence.parent.job.priority for sequence in self.roster.seated.values()])
-            self.turn.take(priority, self.gate.make_way)
-            # The wait for the cores may have been long.
-            if self.gate.has_mail:
-                self._read_inbox()
-        self._catch_up()
-        if self.busy and self.roster.has_endings and self._early_posts < MAX_EARLY_POSTS:
-            # The next decode may take seconds, and these callers have no part in it.
+        if self.busy and not (self._has_unused_turn or self._should_post_early):
+            self._take_turn()
+        if self._should_post_early:
             self._early_posts += 1
             return self._post(None)
-        self._early_posts = 0
+        self._early_posts, self._has_unused_turn = 0, False
         parts = self._plan()
         step = self._run(parts) if parts else None
         if not (parts and self.busy):
-            self.turn.release()
+            self.release_turn()
         if not self.busy:
             self.gate.rest()
         return self._post(step)
+
+    def release_turn(self) -> None:
+        self._has_unused_turn = False
+        self.turn.release()
+
+    @property
+    def _should_post_early(self) -> bool:
+        """The wait for the cores and the next decode may take seconds, and ended callers have no part in them."""
+        return self.busy and self.roster.has_endings and self._early_posts < MAX_EARLY_POSTS
+
+    def _take_turn(self) -> None:
+        priority = min([sequence.parent.job.priority for sequence in self.roster.seated.values()])
+        self.turn.take(priority, self.gate.make_way)
+        self._has_unused_turn = True
+        # The wait may have been long.
+        self._read_inbox()
 
     def _post(self, step: Step | None) -> Posted:
         return self.roster.post(step, self._cache_status(), self.turn.threads)
@@ -89,6 +101,7 @@ class Stepper(ABC):
     def _read_inbox(self) -> None:
         for command in self.gate.take():
             self.roster.handle(command)
+        self._catch_up()
 
     def _run(self, parts: list[Part]) -> Step | None:
         rows = [part.row for part in parts]

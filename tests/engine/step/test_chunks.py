@@ -195,12 +195,24 @@ def cheap_in_bulk(rows, efficient_batch):
 
 
 def test_arrivals_of_equal_priority_leave_a_prompt_its_cheap_chunks():
-    world = World(curve=cheap_in_bulk)
-    long = world.submit(text(2000), max_tokens=1)
-    for number in range(1, 50):
-        world.submit(text(3), max_tokens=1, at=0.3 * number)
+    def prompt_ends(priority):
+        world = World(curve=cheap_in_bulk)
+        long = world.submit(text(2000), max_tokens=1)
+        for number in range(1, 50):
+            world.submit(text(3), max_tokens=1, priority=priority, at=0.3 * number)
+        assert aborts(world.run())
+        return long.ended_at
+
+    assert prompt_ends(priority=0) < 0.8 * prompt_ends(priority=-1)
+
+
+@pytest.mark.parametrize("period", [0.2, 0.3, 0.7])
+def test_no_longer_chunk_is_tried_in_a_step_that_equals_cannot_abort(period):
+    world = World(cells=16384, slots=8)
+    world.submit(text(4000), max_tokens=1)
+    shorts = [world.submit(text(3), max_tokens=1, at=2 + number * period) for number in range(30)]
     world.run()
-    assert aborts(world) and long.ended_at < 8
+    assert max(call.wait for call in shorts) < 1
 
 
 def test_the_chunk_after_an_urgent_abort_is_small_even_where_large_ones_are_cheaper():

@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import pytest
 
+from callboard.engine.backend import Turn
 from tests.simulation.scripting import aborts, keep_submitting, text
 from tests.simulation.world import World
 
@@ -141,6 +142,37 @@ def test_an_ending_does_not_wait_for_the_next_step(ending):
     world.run()
     last_step = [decode for decode in world.decodes if stream in decode.calls][-1]
     assert stream.ended_at < last_step.ended + 0.01
+
+
+class SharedCores(Turn):
+    """Each turn comes after a second of another engine's work."""
+
+    def __init__(self, world):
+        self._world, self.waits = world, 0
+
+    def take(self, priority, make_way):
+        self.waits += 1
+        self._world.pass_time(self._world.now + 1)
+
+
+def test_an_ending_costs_no_turn_on_the_cores():
+    world = World(slots=8)
+    cores = world.stepper.turn = SharedCores(world)
+    world.submit(text(5), max_tokens=20)
+    for number in range(6):
+        world.submit(text(5), max_tokens=500, cancel_after=5 + number)
+    world.run()
+    assert cores.waits == len(world.decodes)
+
+
+def test_an_ending_does_not_wait_for_the_next_turn_on_the_cores():
+    world = World(curve=lambda rows, efficient_batch: 9)
+    world.stepper.turn = SharedCores(world)
+    world.submit(text(5), max_tokens=5)
+    cancelled = world.submit(text(5), max_tokens=500, cancel_after=28)
+    world.run()
+    last_step = [decode for decode in world.decodes if cancelled in decode.calls][-1]
+    assert cancelled.ended_at < last_step.ended + 0.01
 
 
 def test_a_checked_answer_does_not_wait_for_a_step_that_begins_after_its_check():
