@@ -222,6 +222,7 @@ class Admission:
                     opened, Done(id=opened.id, usage=Usage(prompt_tokens=len(outcome.tokens))), [outcome]
                 )
             case _:
+                self.rota.add_prepared(opened.serial, standing.priority)
                 self._fan_out(opened, outcome)
 
     def _fan_out(self, opened: OpenRequest, tasks: list[Task]) -> None:

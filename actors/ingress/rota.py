@@ -38,6 +38,7 @@ class Rota:
         self._lines: dict[int, OrderedDict[str, Heap[int]]] = {}
         self._priorities: Heap[int] = Heap()
         self._by_age: Heap[int] = Heap()
+        self._prepared: Heap[int] = Heap()
         self._turns_since_the_oldest = 0
         self._out_of_order: int | None = None
         self._waiting_bytes = 0
@@ -56,8 +57,13 @@ class Rota:
         self._priorities.set(standing.priority, ((), standing.priority))
         self._by_age.set(serial, ((), serial))
 
+    def add_prepared(self, serial: int, priority: int) -> None:
+        """From now on the request needs the cores for decoding."""
+        self._prepared.set(serial, ((), priority))
+
     def discard(self, serial: int) -> None:
         """A turn that is running keeps its worker until it ends."""
+        self._prepared.discard(serial)
         if (standing := self.waiting.pop(serial, None)) is None:
             return
         self._waiting_bytes -= standing.size
@@ -93,9 +99,17 @@ class Rota:
         ahead = [each.tenant for each in self.running.values() if each.priority <= priority]
         if len(ahead) < TURNS_PER_PRIORITY:
             for tenant, line in self._lines[priority].items():
-                if ahead.count(tenant) < TURNS_PER_TENANT and self._fits(line.first()):
+                if ahead.count(tenant) < self._turns_allowed(line.first()) and self._fits(line.first()):
                     return line.first()
         return None
+
+    def _turns_allowed(self, serial: int) -> int:
+        """Bulk makes do with one worker while something more urgent decodes, which may have no other core."""
+        standing = self.waiting[serial]
+        if standing.size <= SUSTAINED_BYTES or not self._prepared:
+            return TURNS_PER_TENANT
+        _, most_urgent = self._prepared.first_rank()
+        return 1 if most_urgent < standing.priority else TURNS_PER_TENANT
 
     def _overdue(self) -> int | None:
         if self._turns_since_the_oldest < TURNS_BEFORE_THE_OLDEST or self._out_of_order is not None:

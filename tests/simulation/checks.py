@@ -147,6 +147,7 @@ class Checker:
         admission = world.admission
         held = {
             "requests": admission.requests or admission.rota.waiting or admission.rota.running,
+            "prepared": len(admission.rota._prepared),
             "bytes": admission.budget.held or admission.next_deadline,
             "entries": world.backlog.tasks or world.backlog.waiting or world.backlog.paused,
             "deadlines": world.backlog.next_deadline,

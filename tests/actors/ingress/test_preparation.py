@@ -71,6 +71,30 @@ async def test_busy_workers_keep_no_cancelled_request_and_make_room_for_an_urgen
         assert not rota.waiting
 
 
+@pytest.mark.parametrize(
+    ("priority", "size", "turns"), [(-1, 300_000, 1), (0, 300_000, 2), (-1, 10, 2)], ids=str
+)
+async def test_bulk_has_one_worker_while_more_urgent_work_is_decoded(priority, size, turns):
+    engine = ScriptedEngine("x")
+    async with engine, engine.connect() as channel:
+        rota, decoding = admission_of(engine).rota, Stop(stepper_of(engine).backend, "decode")
+        await channel.send(Complete(id="running", prompt="a", priority=priority))
+        await decoding.reached()
+        held_workers = []
+        admission_of(engine)._to_workers, to_workers = held_workers.append, admission_of(engine)._to_workers
+        for name in "abc":
+            await channel.send(Complete(id=name, prompt=["a" * (size // 10)] * 10))
+        await until(lambda: len(rota.waiting) + len(rota.running) == 3)
+        assert len(held_workers) == turns
+        decoding.resume()
+        await until(lambda: len(held_workers) == 2)
+        admission_of(engine)._to_workers = to_workers
+        for turn in held_workers:
+            to_workers(turn)
+        events = await events_until_ended(channel, "running", *"abc")
+    assert all(isinstance(each[-1], Done) for each in events.values())
+
+
 async def test_a_caller_may_go_on_changing_its_list_of_prompts():
     async with ScriptedEngine("x") as engine, engine.connect() as channel:
         for prompts, ends in ((["a"], Done), (deque(["a"]), Done | Failed)):
