@@ -56,8 +56,8 @@ class Stepper(ABC):
         self._steps = 0
         self._cached_tokens = 0
         self._early_posts = 0
-        # To take it again would be to give way to a waiting engine.
-        self._has_unused_turn = False
+        self._unused_turn: int | None = None
+        """The priority of a turn that has had no step yet. To take it again would give way to a waiting equal."""
 
     @property
     def busy(self) -> bool:
@@ -65,12 +65,12 @@ class Stepper(ABC):
 
     def step(self) -> Posted:
         self._read_inbox()
-        if self.busy and not (self._has_unused_turn or self._should_post_early):
+        if self.busy and not self._should_post_early:
             self._take_turn()
         if self._should_post_early:
             self._early_posts += 1
             return self._post(None)
-        self._early_posts, self._has_unused_turn = 0, False
+        self._early_posts, self._unused_turn = 0, None
         parts = self._plan()
         step = self._run(parts) if parts else None
         if not (parts and self.busy):
@@ -80,7 +80,7 @@ class Stepper(ABC):
         return self._post(step)
 
     def release_turn(self) -> None:
-        self._has_unused_turn = False
+        self._unused_turn = None
         self.turn.release()
 
     @property
@@ -90,10 +90,11 @@ class Stepper(ABC):
 
     def _take_turn(self) -> None:
         priority = min([sequence.parent.job.priority for sequence in self.roster.seated.values()])
-        self.turn.take(priority, self.gate.make_way)
-        self._has_unused_turn = True
-        # The wait may have been long.
-        self._read_inbox()
+        if priority != self._unused_turn:
+            self.turn.take(priority, self.gate.make_way)
+            self._unused_turn = priority
+            # The wait may have been long.
+            self._read_inbox()
 
     def _post(self, step: Step | None) -> Posted:
         return self.roster.post(step, self._cache_status(), self.turn.threads)

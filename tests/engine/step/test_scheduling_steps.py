@@ -148,10 +148,10 @@ class SharedCores(Turn):
     """Each turn comes after a second of another engine's work."""
 
     def __init__(self, world):
-        self._world, self.waits = world, 0
+        self._world, self.priorities = world, []
 
     def take(self, priority, make_way):
-        self.waits += 1
+        self.priorities.append(priority)
         self._world.pass_time(self._world.now + 1)
 
 
@@ -162,7 +162,17 @@ def test_an_ending_costs_no_turn_on_the_cores():
     for number in range(6):
         world.submit(text(5), max_tokens=500, cancel_after=5 + number)
     world.run()
-    assert cores.waits == len(world.decodes)
+    assert len(cores.priorities) == len(world.decodes)
+
+
+def test_a_turn_that_was_taken_for_cancelled_work_is_taken_again_for_the_rest():
+    world = World()
+    cores = world.stepper.turn = SharedCores(world)
+    bulk = world.submit(text(5), max_tokens=20, priority=100)
+    urgent = world.submit(text(5), max_tokens=500, priority=-100, cancel_after=5.5)
+    world.run()
+    alone = [decode for decode in world.decodes if decode.calls == [bulk]]
+    assert urgent.reasons == {"cancelled"} and cores.priorities.count(100) == len(alone)
 
 
 def test_an_ending_does_not_wait_for_the_next_turn_on_the_cores():
