@@ -46,8 +46,11 @@ class Rota:
     @property
     def cores_needed(self) -> int:
         """It is 0 for work that is over sooner than a step."""
-        size = self._waiting_bytes + sum(each.size for each in self.running.values())
-        return len(self.running) if size > SUSTAINED_BYTES else 0
+        return len(self.running) if self._is_sustained else 0
+
+    @property
+    def _is_sustained(self) -> bool:
+        return self._waiting_bytes + sum(each.size for each in self.running.values()) > SUSTAINED_BYTES
 
     def add(self, serial: int, standing: Standing) -> None:
         self.waiting[serial] = standing
@@ -99,17 +102,16 @@ class Rota:
         ahead = [each.tenant for each in self.running.values() if each.priority <= priority]
         if len(ahead) < TURNS_PER_PRIORITY:
             for tenant, line in self._lines[priority].items():
-                if ahead.count(tenant) < self._turns_allowed(line.first()) and self._fits(line.first()):
+                if ahead.count(tenant) < self._turns_per_tenant(priority) and self._fits(line.first()):
                     return line.first()
         return None
 
-    def _turns_allowed(self, serial: int) -> int:
-        """Bulk makes do with one worker while something more urgent decodes, which may have no other core."""
-        standing = self.waiting[serial]
-        if standing.size <= SUSTAINED_BYTES or not self._prepared:
+    def _turns_per_tenant(self, priority: int) -> int:
+        """Bulk makes do with one worker beside something more urgent, which may have no other core to decode on."""
+        if not (self._prepared and self._is_sustained):
             return TURNS_PER_TENANT
         _, most_urgent = self._prepared.first_rank()
-        return 1 if most_urgent < standing.priority else TURNS_PER_TENANT
+        return 1 if most_urgent < priority else TURNS_PER_TENANT
 
     def _overdue(self) -> int | None:
         if self._turns_since_the_oldest < TURNS_BEFORE_THE_OLDEST or self._out_of_order is not None:
