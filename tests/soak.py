@@ -76,6 +76,10 @@ class Client:
             **({"timeout": rng.uniform(0.01, 10)} if rng.random() < 0.15 else {}),
         }
 
+    def new_id(self):
+        """Both halves use the same seeds, and so may draw the same number."""
+        return f"{type(self).__name__}-{self.rng.getrandbits(64):x}"
+
     async def plain(self):
         request = self.request()
         status, content = await http(self.port, "/v1/completions", json.dumps(request).encode())
@@ -114,7 +118,7 @@ class Client:
         return f"refused with {status}"
 
     async def protocol(self):
-        request = self.request() | {"type": "complete", "id": f"{self.rng.getrandbits(64):x}"}
+        request = self.request() | {"type": "complete", "id": self.new_id()}
         async with connection(self.protocol_port) as (reader, writer):
             writer.write(b'{"type": "hello"}\n' + json.dumps(request).encode() + b"\n")
             cancel = json.dumps({"type": "cancel", "id": request["id"]}).encode() + b"\n"
@@ -217,7 +221,7 @@ def soak(model, seconds, clients, *flags):
         log = server.log()
     assert not [line for line in log if line["level"] in ("error", "critical")]
     ended = Counter(line["request_id"] for line in log if line["event"] == "request ended")
-    assert max(ended.values()) == 1
+    assert max(ended.values()) == 1, ended.most_common(5)
     outcomes = overloaded + working
     assert len(ended) >= outcomes["finished"] + outcomes["cancelled"] + outcomes["timed out"]
     assert working["finished"] > working.total() / 2 and not working["refused with 503"], working
