@@ -75,19 +75,23 @@ async def test_a_refusal_over_http_is_counted_once_wherever_it_is_made(tiny):
 async def test_a_scrape_in_mid_decode_shows_the_work_and_then_its_abort(tiny):
     async with exact_engine(tiny(), slots=1) as engine, engine.connect() as channel:
         stop = Stop(stepper_of(engine).backend, "decode", lambda rows: rows[0].start > 110)
-        for name in "abc":
-            await channel.send(Complete(id=name, prompt=letters(100, name), **ENDLESS))
+        await channel.send(Complete(id="a", prompt=letters(100, "a"), **ENDLESS))
         await stop.reached()
+        for name in "bc":
+            await channel.send(Complete(id=name, prompt=letters(100, name), **ENDLESS))
         # On one core, the steps after the first token may not have been reported yet.
         await until(lambda: engine.status().queue == 2 and engine.status().cache.active >= 100)
         seen = await scrape(engine)
         assert (seen["vllm:num_requests_running"], seen["vllm:num_requests_waiting"]) == (1, 2)
         assert 100 <= seen["vllm:kv_cache_usage_perc"] * 2048 < 150
-        for name in "abc":
+        # These first, or one could take the freed slot and have its step aborted too.
+        for name in "bc":
             channel.cancel(name)
+        await events_until_ended(channel, *"bc")
+        channel.cancel("a")
         await until(lambda: engine.status().phase == "aborting")
         stop.resume()
-        await events_until_ended(channel, *"abc")
+        await events_until_ended(channel, "a")
         await assert_at_rest(engine)
         seen = await scrape(engine)
     assert seen["requests_total cancelled"] == seen["cancel_latency_seconds_count"] == 3

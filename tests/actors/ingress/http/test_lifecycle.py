@@ -1,10 +1,12 @@
 """How an HTTP request ends early: disconnects, timeouts, overload and an engine that stops."""
 
 import json
+import socket
 from contextlib import asynccontextmanager
 
 import anthropic
 import anyio
+import anyio.abc
 import openai
 import pytest
 
@@ -35,8 +37,10 @@ async def sent(api, path, body, missing_bytes=0):
     head = (
         f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(content) + missing_bytes}\r\n\r\n"
     )
-    async with await anyio.connect_tcp("127.0.0.1", api.port) as connection:
-        await connection.send(head.encode() + content)
+    # The server shares this loop, so its wait for the head cannot run out between these two lines.
+    plain = socket.create_connection(("127.0.0.1", api.port))
+    plain.sendall(head.encode() + content)
+    async with await anyio.abc.SocketStream.from_socket(plain) as connection:
         yield connection
 
 
