@@ -101,8 +101,9 @@ class Rota:
         priority = self._priorities.first()
         ahead = [each.tenant for each in self.running.values() if each.priority <= priority]
         if len(ahead) < TURNS_PER_PRIORITY:
+            turns_per_tenant = self._turns_per_tenant(priority)
             for tenant, line in self._lines[priority].items():
-                if ahead.count(tenant) < self._turns_per_tenant(priority) and self._fits(line.first()):
+                if ahead.count(tenant) < turns_per_tenant and self._fits(line.first()):
                     return line.first()
         return None
 
