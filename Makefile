@@ -1,11 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# CMAKE_ARGS is split at spaces, so a checkout with one in its path builds all of llama.cpp.
-SHORTER_BUILD := $(if $(word 2,$(CURDIR)),,-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/llama-build.cmake)
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # The tests of a file share an engine, so a file stays in one process.
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: serve test check lint install
+.PHONY: serve test check lint install binding
 
 serve: .venv/installed
 	$(BIN)/callboard serve $(ARGS)
@@ -20,19 +19,32 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy install.py
 	$(BIN)/lint-imports --no-cache
 
 install: .venv/installed-dev
 
-$(BIN)/pip:
-	$(PYTHON) -m venv .venv
+IS_RECENT := -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
 
-.venv/installed: pyproject.toml | $(BIN)/pip
-	@echo "The first install compiles llama.cpp, which takes several minutes."
-	CMAKE_ARGS="$$CMAKE_ARGS $(SHORTER_BUILD)" \
-		$(BIN)/pip install --quiet --editable .
+# An environment whose Python is too old, or gone, is made again. install.py decides whether there is more to do.
+binding:
+	@$(BIN)/python $(IS_RECENT) || { \
+		$(PYTHON) $(IS_RECENT) || { \
+			echo "Callboard needs Python 3.11 or later, and $(PYTHON) says: $$($(PYTHON) -V 2>&1)"; \
+			echo "Name another one, as in: make $(MAKECMDGOALS) PYTHON=python3.12"; \
+			exit 1; \
+		} >&2; \
+		$(PYTHON) -m venv --clear .venv || { rm -rf .venv; exit 1; }; \
+	}
+	@test -e $(BIN)/pip3 || $(BIN)/python -m ensurepip >/dev/null
+	@$(BIN)/python install.py
+
+.venv/installed: pyproject.toml | binding
+	@echo "Installing Callboard and its other dependencies."
+	@$(PIP) --editable .
 	@touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	@echo "Installing the tools for development."
+	@$(PIP) --editable ".[dev]"
 	@touch $@
