@@ -10,6 +10,7 @@ import anyio.to_thread
 from callboard.engine.log import get_logger
 from callboard.engine.settings import Settings
 from callboard.engine.step.runtime import Loader
+from callboard.engine.user_calls import waiting_call
 from callboard.protocols.errors import CallboardError, ModelError, UnavailableError
 from callboard.protocols.loop import HostLoop
 
@@ -45,6 +46,7 @@ class Supervisor:
     def connect(self, for_door: bool) -> Channel:
         if self.ended or (actors := self.actors) is None:
             raise UnavailableError(self.ended or "the engine has not started")
+        thread = self.thread
         channel = Channel(
             actors.ingress,
             self._loop,
@@ -52,6 +54,7 @@ class Supervisor:
             actors.status,
             actors.result_queue.inbox.send,
             self._channels.discard,
+            lambda: thread.user_call,
             for_door,
         )
         self._channels.add(channel)
@@ -78,20 +81,25 @@ class Supervisor:
     def abandon(self) -> None:
         """A finalizer may have interrupted code that holds the gate's lock, or one of `threading`'s."""
         self._ended = "the engine was dropped without being closed"
-        _thread.start_new_thread(self.thread.stop, ())
+        try:
+            _thread.start_new_thread(self.thread.stop, ())
+        except RuntimeError:
+            self._loop.call_from_thread(self.thread.stop)
 
     async def aclose(self) -> None:
         """Ends open requests with an error, and waits until the model is freed."""
         thread = self.thread
         self._stop("the engine is closed")
+        if (caller := waiting_call()) and caller is thread.user_call:
+            # The decode thread is waiting for this call, and frees the model afterwards.
+            await self._end_actors()
+            return
         if not self._loop.is_current:
             # Our events belong to the other loop, which may be gone.
             await anyio.to_thread.run_sync(thread.join)
             return
-        self._scope.cancel()
+        await self._end_actors()
         with anyio.CancelScope(shield=True):
-            if self.actors:
-                await self._done.wait()
             while not thread.freed.is_set() and not thread.stuck:
                 with anyio.move_on_after(1):
                     await thread.freed.wait()
@@ -100,16 +108,19 @@ class Supervisor:
             if self.actors:
                 self.actors.ingress.workers.join()
 
+    async def _end_actors(self) -> None:
+        if self.actors and self._loop.is_current:
+            self._scope.cancel()
+            with anyio.CancelScope(shield=True):
+                await self._done.wait()
+
     async def _launch(self) -> Actors:
         thread = self.thread
         await thread.loaded.wait()
         if self._ended:
             raise UnavailableError(self._ended)
         if (runtime := thread.runtime) is None:
-            if isinstance(thread.error, CallboardError):
-                raise thread.error
-            self._ended = f"the engine failed to start: {thread.error}"
-            raise ModelError(self._ended) from thread.error
+            raise _failure_to_start(thread.take_error())
         actors = self.actors = Actors(self._settings, runtime, thread, self._loop, self._metrics)
         self._loop.spawn(lambda: self._supervise(actors))
         # If asyncio's loop ends before a task's first turn, Python prints a warning.
@@ -149,3 +160,11 @@ class Supervisor:
             self._ended = f"the engine has stopped, because its {part} failed: {error!r}"
             log.error("engine failed", part=part, exc_info=error)
         self._scope.cancel()
+
+
+def _failure_to_start(error: BaseException | None) -> CallboardError:
+    if isinstance(error, CallboardError):
+        return error
+    failure = ModelError(f"the engine failed to start: {str(error) or type(error).__name__}")
+    failure.__cause__ = error
+    return failure

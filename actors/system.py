@@ -71,7 +71,9 @@ class ActorSystem:
         self._run = Supervisor(self.settings, self._load, self._metrics)
         self._actors = await self._run.start()
         info = self.info
-        log.info("engine started", model=info.name, slots=info.slots, ctx_size=info.ctx_size)
+        log.info(
+            "engine started", model=info.name, slots=info.slots, ctx_size=info.ctx_size, devices=info.devices
+        )
 
     async def drain(self) -> None:
         """Refuses new requests, and returns when the open ones have ended."""

@@ -8,6 +8,8 @@ import weakref
 from collections.abc import Callable
 from queue import SimpleQueue
 
+from callboard.protocols.errors import OverloadedError
+
 Jobs = SimpleQueue[Callable[[], object] | None]
 
 
@@ -23,12 +25,17 @@ class Threads:
         weakref.finalize(self, self._jobs.put, None).atexit = False
 
     def submit(self, job: Callable[[], object]) -> None:
+        """Raises `OverloadedError` if the job needs a new thread, and the system has none to give."""
         # The allocator keeps freed memory for each thread, so there are no more than have been needed at once.
         if not self._idle.acquire(blocking=False) and self._unstarted.acquire(blocking=False):
             thread = threading.Thread(
                 target=_serve, args=(self._jobs, self._idle), name=self._name, daemon=True
             )
-            thread.start()
+            try:
+                thread.start()
+            except RuntimeError as error:
+                self._unstarted.release()
+                raise no_thread(error) from None
             self._threads.append(thread)
         self._jobs.put(job)
 
@@ -39,6 +46,10 @@ class Threads:
         self.stop()
         for thread in self._threads:
             thread.join()
+
+
+def no_thread(error: RuntimeError) -> OverloadedError:
+    return OverloadedError(f"the process has no thread to spare for this request: {error}")
 
 
 def _serve(jobs: Jobs, idle: threading.Semaphore) -> None:

@@ -2,7 +2,6 @@
 
 import queue
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
 from contextvars import copy_context
 from functools import partial
 from typing import Any, Generic, Self, cast
@@ -11,12 +10,12 @@ from msgspec.structs import asdict
 
 from callboard.actors.ingress.channel import Channel
 from callboard.actors.threads import Threads
-from callboard.protocols.errors import UnavailableError
+from callboard.protocols.errors import OverloadedError, UnavailableError
 from callboard.protocols.events import Delta, Event
 from callboard.protocols.replies import Parsed, Reply
 from callboard.protocols.requests import Message
 
-from .background import BackgroundLoop, given_up
+from .background import BackgroundLoop, Latch, given_up
 from .bulk import Outcome, Result, Share, Window, current_share
 from .client.remote import RemoteChannel
 from .streams import Stream
@@ -121,7 +120,7 @@ class SyncResults(Generic[Result]):
         self._window = window
         self._share = share
         self._outcomes = queue.SimpleQueue[tuple[int, Outcome]]()
-        self._left = Future[None]()
+        self._left = Latch()
         self._threads: Threads | None = None
 
     def __enter__(self) -> Self:
@@ -131,7 +130,7 @@ class SyncResults(Generic[Result]):
     def __exit__(self, *exception: object) -> None:
         threads, self._threads = self._threads, None
         assert threads
-        self._left.set_result(None)
+        self._left.set()
         threads.join()
 
     def __iter__(self) -> Self:
@@ -156,7 +155,13 @@ class SyncResults(Generic[Result]):
             except Exception as error:
                 self._window.end(None if isinstance(error, StopIteration) else error)
             else:
-                threads.submit(partial(copy_context().run, self._run, item, self._window.start()))
+                self._submit(threads, item, self._window.start())
+
+    def _submit(self, threads: Threads, item: Any, number: int) -> None:
+        try:
+            threads.submit(partial(copy_context().run, self._run, item, number))
+        except OverloadedError as error:
+            self._outcomes.put((number, Outcome(error=error)))
 
     def _run(self, item: Any, number: int) -> None:
         current_share.set(self._share)

@@ -263,8 +263,9 @@ class Calls(ABC):
             shape = _take_format(fields)
         if isinstance(fields.get("stop"), str):
             fields["stop"] = [fields["stop"]]
+        request = kind(id=request_id, **fields)
         return Stream(
-            partial(self._open, kind(id=request_id, **fields), functions), request_id, shape, toolbox
+            partial(self._open, request, functions), request_id, fields.get("timeout"), shape, toolbox
         )
 
     async def _open(self, request: Request, functions: Functions) -> Exchange:
@@ -289,6 +290,13 @@ class Calls(ABC):
             raise error_from(events[-1])
         assert isinstance(events[0], Tokenized) and isinstance(events[1], Done)
         return events[0], events[1]
+
+
+def unpicklable(owner: object) -> TypeError:
+    return TypeError(
+        f"{type(owner).__name__} cannot be pickled or copied, because it lives in this process. Start one in "
+        "each process, or run `callboard serve` and start a client in each."
+    )
 
 
 def _finished(reply: Reply) -> list[Choice]:

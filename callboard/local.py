@@ -5,7 +5,7 @@ import warnings
 import weakref
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from typing import Self
+from typing import NoReturn, Self
 
 from callboard.actors.ingress.channel import Channel
 from callboard.actors.system import ActorSystem
@@ -25,7 +25,7 @@ from callboard.protocols.events import ModelInfo, Status
 from callboard.protocols.limits import Limits
 from callboard.protocols.requests import Request
 
-from .calls import Calls, Functions
+from .calls import Calls, Functions, unpicklable
 from .progress_bar import ProgressBar
 
 # An engine that its owner has dropped lives on for as long as one of its channels is in use.
@@ -51,7 +51,7 @@ class Engine(Calls):
         flash_attention: Whether to use llama.cpp's flash attention. By default wherever the backend has it.
         repack: Whether to copy quantised weights into a layout that suits small batches on a CPU. By default
             small batches use such a copy, and large ones the original where that is quicker.
-        mmap: Whether to map the model's file. Without, it may be overwritten while the engine runs.
+        mmap: Whether to map the model's file. By default only where overwriting the file can do no harm.
         cache_dir: A folder in which computed prompts outlive the process. Its files reveal the prompts.
         cache_disk: MiB that `cache_dir` may hold.
         projector: The GGUF file that lets the model see pictures. By default the one that comes with the model.
@@ -79,7 +79,7 @@ class Engine(Calls):
         draft_model: ModelSource | None = None,
         flash_attention: bool | None = None,
         repack: bool | None = None,
-        mmap: bool = True,
+        mmap: bool | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_disk: int | None = None,
         projector: ModelSource | None = None,
@@ -137,6 +137,9 @@ class Engine(Calls):
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
 
+    def __getstate__(self) -> NoReturn:
+        raise unpicklable(self)
+
     @property
     def model(self) -> ModelInfo:
         return self._system.info
@@ -179,7 +182,7 @@ def _abandon(system: ActorSystem) -> None:
 
 
 def _load_llama(settings: Settings, progress: ProgressCallback) -> AbstractContextManager[Runtime]:
-    # Importing the binding loads the library, which is too slow for the event loop.
-    from callboard.engine.llama.loading import load
+    # A program that only has a `Client` does without these imports, which are too slow for the event loop.
+    from callboard.engine.llama.starting import start
 
-    return load(settings, progress)
+    return start(settings, progress)

@@ -1,7 +1,10 @@
 """One request, as its caller sees it."""
 
+import math
 from collections.abc import Awaitable, Callable
-from typing import Generic, Protocol, Self
+from typing import Generic, Protocol, Self, TypeVar
+
+import anyio
 
 from callboard.protocols.errors import CallboardError, UnavailableError, error_from
 from callboard.protocols.events import Delta, Done, Event, Failed, RequestEvent
@@ -10,6 +13,11 @@ from callboard.protocols.replies import Parsed, Reply, ReplyBuilder
 
 from .tools import Toolbox
 from .typed_output import Shape, with_parsed
+
+T = TypeVar("T")
+
+# The engine ends a request whose time is up, and says what it had written. It gets this long to do so.
+GRACE_SECONDS = 1.0
 
 
 class Exchange(Protocol):
@@ -27,10 +35,17 @@ class Stream(Generic[Parsed]):
     """Deltas, as they are written. Use it in `async with`: leaving the block cancels the request."""
 
     def __init__(
-        self, send: Callable[[], Awaitable[Exchange]], request_id: str, shape: Shape | None, toolbox: Toolbox
+        self,
+        send: Callable[[], Awaitable[Exchange]],
+        request_id: str,
+        timeout: object,
+        shape: Shape | None,
+        toolbox: Toolbox,
     ) -> None:
         self._send = send
         self._id = request_id
+        # The engine refuses a timeout that is not one.
+        self._timeout = timeout if isinstance(timeout, int | float) and 0 < timeout < 2**32 else math.inf
         self._shape = shape
         self._toolbox = toolbox
         self._exchange: Exchange | None = None
@@ -45,7 +60,8 @@ class Stream(Generic[Parsed]):
         if self._exchange:
             raise RuntimeError("a stream can be entered only once")
         self._loop = HostLoop()
-        self._exchange = await self._send()
+        self._deadline = anyio.current_time() + self._timeout
+        self._exchange = await self._in_time(self._send)
         try:
             if self._cancelled:
                 self.cancel()
@@ -101,8 +117,23 @@ class Stream(Generic[Parsed]):
         reply._keep(self._toolbox)
         return reply
 
+    async def _in_time(self, wait: Callable[[], Awaitable[T]]) -> T:
+        """Keeps the request's timeout where the engine cannot, as when its server has frozen."""
+        if self._deadline == math.inf:
+            return await wait()
+        # A reader that comes late still gets what has arrived.
+        with anyio.CancelScope(deadline=max(self._deadline, anyio.current_time()) + GRACE_SECONDS):
+            return await wait()
+        self._builder.time_out()
+        failure = Failed(
+            id=self._id, code="timeout", message="the request timed out, and the engine is not answering"
+        )
+        self._error, self._ended = error_from(failure, self._builder.reply()), True
+        self.close()
+        raise self._error
+
     async def _receive(self, exchange: Exchange) -> Event:
-        event = await exchange.receive()
+        event = await self._in_time(exchange.receive)
         if isinstance(event, RequestEvent):
             self._builder.add(event)
         if isinstance(event, Done | Failed):

@@ -5,7 +5,19 @@ import inspect
 import os
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Any, Concatenate, Generic, Literal, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
+from typing import (
+    Any,
+    Concatenate,
+    Generic,
+    Literal,
+    NoReturn,
+    ParamSpec,
+    Self,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    overload,
+)
 
 from callboard.engine.hooks import Hooks
 from callboard.engine.policy import Policy
@@ -18,7 +30,7 @@ from callboard.protocols.replies import Parsed
 from .background import BackgroundLoop
 from .blocking import SyncChannel, SyncReply, SyncResults, SyncStream, sync_reply
 from .bulk import Result, Window
-from .calls import Calls, Inputs, Item, Messages, Prompt
+from .calls import Calls, Inputs, Item, Messages, Prompt, unpicklable
 from .client import DEFAULT_ADDRESS, Client
 from .local import Engine
 from .options import ChatOptions, CompletionOptions, InfillOptions, SchedulingOptions, StreamOptions
@@ -43,14 +55,16 @@ class SyncCalls(Generic[Target]):
     def __init__(self, target: Target) -> None:
         self._target = target
         self._running: BackgroundLoop | None = None
-        self._why_not = "has not started: use `with`, or call `start()`"
-        self._lock = threading.Lock()
+        self._starting = threading.Lock()
 
     def start(self) -> None:
         """For where `with` does not fit. Also after a close."""
-        with self._lock:
-            if self._running and not self._running.is_inherited:
-                raise RuntimeError(f"the {type(self).__name__} has already started")
+        with self._starting:
+            if (earlier := self._running) and not earlier.is_inherited:
+                if not earlier.is_closed:
+                    raise RuntimeError(f"the {type(self).__name__} has already started")
+                # Another thread may still be closing it.
+                earlier.close()
             self._running = loop = BackgroundLoop()
         try:
             loop.run(self._target.start)
@@ -60,13 +74,14 @@ class SyncCalls(Generic[Target]):
             raise
 
     def close(self) -> None:
-        """Ends open requests with `UnavailableError`. Any thread may call it."""
-        with self._lock:
-            if loop := self._running:
-                loop = BackgroundLoop() if loop.is_inherited else loop
-                loop.run(self._target.aclose)
-                loop.close()
-            self._running, self._why_not = None, "is closed"
+        """Ends open requests with `UnavailableError`. Any thread may call it, and so may a signal handler."""
+        if (loop := self._running) and loop.is_inherited:
+            self._running = loop = BackgroundLoop()
+        if loop:
+            loop.close(self._target.aclose)
+
+    def __getstate__(self) -> NoReturn:
+        raise unpicklable(self)
 
     def __enter__(self) -> Self:
         self.start()
@@ -180,7 +195,11 @@ class SyncCalls(Generic[Target]):
     @property
     def _loop(self) -> BackgroundLoop:
         if (loop := self._running) is None:
-            raise UnavailableError(f"the {type(self).__name__} {self._why_not}")
+            raise UnavailableError(
+                f"the {type(self).__name__} has not started: use `with`, or call `start()`"
+            )
+        if loop.is_closed:
+            raise UnavailableError(f"the {type(self).__name__} is closed")
         return loop
 
 
@@ -198,7 +217,7 @@ class EngineArguments(TypedDict, total=False):
     draft_model: ModelSource | None
     flash_attention: bool | None
     repack: bool | None
-    mmap: bool
+    mmap: bool | None
     cache_dir: str | os.PathLike[str] | None
     cache_disk: int | None
     projector: ModelSource | None

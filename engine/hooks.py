@@ -9,6 +9,7 @@ from callboard.protocols.events import Done, Failed
 from callboard.protocols.requests import Request
 
 from .log import get_logger
+from .user_calls import ends_the_program
 
 log = get_logger(__name__)
 
@@ -62,7 +63,7 @@ class GuardedHooks:
     def on_end(self, request: Request, outcome: Done | Failed) -> None:
         try:
             self._hooks.on_end(request, outcome)
-        except (KeyboardInterrupt, SystemExit):
-            raise
-        except BaseException:
+        except BaseException as error:
+            if ends_the_program(error):
+                raise
             log.exception("on_end failed", request_id=request.id)

@@ -1,6 +1,7 @@
 """Structured logging that stays silent until the host configures `logging`."""
 
 import logging
+import warnings
 
 import structlog
 
@@ -14,3 +15,11 @@ def get_logger(name: str) -> structlog.stdlib.BoundLogger:
         processors=[structlog.stdlib.filter_by_level, structlog.stdlib.render_to_log_kwargs],
         context={},
     )
+
+
+def warn(message: str) -> None:
+    """For what the user has to know. Where nothing reads our log, it is a `RuntimeWarning` too."""
+    get_logger("callboard.engine").warning(message)
+    loggers = map(logging.getLogger, ("callboard.engine", "callboard", None))
+    if all(isinstance(handler, logging.NullHandler) for logger in loggers for handler in logger.handlers):
+        warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -2,11 +2,27 @@
 
 import ctypes
 import os
+import platform
 import sys
+import threading
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import pairwise, takewhile
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
+
+# The usual size of a thread's stack, which a process's own limits count although little of it is used.
+_STACK_BYTES = 8 * 2**20
+# Beside its compute threads, an engine starts about this many.
+_OTHER_THREADS = 4
+
+
+class Processor(NamedTuple):
+    name: str
+    flags: frozenset[str]
+    """Its instruction sets, as Linux names them. Empty on other systems."""
 
 
 def available_cores(root: Path = Path("/")) -> int:
@@ -18,21 +34,69 @@ def available_cores(root: Path = Path("/")) -> int:
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    spare = [int(psutil.virtual_memory().available)]
-    for folder in _cgroup_folders(root, "memory"):
-        limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
-        if limit and limit[0].isdigit():
-            # The group's own figure for its usage includes page cache, which the kernel would give up.
-            stat = _words(folder / "memory.stat")
-            counters = dict(zip(stat[::2], stat[1::2], strict=False))
-            spare.append(int(limit[0]) - int(counters.get("anon") or counters.get("total_rss") or 0))
-    return max(0, min(spare))
+    """The bytes that this process can take without swapping, within its container's limit and its own."""
+    return max(0, min([int(psutil.virtual_memory().available), *_room_under_limits(root)]))
+
+
+def obtainable_memory(root: Path = Path("/")) -> int:
+    """As `available_memory`, with the machine's free swap. To take more would get some process killed."""
+    # psutil warns where it cannot read the counters of swapping, which are not needed here.
+    counters = _counters(root / "proc/meminfo")
+    swap = 1024 * counters.get("SwapFree:", 0) if sys.platform == "linux" else psutil.swap_memory().free
+    return max(0, min([int(psutil.virtual_memory().available) + swap, *_room_under_limits(root)]))
+
+
+def can_start_threads(count: int) -> bool:
+    """Whether so many more threads can run at once. OpenMP ends the process if it cannot start one."""
+    tried = threading.Event()
+    threads = [threading.Thread(target=tried.wait, name="callboard-probe", daemon=True) for _ in range(count)]
+    with suppress(RuntimeError):
+        for thread in threads:
+            thread.start()
+    started = [thread for thread in threads if thread.ident]
+    tried.set()
+    for thread in started:
+        thread.join()
+    return len(started) == count
+
+
+def processor(root: Path = Path("/")) -> Processor:
+    fields: dict[str, str] = {}
+    # The system computes each core's entry as it is read, so only the first is.
+    with suppress(OSError), (root / "proc/cpuinfo").open() as lines:
+        for line in takewhile(str.strip, lines):
+            key, _, value = line.partition(":")
+            fields[key.strip()] = value.strip()
+    name = fields.get("model name") or fields.get("CPU part") or platform.processor()
+    flags = fields.get("flags") or fields.get("Features") or ""
+    return Processor(f"{name} ({platform.machine()})".strip(), frozenset(flags.split()))
 
 
 def return_freed_memory() -> None:
     """glibc keeps what was freed in the middle of a heap, unless it is asked. Other allocators lack the call."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(ctypes.c_size_t(0))
+
+
+def _room_under_limits(root: Path) -> Iterator[int]:
+    for folder in _cgroup_folders(root, "memory"):
+        limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+        if limit and limit[0].isdigit():
+            # The group's own figure for its usage includes page cache, which the kernel would give up.
+            counters = _counters(folder / "memory.stat")
+            names = ("anon", "shmem") if "anon" in counters else ("total_rss", "total_shmem")
+            yield int(limit[0]) - sum(counters.get(name, 0) for name in names)
+    if sys.platform == "linux":
+        process = psutil.Process()
+        for kind, counter in ((psutil.RLIMIT_DATA, "data"), (psutil.RLIMIT_AS, "vms")):
+            if (most := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                stacks = _STACK_BYTES * (available_cores(root) + _OTHER_THREADS)
+                yield most - getattr(process.memory_info(), counter) - stacks
+
+
+def _counters(path: Path) -> dict[str, int]:
+    """The numbers in a file of the kernel's, each under the word before it."""
+    return {name: int(number) for name, number in pairwise(_words(path)) if number.isdigit()}
 
 
 def _physical_cores(root: Path) -> int:
@@ -81,6 +145,6 @@ def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
 
 def _words(path: Path) -> list[str]:
     try:
-        return path.read_text().split()
+        return path.read_text(errors="replace").split()
     except OSError:
         return []

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from .log import get_logger
+from .user_calls import ends_the_program
 
 log = get_logger(__name__)
 
@@ -59,13 +60,17 @@ class GuardedPolicy(Policy):
             if any(map(math.isnan, rank)):
                 raise ValueError("NaN cannot be ordered")
             return rank
-        except Exception:
+        except BaseException as error:
+            if ends_the_program(error):
+                raise
             log.exception("policy failed to rank", job=job.serial)
             return super().rank(job)
 
     def victim(self, candidates: Sequence[Job]) -> Job:
         try:
             return candidates[candidates.index(self._custom.victim(tuple(candidates)))]
-        except Exception:
+        except BaseException as error:
+            if ends_the_program(error):
+                raise
             log.exception("policy failed to pick a victim")
             return super().victim(candidates)

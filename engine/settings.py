@@ -40,7 +40,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     draft_model: ModelSource | None = None
     flash_attention: bool | None = None
     repack: bool | None = None
-    mmap: bool = True
+    mmap: bool | None = None
     memory_share: float = 1.0
     cache_dir: str | os.PathLike[str] | None = None
     cache_disk: int | None = None

@@ -42,7 +42,10 @@ class Record(Struct, frozen=True, kw_only=True):
 
 
 class ModelInfo(Record, frozen=True, kw_only=True):
-    """The loaded model. `ctx_size` is the shared pool, and `max_length` the most that one choice may span."""
+    """The loaded model. `ctx_size` is the shared pool, and `max_length` the most that one choice may span.
+
+    `devices` says what it runs on, such as "CUDA0: NVIDIA GeForce RTX 4090" or "CPU: Apple M2".
+    """
 
     name: str
     tasks: list[ModelTask]
@@ -58,6 +61,7 @@ class ModelInfo(Record, frozen=True, kw_only=True):
     sampling_defaults: dict[str, float] = field(default_factory=dict)
     vision: bool = False
     adapters: list[str] = field(default_factory=list)
+    devices: list[str] = field(default_factory=list)
 
 
 class Usage(Record, frozen=True, kw_only=True):

@@ -167,16 +167,23 @@ class ReplyBuilder:
         self._usage = Usage()
         self._id = ""
         self._dropped_messages = 0
+        self._choice_count = 0
 
     def add(self, event: RequestEvent) -> None:
         if isinstance(event, Accepted):
             self._id, self._dropped_messages = event.id, event.dropped_messages
+            self._choice_count = event.choices
         elif isinstance(event, Delta):
             self._deltas[event.index].append(event)
         elif isinstance(event, Finished):
             self._finish(event)
         elif isinstance(event, Done | Failed):
             self._usage = event.usage
+
+    def time_out(self) -> None:
+        """Ends the open choices with what they have, for when the engine does not."""
+        for index in set(range(self._choice_count)) - self._choices.keys():
+            self._finish(Finished(id=self._id, index=index, finish_reason="timeout"))
 
     def reply(self) -> Reply:
         """The choices that have finished so far."""

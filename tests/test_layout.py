@@ -17,7 +17,11 @@ PACKAGES = PROJECT["tool"]["setuptools"]["packages"]
 
 @pytest.fixture(scope="module")
 def graph():
-    return grimp.build_graph("callboard", include_external_packages=True, cache_dir=None)
+    graph = grimp.build_graph("callboard", include_external_packages=True, cache_dir=None)
+    # Only PyInstaller runs its hook.
+    graph.remove_module("callboard.pyinstaller.hook-callboard")
+    graph.remove_module("PyInstaller")
+    return graph
 
 
 def test_no_folder_imports_one_that_imports_it(graph):

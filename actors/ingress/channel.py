@@ -1,5 +1,6 @@
 """A frontend's connection to the actors."""
 
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Self
@@ -9,14 +10,26 @@ import anyio.lowlevel
 
 from callboard.engine.messages import Watch
 from callboard.engine.tasks import Callbacks
-from callboard.protocols.errors import UnavailableError
+from callboard.engine.user_calls import UserCall, waiting_call
+from callboard.protocols.errors import InvalidRequestError, UnavailableError
 from callboard.protocols.events import Acknowledged, Event, Failed, ModelInfo, Status, Welcome
 from callboard.protocols.loop import HostLoop
 from callboard.protocols.mailbox import MAX_UNREAD_EVENTS, Mailbox
-from callboard.protocols.requests import PROTOCOL_VERSION, Cancel, Hello, Message, Request, Subscribe
+from callboard.protocols.requests import (
+    PROTOCOL_VERSION,
+    Cancel,
+    Hello,
+    Message,
+    Request,
+    Scheduled,
+    Subscribe,
+)
 
 from .actor import Ingress
 from .ledger import Ledger
+
+DEADLOCK_SECONDS = 1.0
+_POLL_SECONDS = 0.005
 
 
 class _Signal:
@@ -47,6 +60,7 @@ class Channel:
         status: Callable[[], Status],
         watch: Callable[[Watch], None],
         on_close: Callable[["Channel"], None],
+        user_call: Callable[[], UserCall | None],
         for_door: bool,
     ) -> None:
         self._ingress = ingress
@@ -56,6 +70,7 @@ class Channel:
         self._status = status
         self._watch = watch
         self._on_close = on_close
+        self._user_call = user_call
         # Not an anyio stream: a native `Task.cancel()` can lose the item that one has just handed over.
         self._changed = _Signal()
         self._mailbox = Mailbox(self._changed.wake)
@@ -72,6 +87,8 @@ class Channel:
             # Nothing would wake the actors, so the caller would wait for ever.
             raise UnavailableError("the engine can be called only on the event loop that started it")
         await anyio.lowlevel.checkpoint()
+        if isinstance(message, Scheduled) and waiting_call():
+            await self._rule_out_deadlock()
         while len(self._mailbox) >= MAX_UNREAD_EVENTS and not self._ledger.closed:
             await self._changed.wait()
         if self._ledger.closed:
@@ -86,6 +103,19 @@ class Channel:
                 self._mailbox.put(self._greet(message))
             case _:
                 self._submit(message, callbacks)
+
+    async def _rule_out_deadlock(self) -> None:
+        """For a request from a user's function on a decode thread, which is this engine's or another's.
+
+        If this engine's decode thread stays in such a function too, that may be the same one, or be waiting for it.
+        """
+        while (caller := waiting_call()) and (call := self._user_call()):
+            if call.seconds(time.monotonic()) > DEADLOCK_SECONDS:
+                raise InvalidRequestError(
+                    f"`{caller.name}` cannot wait for this engine, whose decode thread is itself "
+                    f"waiting for `{call.name}`"
+                )
+            await anyio.sleep(_POLL_SECONDS)
 
     def cancel(self, request_id: str) -> bool:
         """Never waits, and may be repeated, from any thread. Says whether the request was still open."""

@@ -8,6 +8,8 @@ import anyio
 import anyio.to_thread
 from anyio.lowlevel import RunVar
 
+from ..threads import no_thread
+
 T = TypeVar("T")
 
 # Up to about a millisecond of work stays on the loop, where it costs less than a hop to a thread.
@@ -17,7 +19,22 @@ _turns = RunVar[defaultdict[int, anyio.Semaphore]]("turns")
 
 
 async def compute(heavy: bool, work: Callable[[], T]) -> T:
-    return await anyio.to_thread.run_sync(work) if heavy else work()
+    """Raises `OverloadedError` if heavy work can get no thread."""
+    if not heavy:
+        return work()
+    has_begun = False
+
+    def begin() -> T:
+        nonlocal has_begun
+        has_begun = True
+        return work()
+
+    try:
+        return await anyio.to_thread.run_sync(begin)
+    except RuntimeError as error:
+        if has_begun:
+            raise
+        raise no_thread(error) from None
 
 
 async def parse(size: int, work: Callable[[], T]) -> T:

@@ -1,6 +1,7 @@
 """One remote frontend's conversation with the models, whatever carries its frames."""
 
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import anyio
@@ -170,7 +171,7 @@ class _Session:
 
     async def _take(self, frame: Frame) -> None:
         size = len(frame) if isinstance(frame, bytes) else 0
-        message = await parse(size, lambda: decode_message(frame, self._link.encoding, self._service.limits))
+        message = await self._decode(frame)
         if isinstance(message, Cancel):
             # Any channel can say that it does not know the id.
             opened = self._open.get(message.id)
@@ -185,6 +186,15 @@ class _Session:
                 channel, message = routed
         with suppress(UnavailableError):  # The channel's writer ends what is open.
             await channel.send(message)
+
+    async def _decode(self, frame: Frame) -> Message | Failed:
+        decode = partial(decode_message, encoding=self._link.encoding, limits=self._service.limits)
+        if not isinstance(frame, bytes):
+            return decode(frame)
+        try:
+            return await parse(len(frame), partial(decode, frame))
+        except OverloadedError as error:
+            return decode(Dropped(frame[:HEAD_BYTES], error))
 
     def _route(
         self, message: Hello | Subscribe | Request | Failed, size: int

@@ -6,7 +6,8 @@ from contextlib import suppress
 from functools import partial
 
 from callboard.engine.loan import Loan
-from callboard.protocols.errors import UnavailableError
+from callboard.engine.preparation import Cost
+from callboard.protocols.errors import OverloadedError, UnavailableError, without_frames
 from callboard.protocols.loop import HostLoop
 
 from ..threads import Threads
@@ -24,7 +25,10 @@ class Workers:
         self._pool = Threads(MAX_TURNS, "callboard-prepare")
 
     def send(self, turn: Turn) -> None:
-        self._pool.submit(partial(self._work, turn))
+        try:
+            self._pool.submit(partial(self._work, turn))
+        except OverloadedError as error:
+            self._to_ingress(Prepared(turn.serial, Cost(0, 0), without_frames(error)))
 
     def stop(self) -> None:
         self._pool.stop()

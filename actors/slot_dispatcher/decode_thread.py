@@ -3,6 +3,7 @@
 import atexit
 import threading
 import time
+import traceback
 from collections.abc import Callable
 
 import anyio
@@ -12,6 +13,7 @@ from callboard.engine.log import get_logger
 from callboard.engine.messages import Posted
 from callboard.engine.settings import Settings
 from callboard.engine.step.runtime import Loader, Runtime
+from callboard.engine.user_calls import UserCall, call_on, calling
 from callboard.protocols.errors import UnavailableError
 from callboard.protocols.loop import HostLoop
 
@@ -47,7 +49,20 @@ class DecodeThread:
         self.freed = anyio.Event()
 
     def start(self) -> None:
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError as error:
+            self._end(error)
+
+    @property
+    def user_call(self) -> UserCall | None:
+        """The user's function that the thread is in."""
+        return call_on(self._thread.native_id)
+
+    def take_error(self) -> BaseException | None:
+        """Once raised, the error has the caller's frames, which must not live as long as the engine."""
+        error, self.error = self.error, None
+        return error
 
     def stop(self) -> None:
         self._stopping = True
@@ -57,7 +72,8 @@ class DecodeThread:
 
     def join(self) -> None:
         """Returns at once after `freed`."""
-        self._thread.join(_EXIT_WAIT_SECONDS)
+        if self._thread.ident:
+            self._thread.join(_EXIT_WAIT_SECONDS)
 
     @property
     def stuck(self) -> bool:
@@ -68,23 +84,33 @@ class DecodeThread:
 
     def _run(self) -> None:
         try:
-            with self._load(self._settings, self._report_progress) as runtime:
-                # A daemon thread that is still decoding at exit would crash in the library's destructors.
-                atexit.register(self._stop_and_join)
-                chore_threads = ChoreThreads(runtime.stepper.chores, self.loan)
-                try:
-                    self._serve(runtime)
-                finally:
-                    self._loop.call_from_thread(self.stopped_stepping.set)
-                    self.loan.recall()
-                    chore_threads.join()
+            self._load_and_serve()
         except BaseException as error:
-            self.error = error
-        finally:
-            atexit.unregister(self._stop_and_join)
-            self.runtime = None
-            for event in (self.loaded, self.stopped_stepping, self.freed):
-                self._loop.call_from_thread(event.set)
+            self._end(error)
+        else:
+            self._end(self.error)
+
+    def _load_and_serve(self) -> None:
+        with self._load(self._settings, self._report_progress) as runtime:
+            # A daemon thread that is still decoding at exit would crash in the library's destructors.
+            atexit.register(self._stop_and_join)
+            chore_threads = ChoreThreads(runtime.stepper.chores, self.loan)
+            try:
+                self._serve(runtime)
+            finally:
+                self._loop.call_from_thread(self.stopped_stepping.set)
+                self.loan.recall()
+                chore_threads.join()
+
+    def _end(self, error: BaseException | None) -> None:
+        atexit.unregister(self._stop_and_join)
+        self.runtime, self.error = None, error
+        # The locals of an error's frames hold the vocabulary, and whatever else had been loaded.
+        while error:
+            traceback.clear_frames(error.__traceback__)
+            error = error.__context__
+        for event in (self.loaded, self.stopped_stepping, self.freed):
+            self._loop.call_from_thread(event.set)
 
     def _serve(self, runtime: Runtime) -> None:
         self.runtime, stepper = runtime, runtime.stepper
@@ -134,6 +160,7 @@ class DecodeThread:
             raise UnavailableError("the engine was closed while it was loading")
         if callback := self._settings.on_progress:
             try:
-                callback(stage, done, total)
+                with calling("on_progress"):
+                    callback(stage, done, total)
             except Exception:
                 log.exception("on_progress failed")

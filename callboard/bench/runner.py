@@ -168,7 +168,7 @@ async def bounded(seconds: float) -> AsyncIterator[None]:
 
 def _resolve(name: str) -> Path:
     # Imported late: a benchmark of a URL needs none of the engine.
-    from callboard.engine.llama.model import find_model
+    from callboard.engine.llama.files import find_model
 
     return find_model(name, lambda *progress: None)
 

@@ -10,6 +10,7 @@ _COMMANDS = {
     "pull": "store:pull",
     "list": "store:list_models",
     "rm": "store:rm",
+    "doctor": "doctor:doctor",
     "bench": "bench:bench",
     "schema": "schema:schema",
 }

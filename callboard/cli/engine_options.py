@@ -116,8 +116,8 @@ ENGINE_FLAGS = {
     "mmap": click.option(
         "mmap",
         "--mmap/--no-mmap",
-        default=True,
-        help="Whether to map the model's file. Without, it may be overwritten while the engine runs.",
+        default=None,
+        help="Whether to map the model's file. By default only where overwriting the file can do no harm.",
     ),
     "step_budget": click.option(
         "step_budget",

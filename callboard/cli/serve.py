@@ -126,8 +126,10 @@ def serve(
 
         def announce() -> None:
             progress.close()
-            names = ", ".join(model.name for model in service.models() if model.known)
-            click.echo(f"Serving {names} at {' and '.join(addresses)}")
+            loaded = [model.known for model in service.models() if model.known]
+            names = ", ".join(model.name for model in loaded)
+            devices = " and ".join(dict.fromkeys(device for model in loaded for device in model.devices))
+            click.echo(f"Serving {names} on {devices} at {' and '.join(addresses)}")
 
         try:
             with progress:

@@ -9,6 +9,7 @@ import click
 from tqdm import tqdm
 
 from callboard.engine.disk.summary import summarize
+from callboard.engine.llama.quantising import quantise
 from callboard.engine.models import store
 from callboard.engine.models.gguf_files import shards_of
 from callboard.protocols.errors import CallboardError
@@ -20,9 +21,6 @@ from .logs import LoadingProgress, configure_logging
 @click.argument("models", metavar="MODEL...", nargs=-1, required=True)
 def pull(models: Sequence[str]) -> None:
     """Download and convert models, without loading them."""
-    # Importing it loads the library, which the other commands do without.
-    from callboard.engine.llama.quantising import quantise
-
     configure_logging("info")
     for model in models:
         with _explained(), LoadingProgress() as progress:

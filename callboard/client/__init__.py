@@ -2,11 +2,12 @@
 
 import os
 import warnings
+import weakref
 from typing import Self
 
 import anyio
 
-from callboard.calls import Calls, Functions
+from callboard.calls import Calls, Functions, unpicklable
 from callboard.protocols.errors import InvalidRequestError, UnavailableError
 from callboard.protocols.events import ModelInfo, Status, Welcome
 from callboard.protocols.limits import Limits
@@ -23,7 +24,7 @@ DEFAULT_ADDRESS = "http://127.0.0.1:8080"
 class Client(Calls):
     """Takes the place of an `Engine`, on asyncio or trio. All calls share one connection.
 
-    If it is lost, the open calls raise `UnavailableError`, and the next call connects again.
+    If it is lost, the open calls raise `UnavailableError`, and the client connects again by itself.
 
     Args:
         address: The server's `http://host:port` (with any prefix), `tcp://host:port` or `unix:path`.
@@ -45,7 +46,7 @@ class Client(Calls):
         """Connects, for where `async with` does not fit. Also after a close, or a start that failed."""
         if self._shared:
             raise RuntimeError("the client has already started")
-        shared = self._shared = SharedConnection(self._address, self._api_key)
+        shared = self._connect()
         try:
             self._last_welcome = await shared.subscribed()
         except BaseException:
@@ -70,6 +71,11 @@ class Client(Calls):
 
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
+
+    def __getstate__(self) -> object:
+        if self._shared:
+            raise unpicklable(self)
+        return super().__getstate__()
 
     def __del__(self) -> None:
         if self._shared and not (connection := self._shared.connection).failure:
@@ -100,6 +106,8 @@ class Client(Calls):
 
     @property
     def _welcome(self) -> Welcome:
+        if self._shared and self._shared.connection.welcome:
+            self._last_welcome = self._shared.connection.welcome
         if self._last_welcome is None:
             raise UnavailableError("the client has not started")
         return self._last_welcome
@@ -113,8 +121,7 @@ class Client(Calls):
             raise InvalidRequestError(
                 f"`{name}` cannot be sent to a server: it needs an `Engine`", "unsupported"
             )
-        if (shared := self._current()).connection.failure:
-            shared = self._shared = SharedConnection(self._address, self._api_key)
+        shared = self._connected()
         await shared.connection.ready()
         self._last_welcome = shared.connection.welcome
         if not shared.is_open(request.id):
@@ -127,6 +134,24 @@ class Client(Calls):
             channel.close()
             raise
         return channel
+
+    def _connected(self) -> SharedConnection:
+        """The shared connection, or a new one if that was lost."""
+        if not (shared := self._current()).connection.failure:
+            return shared
+        shared.connection.close("it has been replaced")
+        return self._connect()
+
+    def _connect(self) -> SharedConnection:
+        # The connection's task must not keep a dropped client alive.
+        owner = weakref.ref(self)
+
+        def retry() -> None:
+            if (client := owner()) and client._shared:
+                client._connected()
+
+        self._shared = SharedConnection(self._address, self._api_key, retry)
+        return self._shared
 
     def _current(self) -> SharedConnection:
         if self._shared is None:

@@ -1,5 +1,6 @@
 """A client's connection to a server, and the channel that `Client.connect()` makes of one."""
 
+import secrets
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -18,9 +19,13 @@ from callboard.protocols.mailbox import MAX_UNREAD_EVENTS, Mailbox
 from callboard.protocols.raw_stream import DISCONNECTED
 from callboard.protocols.requests import Cancel, Hello, Message, Request, RequestId
 
-from .wires import Address, Wire
+from .wires import Address, Wire, hang_up
 
 CONNECT_SECONDS = 30.0
+RETRY_SECONDS = 0.5
+# A server that has been silent for one interval is asked for a sign of life, and after so many it is given up.
+PING_SECONDS = 5.0
+MOST_SILENT_INTERVALS = 6
 _MAX_UNSENT_BYTES = 1024 * 1024
 
 _decode_event = msgspec.msgpack.Decoder(Event).decode
@@ -35,15 +40,21 @@ class Connection:
         api_key: str | None,
         on_event: Callable[[Event], None],
         on_end: Callable[[], None],
+        retry: Callable[[], None] | None = None,
     ) -> None:
+        """`retry` is called a little after the connection is lost, unless it has been closed by then."""
         self._address = address
         self._on_event = on_event
         self._on_end = on_end
+        self._retry = retry
+        # Any server acknowledges a `cancel`, also of an id that it does not know.
+        self._ping = Cancel(id=f"ping-{secrets.token_hex(8)}")
+        self._silent_intervals = 0
         self._hello = pack(Hello(api_key=api_key))
         self._unsent: deque[bytes] = deque()
         self._unsent_bytes = 0
         self._changes = Changes()
-        self._scope = anyio.CancelScope()
+        self._scope, self._retry_scope = anyio.CancelScope(), anyio.CancelScope()
         self._last_word = "it was closed at the other end"
         self.loop = HostLoop()
         self.welcome: Welcome | None = None
@@ -72,6 +83,7 @@ class Connection:
     def close(self, reason: str) -> None:
         """Never waits, and works from any thread."""
         self.loop.call(partial(self._end, UnavailableError(reason)))
+        self.loop.call(self._retry_scope.cancel)
 
     async def finished(self) -> None:
         """Waits, on any loop, until a connection that was closed has let go of its socket."""
@@ -95,23 +107,42 @@ class Connection:
                 self._scope.deadline = anyio.current_time() + CONNECT_SECONDS
                 wire = await self._address.dial()
                 async with wire.stream:
-                    await self._talk(wire)
+                    try:
+                        await self._talk(wire)
+                    finally:
+                        if not self.loop.is_inherited:
+                            hang_up(wire.stream)
             self._lose(f"there was no answer within {CONNECT_SECONDS:g} s")
         except Exception as error:
             self._lose(error)
         finally:
-            self.close("the client's event loop has ended")
+            self._end(UnavailableError("the client's event loop has ended"))
             self._finished.set()
             self._changes.announce()
+        if self._retry and self.failure and self.failure.code != "unauthorized":
+            with self._retry_scope:
+                await anyio.sleep(RETRY_SECONDS)
+                self._retry()
 
     async def _talk(self, wire: Wire) -> None:
         await wire.open()
         await wire.send(self._hello)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._write, wire)
+            tasks.start_soon(self._watch_for_silence)
             while True:
                 for frame in await wire.receive():
                     self._take(frame)
+                self._silent_intervals = 0
+
+    async def _watch_for_silence(self) -> None:
+        """Counts intervals and not seconds, so that the time for which our own loop was blocked counts only once."""
+        while self._silent_intervals <= MOST_SILENT_INTERVALS:
+            if self._silent_intervals > 1 and self.welcome:
+                self.post(pack(self._ping))
+            await anyio.sleep(PING_SECONDS)
+            self._silent_intervals += 1
+        raise TimeoutError(f"it has not answered for {MOST_SILENT_INTERVALS * PING_SECONDS:g} s")
 
     async def _write(self, wire: Wire) -> None:
         while True:
@@ -131,7 +162,7 @@ class Connection:
         if self.welcome:
             if isinstance(event, Failed) and event.id is None and event.code == "unavailable":
                 self._last_word = event.message
-            else:
+            elif not (isinstance(event, Acknowledged) and event.id == self._ping.id):
                 self._on_event(event)
         elif isinstance(event, Welcome):
             self.welcome, self._scope.deadline = event, float("inf")
@@ -148,9 +179,8 @@ class Connection:
         if isinstance(cause, OSError) and isinstance(cause.__cause__, OSError):
             cause = cause.__cause__
         what = "lost the connection to" if self.welcome else "could not connect to"
-        self.close(
-            f"{what} {self._address.text}: {self._last_word if isinstance(cause, DISCONNECTED) else cause}"
-        )
+        reason = self._last_word if isinstance(cause, DISCONNECTED) else cause
+        self._end(UnavailableError(f"{what} {self._address.text}: {reason}"))
 
 
 class Unread:

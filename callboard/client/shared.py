@@ -1,5 +1,7 @@
 """The connection that a client's calls share."""
 
+from collections.abc import Callable
+
 from callboard.changes import Changes
 from callboard.protocols.errors import InvalidRequestError, UnavailableError, error_from
 from callboard.protocols.events import Done, Event, Failed, RequestEvent, Status, Welcome
@@ -12,11 +14,11 @@ from .wires import Address
 class SharedConnection:
     """Sorts events by request, and keeps each model's latest status."""
 
-    def __init__(self, address: Address, api_key: str | None) -> None:
+    def __init__(self, address: Address, api_key: str | None, retry: Callable[[], None]) -> None:
         self._exchanges: dict[str, _Exchange] = {}
         self._statuses: dict[str, Status] = {}
         self._changes = Changes()
-        self.connection = Connection(address, api_key, self._route, self._on_end)
+        self.connection = Connection(address, api_key, self._route, self._on_end, retry)
         self.connection.post(pack(Subscribe(status=True)))
 
     async def subscribed(self) -> Welcome:

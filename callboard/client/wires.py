@@ -2,6 +2,7 @@
 
 import os
 import socket
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 from urllib.parse import SplitResult, urlsplit
@@ -9,7 +10,7 @@ from urllib.parse import SplitResult, urlsplit
 import anyio
 import msgspec
 import wsproto
-from anyio.abc import ByteStream
+from anyio.abc import ByteStream, SocketAttribute
 from wsproto import events
 
 from callboard.protocols.errors import CallboardError, OverloadedError, UnavailableError
@@ -122,6 +123,15 @@ class Address:
             )
         stream = await anyio.connect_tcp(host, port)
         return SocketWire(stream) if url.scheme == "tcp" else WebSocketWire(stream, url)
+
+
+def hang_up(stream: ByteStream) -> None:
+    """Closing a socket ends its connection only if no forked child has the socket too."""
+    with suppress(OSError):
+        connected = (
+            stream.socket if isinstance(stream, RawStream) else stream.extra(SocketAttribute.raw_socket)
+        )
+        connected.shutdown(socket.SHUT_RDWR)
 
 
 def _connect_unix(path: str) -> RawStream:

@@ -2,7 +2,8 @@
 
 Compute threads spin at a barrier after every operation, so two decodes that overlap on too few cores are both
 many times slower than one after the other. Equals alternate step by step. An engine that has been passed over for
-a whole ageing period counts as an equal for one turn.
+a whole ageing period counts as an equal for one turn. An engine whose decode thread lingers in a user's function loses
+its turn, since that function may be waiting for the next engine in line.
 """
 
 import os
@@ -13,9 +14,11 @@ from collections.abc import Callable
 from ..backend import MakeWay, OtherWork, Turn
 from ..machine import available_cores
 from ..policy import AGED_TURN_SECONDS, AGEING_PERIOD_SECONDS
+from ..user_calls import call_on
 from .watch import Watch
 
 _LOOK_AGAIN_SECONDS = 0.1
+_LINGER_SECONDS = 0.02
 
 
 class Cores:
@@ -41,6 +44,7 @@ class CoreTurn(Turn):
         self.ceiling = self.threads = ceiling
         self._set_threads = set_threads
         self._holding = False
+        self._thread = 0
         self._priority = 0
         self._lifted_until = 0.0
         self._left: dict[OtherWork, int] = {}
@@ -64,8 +68,8 @@ class CoreTurn(Turn):
             self._wait_in_line()
             cores.line.remove(self)
             cores.holders.append(self)
-            self._holding = True
-            cores.watch.report(threads)
+            self._holding, self._thread = True, threading.get_native_id()
+            cores.watch.report(self._thread, threads)
             cores.changed.notify_all()
 
     def is_helped_by(self, thread: int, threads: int) -> None:
@@ -77,11 +81,11 @@ class CoreTurn(Turn):
             self._left[work] = count
 
     def release(self) -> None:
-        if self._holding:
-            with self._cores.changed:
+        with self._cores.changed:
+            if self._holding:
                 self._holding = False
                 self._cores.holders.remove(self)
-                self._cores.watch.report(0)
+                self._cores.watch.report(self._thread, 0)
                 self._cores.changed.notify_all()
 
     def _wait_in_line(self) -> None:
@@ -93,8 +97,15 @@ class CoreTurn(Turn):
             for holder in cores.holders:
                 if not holder._outranks(self):
                     holder.make_way(self._outranks(holder))
-            # Lifts end and limits change with no one to say so.
-            cores.changed.wait(_LOOK_AGAIN_SECONDS)
+            calls = [(holder, call) for holder in cores.holders if (call := call_on(holder._thread))]
+            lingering = [
+                holder for holder, call in calls if call.seconds(time.monotonic()) >= _LINGER_SECONDS
+            ]
+            for holder in lingering:
+                holder.release()
+            if not lingering:
+                # Lifts end and limits change with no one to say so.
+                cores.changed.wait(_LINGER_SECONDS if calls else _LOOK_AGAIN_SECONDS)
         self._lifted_until = min(self._lifted_until, time.monotonic() + AGED_TURN_SECONDS)
 
     def _may_go(self) -> bool:

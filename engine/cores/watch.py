@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 import psutil
 
@@ -41,16 +42,18 @@ class Watch:
         with self._lock:
             self._announced += threads
 
-    def report(self, threads: int) -> None:
-        """Says how many threads the calling one computes with from now on."""
+    def report(self, thread: int, threads: int) -> None:
+        """Says how many threads the decode thread with this native id computes with from now on."""
         with self._lock:
             self._settle()
-            self._working.pop(threading.get_native_id(), None)
+            self._working.pop(thread, None)
             if threads:
-                self._working[threading.get_native_id()] = (threads, time.monotonic())
+                self._working[thread] = (threads, time.monotonic())
                 if not self._running and len(usable_cpus()) > 1:
-                    self._running = True
-                    threading.Thread(target=self._run, name="callboard-cores", daemon=True).start()
+                    # If no thread can be started, the limit stays as it is until the next report.
+                    with suppress(RuntimeError):
+                        threading.Thread(target=self._run, name="callboard-cores", daemon=True).start()
+                        self._running = True
 
     def count(self, thread: int, threads: int) -> None:
         """Until the next reading, this thread and its team are ours too."""

@@ -20,11 +20,23 @@ class Files:
     """Made before the files are loaded, so that a digest is of what was loaded."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
-        self._stamps = {path: _stamp(path) for path in paths}
+        self.stamps = {path: _stamp(path) for path in paths}
+
+    @property
+    def path(self) -> Path:
+        """The first file, by which a split model is loaded."""
+        return next(iter(self.stamps))
+
+    @property
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.stamps)
+
+    def changed(self) -> list[Path]:
+        return [path for path, stamp in self.stamps.items() if not path.exists() or _stamp(path) != stamp]
 
     def digest(self, folder: Folder) -> str:
         """Raises OSError if a file has changed since."""
-        return " ".join(_digest(path, stamp, folder) for path, stamp in self._stamps.items())
+        return " ".join(_digest(path, stamp, folder) for path, stamp in self.stamps.items())
 
 
 def _stamp(path: Path) -> str:

@@ -19,10 +19,10 @@ _TRIALS = 5
 class LlamaAdapters:
     """The model frees its adapters, after the context that uses them has gone."""
 
-    def __init__(self, paths: Mapping[str, Path], model: Model, context: LlamaContext) -> None:
+    def __init__(self, paths: Mapping[str, Path], context: LlamaContext) -> None:
         self._context = context
         self._pointers: dict[str | None, object] = {
-            name: _load(name, path, model) for name, path in paths.items()
+            name: _load(name, path, context.model) for name, path in paths.items()
         }
         # Each adapter is tried once, so that one that breaks the model is refused now.
         names = list(paths)

@@ -13,11 +13,12 @@ from msgspec import Struct
 from callboard.protocols.errors import ModelError
 
 from ..backend import Outcome, Row, Traits, Vectors
+from ..machine import can_start_threads
 from ..output.sampling import Logits
 from ..settings import CacheType
 from . import library
 from .library import llama
-from .log import capture_log, flush_log
+from .log import capture_log, compute_bytes, flush_log
 from .model import Model
 from .repacking import WeightLayouts
 
@@ -80,16 +81,21 @@ class _Batch:
 
 
 class LlamaContext:
-    def __init__(self, model: Model, plan: ContextPlan, pointer: int, abort_flag: int) -> None:
+    def __init__(
+        self, model: Model, plan: ContextPlan, pointer: int, abort_flag: int, compute_bytes: int
+    ) -> None:
         self.traits = plan.traits
         self.pointer = pointer
+        self.compute_bytes = compute_bytes
+        """The host memory that is reserved for a full batch."""
         self.last_error = ""
         self.checks_chunks = False
         """Whether a chunk that needs no logits gets them all the same, to show that its cells are finite."""
         self.layouts = WeightLayouts([], 0)
-        self._model = model
+        self.model = model
         self._has_logits = plan.pooling is None
         self._poisoned = False
+        self._team = plan.threads
         self._abort_flag = abort_flag
         self._memory = llama.llama_get_memory(pointer)
         self._compute = llama.llama_decode if self._memory else llama.llama_encode
@@ -110,6 +116,7 @@ class LlamaContext:
         seconds = time.perf_counter() - started
         outcome = _OUTCOMES.get(code, "failed")
         reason = flush_log(expected=outcome == "aborted")
+        self.model.check_whole()
         if outcome == "failed":
             self.last_error = reason or f"llama.cpp returned {code}"
         elif outcome == "ok" and self._has_logits and self._any_nan(rows):
@@ -118,6 +125,13 @@ class LlamaContext:
                 "the logits are not finite, so the model's weights or the adapter may be damaged"
             )
         return outcome, seconds
+
+    def try_decoding(self, rows: Sequence[Row]) -> float:
+        """For while the model loads, when a failure means that it does not run. Returns the seconds taken."""
+        outcome, seconds = self.decode(rows)
+        if outcome != "ok":
+            raise ModelError(f"{self.model.path} does not run: {self.last_error}")
+        return seconds
 
     def _any_nan(self, rows: Sequence[Row]) -> bool:
         """A NaN in one cell fills all later logits of its sequence, and passes the mask to other sequences."""
@@ -133,7 +147,7 @@ class LlamaContext:
         batch = self._batch.native if vectors is None else self._batch.with_vectors(vectors)
         self.layouts.suit(batch.n_tokens)
         code: int = self._compute(self.pointer, batch)
-        if self._model.on_gpu:
+        if self.model.on_gpu:
             # Otherwise the first getter would wait for the GPU, holding the GIL.
             llama.llama_synchronize(self.pointer)
         for row in rows:
@@ -147,7 +161,7 @@ class LlamaContext:
         That costs far more than a second pass over the weights: 63 streams with 2 prompt tokens take three times
         as long as 64 streams.
         """
-        if len(rows) < 2 or self._model.on_gpu or not self.traits.rewinds:
+        if len(rows) < 2 or self.model.on_gpu or not self.traits.rewinds:
             return False
         lengths = [len(row.tokens) + row.filler for row in rows]
         return min(lengths) == 1 < max(lengths) and sum(lengths) >= self.traits.efficient_batch
@@ -175,6 +189,11 @@ class LlamaContext:
 
     def set_threads(self, threads: int) -> None:
         """Never more than the plan's, which is the size of the library's pool."""
+        # OpenMP ends the threads that a smaller team does not need. One thread works without a team.
+        if threads > 1:
+            if can_start_threads(threads - self._team):
+                self._team = threads
+            threads = self._team
         llama.llama_set_n_threads(self.pointer, threads, threads)
 
     def set_abort(self, raised: bool) -> None:
@@ -212,7 +231,7 @@ class LlamaContext:
         if self.traits.trims or library.seq_last_position(self._memory, seq) == length - 1:
             return True
         # A sliding window's cells are recycled once they fall out of it. Recurrent state exists only at the end.
-        window_start = max(0, length - self._model.window)
+        window_start = max(0, length - self.model.window)
         return self.traits.rewinds and 0 <= library.seq_first_position(self._memory, seq) <= window_start
 
     def copy(self, source: int, target: int, length: int) -> None:
@@ -278,7 +297,7 @@ def open_context(model: Model, plan: ContextPlan) -> Iterator[LlamaContext]:
         cleanup.callback(llama.llama_free, pointer)
         if threadpool:
             library.attach_threadpool(pointer, threadpool[0], threadpool[0])
-        yield LlamaContext(model, plan, pointer, abort_flag)
+        yield LlamaContext(model, plan, pointer, abort_flag, compute_bytes())
 
 
 def _parameters(plan: ContextPlan, abort_flag: int) -> Any:

@@ -6,7 +6,6 @@ import platform
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import llama_cpp
@@ -17,12 +16,11 @@ from ..disk.folder import Folder, folder_in
 from ..disk.identity import Files
 from ..disk.store import DiskStore
 from ..log import get_logger
-from ..models.gguf_files import shards_of
 from ..settings import Settings
 from ..step.generating import GeneratingStepper
 from .context import LlamaContext
+from .files import ModelFiles
 from .library import llama
-from .model import Model
 
 log = get_logger(__name__)
 
@@ -33,25 +31,11 @@ _CLOSE_SECONDS = 1.0
 _FLUSH_POLL_SECONDS = 0.002
 
 
-@dataclass(slots=True)
-class Sources:
-    """The files that shape a state."""
-
-    weights: Files
-    projector: Files | None = None
-    adapters: dict[str, Files] = field(default_factory=dict)
-
-
-def files_of(path: Path) -> Files:
-    """Call this before the GGUF file is loaded."""
-    return Files(path.with_name(name) for name in shards_of(path.name))
-
-
 @contextmanager
 def open_store(
-    settings: Settings, name: str, model: Model, context: LlamaContext, sources: Sources
+    settings: Settings, name: str, context: LlamaContext, files: ModelFiles
 ) -> Iterator[DiskStore | None]:
-    store = _new_store(settings, name, model, context, sources)
+    store = _new_store(settings, name, context, files)
     try:
         yield store
     finally:
@@ -70,9 +54,7 @@ def flush(stepper: GeneratingStepper) -> None:
             stepper.memory.exchange_with_disk()
 
 
-def _new_store(
-    settings: Settings, name: str, model: Model, context: LlamaContext, sources: Sources
-) -> DiskStore | None:
+def _new_store(settings: Settings, name: str, context: LlamaContext, files: ModelFiles) -> DiskStore | None:
     if not settings.cache_dir:
         return None
     path = folder_in(settings.cache_dir)
@@ -82,14 +64,14 @@ def _new_store(
     try:
         key = {
             "library": [llama_cpp.__version__, Files([Path(llama._lib._name)]).digest(folder)],
-            "processor": [platform.machine(), model.on_gpu],
-            "weights": sources.weights.digest(folder),
-            "projector": sources.projector.digest(folder) if sources.projector else None,
+            "processor": [platform.machine(), context.model.on_gpu],
+            "weights": files.weights.digest(folder),
+            "projector": files.projector.digest(folder) if files.projector else None,
             "cache_type": settings.cache_type,
             "flash_attention": settings.flash_attention,
-            "long_rope": _beyond_original_length(model, context),
+            "long_rope": _beyond_original_length(context),
         }
-        adapters = {adapter: files.digest(folder) for adapter, files in sources.adapters.items()}
+        adapters = {adapter: each.digest(folder) for adapter, each in files.adapters.items()}
     except OSError as error:
         folder.close()
         log.warning("the disk cache is off, because the model cannot be identified", reason=str(error))
@@ -98,8 +80,9 @@ def _new_store(
     return DiskStore(folder, json.dumps(key), adapters, name.encode(errors="replace").decode(), limit)
 
 
-def _beyond_original_length(model: Model, context: LlamaContext) -> bool:
+def _beyond_original_length(context: LlamaContext) -> bool:
     """The one way in which a context's size shapes a state: Phi-3 and its like then rotate keys by other factors."""
+    model = context.model
     original = model.metadata(
         f"{model.metadata('general.architecture')}.rope.scaling.original_context_length"
     )

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..backend import Outcome, Row, Turn, Vectors
+from ..machine import can_start_threads
 from ..tasks import Slice
 from .context import LlamaContext
 from .library import llama
@@ -92,6 +93,8 @@ class LlamaEncoder:
         earlier = self._latest
         chunks = earlier.chunks if earlier and earlier.part.picture.digest == part.picture.digest else None
         self.stop()
+        if not can_start_threads(self._projector.threads):
+            raise RuntimeError("no thread can be started to encode the image")
         encoding = _Encoding(self._projector, part, chunks, earlier)
         encoding.start()
         self._latest = encoding

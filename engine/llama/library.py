@@ -8,12 +8,24 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import llama_cpp
+from callboard.protocols.errors import ModelError
+
+from . import binding
+
+try:
+    import llama_cpp
+except (ImportError, OSError, RuntimeError, AttributeError) as error:
+    raise ModelError(
+        f"{binding.NAME} cannot be loaded: {error}. To build it, run: {binding.rebuild_command()}"
+    ) from None
+if llama_cpp.__version__ != binding.VERSION:
+    raise ModelError(
+        f"{binding.NAME} {llama_cpp.__version__} is installed, and Callboard works only with {binding.VERSION}. "
+        f"To install that, run: {binding.rebuild_command()}"
+    )
 
 # The binding's annotations describe ctypes arguments too loosely to check against.
 llama: Any = llama_cpp.llama_cpp
-
-_DEDICATED_GPU, _INTEGRATED_GPU = 1, 2
 
 
 @cache
@@ -116,22 +128,3 @@ def new_threadpool(threads: int) -> tuple[int, Callable[[], None]] | None:
     threadpool_params_init(params, threads)
     pool = bind("ggml_threadpool_new", c_void_p, POINTER(ThreadpoolParams))(params)
     return pool, lambda: bind("ggml_threadpool_free", None, c_void_p)(pool)
-
-
-def free_device_memory() -> int | None:
-    """The bytes that are free on the GPUs which a model is loaded onto, or None if they do not say."""
-    devices = map(
-        bind("ggml_backend_dev_get", c_void_p, c_size_t), range(bind("ggml_backend_dev_count", c_size_t)())
-    )
-    found: dict[int, list[int]] = {}
-    for device in devices:
-        kind = bind("ggml_backend_dev_type", c_int, c_void_p)(device)
-        if kind in (_DEDICATED_GPU, _INTEGRATED_GPU):
-            free, total = c_size_t(), c_size_t()
-            sizes = POINTER(c_size_t), POINTER(c_size_t)
-            bind("ggml_backend_dev_memory", None, c_void_p, *sizes)(device, free, total)
-            if total.value:
-                found.setdefault(kind, []).append(free.value)
-    # llama.cpp uses an integrated GPU only where there is no other.
-    used = found.get(_DEDICATED_GPU) or found.get(_INTEGRATED_GPU)
-    return sum(used) if used else None

@@ -1,21 +1,18 @@
-"""Puts a model, its context, the scheduler and the preparer together."""
+"""Puts a loaded model, the scheduler and the preparer together."""
 
+import dataclasses
 import os
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
-from msgspec.structs import replace
-
-from callboard.protocols.errors import ModelError
 from callboard.protocols.events import ModelInfo, ModelTask
 
 from ..backend import Row
 from ..chat import ChatFormatter
 from ..cores.turns import CoreTurn
-from ..log import get_logger
+from ..log import get_logger, warn
 from ..prepare.layouts import FIM_ROLES
 from ..prepare.preparer import Preparer
 from ..settings import ProgressCallback, Settings
@@ -26,103 +23,71 @@ from ..step.pooling import PoolingStepper
 from ..step.runtime import Runtime
 from ..step.speculation import Drafter
 from ..step.stepper import Stepper, StepperSettings
-from . import disk_cache, sizing
-from .additions import load_additions
-from .context import ContextPlan, LlamaContext, open_context
-from .draft import ModelDrafter, check_vocabularies
+from . import devices, disk_cache, sizing
+from .context import LlamaContext
+from .draft import ModelDrafter
+from .encoder import LlamaEncoder
+from .files import ModelFiles
 from .library import llama
-from .model import Model, find_model, open_model
-from .repacking import weight_layouts
+from .parts import Parts, open_parts
 from .samplers import LlamaSamplers
-from .vocabulary import LlamaVocabulary
 
 log = get_logger(__name__)
 
 
-@contextmanager
-def load(settings: Settings, progress: ProgressCallback) -> Iterator[Runtime]:
-    with ExitStack() as cleanup:
-        path = find_model(settings.model, progress)
-        sources = disk_cache.Sources(disk_cache.files_of(path))
-        model = _open(path, settings, progress, cleanup)
-        vocabulary = LlamaVocabulary(model)
-        if settings.chat_template is not None:
-            ChatFormatter(vocabulary, settings.chat_template)
-        kind = sizing.examine(model, settings)
-        generates = kind.pooling is None
-        if settings.draft_model is not None and not generates:
-            raise ModelError(f"{model.path} does not generate text, so it has no use for a draft model")
-        slots = settings.slots or (sizing.DEFAULT_SLOTS if generates else sizing.DEFAULT_POOLING_SLOTS)
-        context, plan = _open_context(model, kind, settings, slots, cleanup)
-        projector, encoder, adapters = load_additions(
-            model, vocabulary, context, plan, settings, progress, sources, cleanup
-        )
-        info = _describe(model, vocabulary, kind, plan, settings, slots, vision=projector is not None)
-        stepper: Stepper
-        contexts = [context]
-        if generates:
-            drafter = _drafter(vocabulary, plan, settings, slots, progress, cleanup)
-            contexts += [drafter.context] if isinstance(drafter, ModelDrafter) else []
-            planning = StepperSettings.of(settings, slots, sizing.host_cache(settings))
-            store = cleanup.enter_context(disk_cache.open_store(settings, info.name, model, context, sources))
-            if encoder or adapters:
-                stepper = KeyedStepper(context, planning, time.monotonic, drafter, encoder, adapters, store)
-            else:
-                stepper = GeneratingStepper(context, planning, time.monotonic, drafter, store)
-            cleanup.callback(disk_cache.flush, stepper)
-        else:
-            stepper = PoolingStepper(context, StepperSettings.of(settings, slots), time.monotonic)
-        if not model.on_gpu:
-            stepper.turn = CoreTurn(plan.threads, partial(_set_threads, contexts))
-            if settings.cache_type in ("q8_0", "q4_0"):
-                log.warning("a quantised cache makes long prompts up to three times slower on a CPU")
-        if settings.repack is None:
-            context.layouts = weight_layouts(model, sizing.EFFICIENT_BATCH)
-        _warm_up(context, stepper)
-        samplers = LlamaSamplers(context, vocabulary, model.sampling_defaults(), info.max_length)
-        preparer = Preparer(info, vocabulary, samplers, settings.limits, model.rerank_layout(), projector)
-        yield Runtime(info, preparer, stepper)
+def load(files: ModelFiles, settings: Settings, progress: ProgressCallback, cleanup: ExitStack) -> Runtime:
+    """The files have to have passed a trial. `cleanup` frees it all."""
+    parts = open_parts(files, settings, progress, cleanup)
+    context, vocabulary = parts.contexts[0], parts.vocabulary
+    model = context.model
+    if settings.chat_template is not None:
+        ChatFormatter(vocabulary, settings.chat_template)
+    info = _describe(parts, settings)
+    stepper: Stepper
+    if parts.kind.pooling is None:
+        stepper = _generating_stepper(parts, files, settings, info.name, cleanup)
+    else:
+        stepper = PoolingStepper(context, StepperSettings.of(settings, parts.slots), time.monotonic)
+    if not model.on_gpu:
+        stepper.turn = CoreTurn(parts.plan.threads, partial(_set_threads, parts.contexts))
+        if settings.cache_type in ("q8_0", "q4_0"):
+            log.warning("a quantised cache makes long prompts up to three times slower on a CPU")
+        if settings.gpu_layers:
+            warn(
+                f"gpu_layers is {settings.gpu_layers}, but llama.cpp has no GPU, so the model runs on the CPU. "
+                "`callboard doctor` says why."
+            )
+    _warm_up(context, stepper)
+    samplers = LlamaSamplers(context, vocabulary, model.sampling_defaults(), info.max_length)
+    preparer = Preparer(info, vocabulary, samplers, settings.limits, model.rerank_layout(), parts.projector)
+    return Runtime(info, preparer, stepper)
 
 
-def _open(path: Path, settings: Settings, progress: ProgressCallback, cleanup: ExitStack) -> Model:
-    repack = settings.repack is not False
-    return cleanup.enter_context(
-        open_model(path, settings.gpu_layers, progress, mmap=settings.mmap, repack=repack)
+def _generating_stepper(
+    parts: Parts, files: ModelFiles, settings: Settings, name: str, cleanup: ExitStack
+) -> GeneratingStepper:
+    context, drafter, adapters = parts.contexts[0], _drafter(parts, settings), parts.adapters
+    encoder = (
+        cleanup.enter_context(closing(LlamaEncoder(parts.projector, context))) if parts.projector else None
     )
+    planning = StepperSettings.of(settings, parts.slots, sizing.host_cache(settings, parts.compute_bytes))
+    in_use = files if parts.projector else dataclasses.replace(files, projector=None)
+    store = cleanup.enter_context(disk_cache.open_store(settings, name, context, in_use))
+    stepper = (
+        KeyedStepper(context, planning, time.monotonic, drafter, encoder, adapters, store)
+        if encoder or adapters
+        else GeneratingStepper(context, planning, time.monotonic, drafter, store)
+    )
+    cleanup.callback(disk_cache.flush, stepper)
+    return stepper
 
 
-def _open_context(
-    model: Model, kind: sizing.ModelKind, settings: Settings, slots: int, cleanup: ExitStack
-) -> tuple[LlamaContext, ContextPlan]:
-    failures = []
-    for plan in sizing.plans(model, kind, settings, slots):
-        try:
-            return cleanup.enter_context(open_context(model, plan)), plan
-        except ModelError as error:
-            # A size that we chose may be too much for a GPU.
-            failures.append(error)
-    raise failures[-1]
-
-
-def _drafter(
-    vocabulary: LlamaVocabulary,
-    plan: ContextPlan,
-    settings: Settings,
-    slots: int,
-    progress: ProgressCallback,
-    cleanup: ExitStack,
-) -> Drafter | None:
+def _drafter(parts: Parts, settings: Settings) -> Drafter | None:
     if settings.draft_model is None:
-        return NgramDrafter(vocabulary.end_of_generation) if settings.speculation else None
-    model = _open(find_model(settings.draft_model, progress), settings, progress, cleanup)
-    check_vocabularies(vocabulary, LlamaVocabulary(model))
-    kind = sizing.examine(model, settings)
-    if kind.pooling is not None:
-        raise ModelError(f"{model.path} does not generate text, so it cannot be a draft model")
-    if not plan.traits.rewinds or kind.memory not in ("attention", "sliding_window"):
-        raise ModelError("a draft model needs both models to take tokens back, which recurrent state cannot")
-    context, _ = _open_context(model, kind, replace(settings, ctx_size=plan.ctx_size), slots, cleanup)
-    return ModelDrafter(context, min(model.vocab_size, len(vocabulary.pieces)), model.trained_length)
+        return NgramDrafter(parts.vocabulary.end_of_generation) if settings.speculation else None
+    model = parts.contexts[1].model
+    vocab_size = min(model.vocab_size, len(parts.vocabulary.pieces))
+    return ModelDrafter(parts.contexts[1], vocab_size, model.trained_length)
 
 
 def _set_threads(contexts: list[LlamaContext], threads: int) -> None:
@@ -133,22 +98,13 @@ def _set_threads(contexts: list[LlamaContext], threads: int) -> None:
 def _warm_up(context: LlamaContext, stepper: Stepper) -> None:
     """Touches the weights and starts the compute threads, then gives the scheduler its first cost."""
     for _ in range(2):
-        outcome, seconds = context.decode([Row(0, 0, [0], 1)])
-        if outcome != "ok":
-            raise ModelError(f"the model does not run: {context.last_error}")
+        seconds = context.try_decoding([Row(0, 0, [0], 1)])
         context.clear()
     stepper.costs.observe(1, 0, seconds)
 
 
-def _describe(
-    model: Model,
-    vocabulary: LlamaVocabulary,
-    kind: sizing.ModelKind,
-    plan: ContextPlan,
-    settings: Settings,
-    slots: int,
-    vision: bool,
-) -> ModelInfo:
+def _describe(parts: Parts, settings: Settings) -> ModelInfo:
+    model, vocabulary, kind, plan = parts.contexts[0].model, parts.vocabulary, parts.kind, parts.plan
     tasks: list[ModelTask]
     if kind.pooling is None:
         tasks = (
@@ -160,12 +116,13 @@ def _describe(
     names = {
         role: vocabulary.pieces[token].decode(errors="replace") for role, token in vocabulary.roles.items()
     }
+    used = (devices.gpus() if model.on_gpu else []) + (devices.cpus() if model.host_share else [])
     return ModelInfo(
         # A local path is the operator's business.
         name=source.resolve().name if source.exists() else os.fspath(settings.model),
         tasks=tasks,
         memory=kind.memory,
-        slots=slots,
+        slots=parts.slots,
         ctx_size=plan.ctx_size,
         # A position past a learned table would end the process.
         max_length=min(plan.ctx_size, model.trained_length),
@@ -175,6 +132,7 @@ def _describe(
         bos_token=names.get("bos", ""),
         eos_token=names.get("eos", ""),
         sampling_defaults=model.sampling_defaults().numbers(),
-        vision=vision,
+        vision=parts.projector is not None,
         adapters=list(settings.adapters),
+        devices=[device.name for device in used],
     )

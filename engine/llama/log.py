@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import logging
+import re
 import threading
 from contextlib import suppress
 from functools import cache
@@ -16,6 +17,7 @@ _WARN, _ERROR, _CONTINUED = 3, 4, 5
 # The library's "info" is hundreds of lines for each load.
 _LEVELS = {_WARN: logging.WARNING, _ERROR: logging.ERROR}
 _MAX_HELD_LINES = 8
+_HOST_COMPUTE_BUFFER = re.compile(r"\b(?:CPU|\w+_Host) +compute buffer size = +([\d.]+) MiB")
 
 
 class _ThreadLog(threading.local):
@@ -23,6 +25,7 @@ class _ThreadLog(threading.local):
         self.level = logging.DEBUG
         self.line = b""
         self.held: list[tuple[int, str]] | None = None
+        self.compute_bytes = 0
 
 
 _thread = _ThreadLog()
@@ -30,7 +33,12 @@ _thread = _ThreadLog()
 
 def capture_log() -> None:
     """Keeps this thread's warnings and errors back until the call's outcome shows whether they matter."""
-    _thread.held = []
+    _thread.held, _thread.compute_bytes = [], 0
+
+
+def compute_bytes() -> int:
+    """The compute buffers in host memory that this thread has reserved since `capture_log`. Only the log says."""
+    return _thread.compute_bytes
 
 
 def flush_log(expected: bool = False) -> str:
@@ -52,6 +60,8 @@ def _receive(level: int, text: bytes, _: object) -> None:
         if not text.endswith(b"\n"):
             return
         line, _thread.line = _thread.line.decode(errors="replace").strip(), b""
+        if buffer := _HOST_COMPUTE_BUFFER.search(line):
+            _thread.compute_bytes += int(float(buffer[1]) * 2**20)
         if _thread.held is not None and _thread.level > logging.DEBUG:
             _thread.held.append((_thread.level, line))
             del _thread.held[:-_MAX_HELD_LINES]

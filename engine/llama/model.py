@@ -2,26 +2,29 @@
 
 import ctypes
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from callboard.protocols.errors import ModelError
 from callboard.protocols.requests import Generation
 
+from ..disk.identity import Files
 from ..machine import available_memory
-from ..models.header import read_value
-from ..models.resolve import resolve_model
+from ..models.header import read_outline, read_value
 from ..output.sampling import SamplingSettings
 from ..prepare.layouts import RerankLayout
-from ..settings import ModelSource, ProgressCallback
+from ..settings import ProgressCallback
 from ..vocabulary import DOCUMENT_OFFSET_KEY
 from . import library
+from .devices import gpus
 from .library import llama
 from .log import capture_log, flush_log, start_library
-from .quantising import quantise
+from .mapping import Lease, lease_all
+from .memory import model_overhead, require_memory
 
 _SAMPLING_KEYS = {
     "temp": "temperature",
@@ -49,14 +52,22 @@ _mapped: dict[int, tuple[Path, int]] = {}
 
 
 class Model:
-    def __init__(self, pointer: int, path: Path, on_gpu: bool, on_host: bool) -> None:
+    def __init__(self, pointer: int, path: Path, host_share: float, leases: list[Lease]) -> None:
         self.pointer = pointer
         self.path = path
-        self.on_gpu = on_gpu
-        self.on_host = on_host
+        self.host_share = host_share
+        """The part of the layers, and so of a context, that is in host memory."""
+        self.on_gpu = host_share < 1
+        self._leases = leases
         self.trained_length: int = llama.llama_model_n_ctx_train(pointer)
         self.window: int = llama.llama_model_n_swa(pointer)
         self.vocab_size: int = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(pointer))
+
+    def check_whole(self) -> None:
+        """Call this after a decode, whose results are worth nothing if the weights went during it."""
+        for lease in self._leases:
+            if lease.is_lost:
+                raise ModelError(f"{lease.path} was overwritten, and its weights could not be kept in memory")
 
     def metadata(self, key: str) -> str | None:
         buffer = ctypes.create_string_buffer(256)
@@ -92,10 +103,6 @@ class Model:
         return found
 
 
-def find_model(source: ModelSource, progress: ProgressCallback) -> Path:
-    return resolve_model(source, progress, quantise)
-
-
 def mapped_weights() -> int:
     """The system would hand this memory out, and every step would then read the weights from disk."""
     return sum(dict(_mapped.copy().values()).values())
@@ -103,49 +110,98 @@ def mapped_weights() -> int:
 
 @contextmanager
 def open_model(
-    path: Path, gpu_layers: int | None, progress: ProgressCallback, *, mmap: bool = True, repack: bool = True
+    files: Files,
+    gpu_layers: int | None,
+    progress: ProgressCallback,
+    *,
+    mmap: bool | None = None,
+    repack: bool = True,
 ) -> Iterator[Model]:
+    """By default the files are mapped only if they can be leased, so that overwriting them does no harm."""
     start_library()
+    path, host_share = files.path, _host_share(files.path, gpu_layers)
+    with ExitStack() as cleanup:
+        leases = [] if mmap is False else lease_all(files.stamps, cleanup)
+        mapped = bool(mmap or leases)
+        _require_memory(files, host_share, mapped, repack)
+        free_before = available_memory()
+        with _all_of(lease.mapping() for lease in leases):
+            pointer = _load(path, _parameters(path, gpu_layers, mapped, repack), leases, progress)
+            cleanup.callback(_free, pointer, leases)
+        if llama.llama_model_is_diffusion(pointer) or (
+            llama.llama_model_has_encoder(pointer) and llama.llama_model_has_decoder(pointer)
+        ):
+            raise ModelError(f"{path} is an encoder-decoder or diffusion model, which Callboard cannot serve")
+        if mapped:
+            # Weights that were repacked are copies, which have left the available memory already.
+            copied = max(0, free_before - available_memory())
+            _mapped[pointer] = path, max(0, int(llama.llama_model_size(pointer) * host_share) - copied)
+        yield Model(pointer, path, host_share, leases)
+
+
+def _host_share(path: Path, gpu_layers: int | None) -> float:
+    """The part of the layers that stays in host memory."""
+    if gpu_layers == 0 or not gpus():
+        return 1.0
+    if gpu_layers is None or gpu_layers < 0:
+        return 0.0
+    return max(0.0, 1 - gpu_layers / max(1, read_outline(path).layers))
+
+
+def _require_memory(files: Files, host_share: float, mapped: bool, repack: bool) -> None:
+    """The system can drop mapped weights and read them again, so only copies have to fit."""
+    copied = int(files.size * host_share) if repack or not mapped else 0
+    advice = (
+        ("set repack=False" if mapped else "set mmap=True, and never overwrite the file") if copied else ""
+    )
+    require_memory(model_overhead(files) + copied, f"loading {files.path}", advice)
+
+
+def _parameters(path: Path, gpu_layers: int | None, mapped: bool, repack: bool) -> Any:
+    params = llama.llama_model_default_params()
+    params.n_gpu_layers = -1 if gpu_layers is None else gpu_layers
+    params.use_extra_bufts = repack
+    if not mapped:
+        # Tensors that are read lazily would be mapped all the same.
+        params.load_mode, params.lazy_mode = llama.LLAMA_LOAD_MODE_NONE, llama.LLAMA_LAZY_MODE_OFF
+    if read_value(path, "tokenizer.ggml.model") == "bert":
+        params.kv_overrides = _switched_off(_NORMALISER_KEYS)
+    return params
+
+
+def _load(path: Path, params: Any, leases: list[Lease], progress: ProgressCallback) -> int:
     interruptions: list[BaseException] = []
 
     def report(fraction: float, _: object) -> bool:
         try:
             progress("loading", round(100 * fraction), 100)
+            if any(lease.is_ending for lease in leases):
+                raise ModelError(f"{path} was opened for writing while it was being loaded")
         except BaseException as interruption:
             interruptions.append(interruption)
         return not interruptions
 
-    params = llama.llama_model_default_params()
-    params.n_gpu_layers = -1 if gpu_layers is None else gpu_layers
-    params.use_extra_bufts = repack
-    if not mmap:
-        params.load_mode = llama.LLAMA_LOAD_MODE_NONE
-    if read_value(path, "tokenizer.ggml.model") == "bert":
-        params.kv_overrides = _switched_off(_NORMALISER_KEYS)
     params.progress_callback = llama.llama_progress_callback(report)
-    free_before = available_memory()
     capture_log()
-    pointer = llama.llama_model_load_from_file(os.fsencode(path), params)
+    pointer: int = llama.llama_model_load_from_file(os.fsencode(path), params)
     reason = flush_log(expected=not pointer)
     if not pointer:
-        raise interruptions[0] if interruptions else ModelError(f"cannot load {path}: {reason}")
-    try:
-        if llama.llama_model_is_diffusion(pointer) or (
-            llama.llama_model_has_encoder(pointer) and llama.llama_model_has_decoder(pointer)
-        ):
-            raise ModelError(f"{path} is an encoder-decoder or diffusion model, which Callboard cannot serve")
-        on_gpu = bool(params.n_gpu_layers) and llama.llama_supports_gpu_offload()
-        on_host = not on_gpu or 0 <= params.n_gpu_layers < llama.llama_model_n_layer(pointer)
-        if mmap and on_host:
-            # Weights that were repacked are copies, which have left the available memory already.
-            copied = max(0, free_before - available_memory())
-            layers = max(1, llama.llama_model_n_layer(pointer))
-            host_layers = layers - params.n_gpu_layers if on_gpu else layers
-            _mapped[pointer] = path, max(0, llama.llama_model_size(pointer) * host_layers // layers - copied)
-        yield Model(pointer, path, on_gpu, on_host)
-    finally:
-        _mapped.pop(pointer, None)
+        raise interruptions.pop() if interruptions else ModelError(f"cannot load {path}: {reason}")
+    return pointer
+
+
+def _free(pointer: int, leases: list[Lease]) -> None:
+    _mapped.pop(pointer, None)
+    with _all_of(lease.unmapping() for lease in leases):
         llama.llama_model_free(pointer)
+
+
+@contextmanager
+def _all_of(managers: Iterable[AbstractContextManager[None]]) -> Iterator[None]:
+    with ExitStack() as entered:
+        for manager in managers:
+            entered.enter_context(manager)
+        yield
 
 
 def _switched_off(keys: tuple[bytes, ...]) -> object:

@@ -18,11 +18,9 @@ from ..backend import Vectors
 from ..prepare.pictures import Layout
 from ..tasks import Pixels
 from ..vocabulary import Vocabulary
-from .context import ContextPlan
 from .library import llama
-from .log import LOG_CALLBACK, capture_log, flush_log
+from .log import LOG_CALLBACK, capture_log, compute_bytes, flush_log
 from .model import Model
-from .projector_trial import try_projector
 
 # Between this many of the encoder's operations, it is asked whether to go on. Each question needs the GIL.
 _OPERATIONS_AT_ONCE = 4
@@ -78,25 +76,29 @@ def _tokens(chunk: int) -> list[int]:
 class Projector:
     """Any thread may lay out and cut. One at a time may encode."""
 
-    def __init__(self, path: Path, model: Model, vocabulary: Vocabulary, plan: ContextPlan) -> None:
+    def __init__(
+        self, path: Path, model: Model, vocabulary: Vocabulary, threads: int, max_batch: int
+    ) -> None:
         mtmd = _mtmd()
         self.path = path
-        self.threads = plan.threads
+        self.threads = threads
         self._vocabulary = vocabulary
         self._width: int = llama.llama_model_n_embd_inp(model.pointer)
         self._go_on: Callable[[], bool] = lambda: True
         self._operations = 0
         self._callback = llama.ggml_backend_sched_eval_callback(self._between_operations)
         params = mtmd.mtmd_context_params_default()
-        params.use_gpu, params.n_threads, params.print_timings = model.on_gpu, plan.threads, False
+        params.use_gpu, params.n_threads, params.print_timings = model.on_gpu, threads, False
         params.cb_eval = self._callback
         capture_log()
         self.pointer = mtmd.mtmd_init_from_file(os.fsencode(path), model.pointer, params)
         reason = flush_log(expected=True)
         if not self.pointer:
             raise ModelError(f"cannot load the projector {path}: {reason}")
+        self.compute_bytes = compute_bytes()
+        """The host memory that is reserved for encoding."""
         self.whole_slices: bool = mtmd.mtmd_decode_use_non_causal(self.pointer, None)
-        self.max_rows = plan.traits.max_batch if self.whole_slices else 2**31
+        self.max_rows = max_batch if self.whole_slices else 2**31
 
     def lay_out(self, width: int, height: int) -> Layout:
         return self._cut(width, height, None).layout()
@@ -125,6 +127,10 @@ class Projector:
             raise RuntimeError(reason or f"llama.cpp returned {code}")
         shape = (mtmd.mtmd_input_chunk_get_n_tokens(chunk), self._width)
         return np.array(np.ctypeslib.as_array(mtmd.mtmd_get_output_embd(self.pointer), shape), np.float32)
+
+    def try_encoding(self, side: int) -> None:
+        """Encodes one slice of a grey square. Some flaws end the process only then."""
+        self.encode(self._cut(side, side, b"\x80" * (3 * side * side)), 0, lambda: True)
 
     def flaw(self) -> str | None:
         """Why pictures could not be served correctly, if that is so."""
@@ -170,10 +176,9 @@ def _flat(layout: Layout) -> list[int]:
 
 @contextmanager
 def open_projector(
-    path: Path, model: Model, vocabulary: Vocabulary, plan: ContextPlan
+    path: Path, model: Model, vocabulary: Vocabulary, threads: int, max_batch: int
 ) -> Iterator[Projector]:
-    try_projector(path)
-    projector = Projector(path, model, vocabulary, plan)
+    projector = Projector(path, model, vocabulary, threads, max_batch)
     try:
         if flaw := projector.flaw():
             raise ModelError(f"cannot use the projector {path}: {flaw}")

@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from callboard.protocols.errors import ModelError
 from callboard.protocols.events import MemoryKind
 
 from ..backend import Row, Traits
 from ..log import get_logger
-from ..machine import available_cores, available_memory
+from ..machine import available_cores, available_memory, obtainable_memory
 from ..settings import Settings
-from . import library
+from . import devices
 from .context import ContextPlan, LlamaContext, open_context
 from .library import llama
 from .model import Model, mapped_weights
@@ -30,6 +29,7 @@ POOLING_BATCH = 256
 DEFAULT_CONTEXT_RANGE = (4096, 32768)
 MAX_DEFAULT_POOLING_LENGTH = 8192
 MAX_DEFAULT_HOST_CACHE = 2 * 2**30
+_BOOKKEEPING_PER_CELL = 64
 
 
 class ModelKind(NamedTuple):
@@ -44,20 +44,28 @@ def examine(model: Model, settings: Settings) -> ModelKind:
     traits = _traits("recurrent", model, cells=256, sequence_ids=1, max_batch=8, max_outputs=8)
     with open_context(model, _plan(traits, 256, settings)) as context:
         pooling = llama.llama_pooling_type(context.pointer)
-        if pooling > llama.LLAMA_POOLING_TYPE_NONE:
-            return ModelKind("none", pooling)
-        if not llama.llama_get_memory(context.pointer) or not llama.llama_get_causal_attn(context.pointer):
-            ranks = model.has_classifier()
-            return ModelKind(
-                "none", llama.LLAMA_POOLING_TYPE_RANK if ranks else llama.LLAMA_POOLING_TYPE_MEAN
+        remembers = llama.llama_get_memory(context.pointer) and llama.llama_get_causal_attn(context.pointer)
+        if not remembers and pooling <= llama.LLAMA_POOLING_TYPE_NONE:
+            pooling = (
+                llama.LLAMA_POOLING_TYPE_RANK if model.has_classifier() else llama.LLAMA_POOLING_TYPE_MEAN
             )
-        one, two = (_state_after_token(context, position) for position in range(2))
+        if not remembers:
+            return ModelKind("none", pooling)
+        pools = pooling > llama.LLAMA_POOLING_TYPE_NONE
+        one, two = (_state_after_token(context, position, outputs=int(not pools)) for position in range(2))
+        if pools:
+            return ModelKind("none", pooling, two - one, 2 * one - two)
         return ModelKind(_memory_kind(model, context.try_truncate(0, 1)), None, two - one, 2 * one - two)
 
 
-def plans(model: Model, kind: ModelKind, settings: Settings, slots: int) -> Iterator[ContextPlan]:
-    """The plan that suits the free memory, then smaller ones, for when it cannot be allocated after all."""
-    spare = int(_spare_memory(model) * settings.memory_share)
+def plans(
+    model: Model, kind: ModelKind, settings: Settings, slots: int, promised: int = 0
+) -> Iterator[ContextPlan]:
+    """The plan that suits the free memory, then smaller ones, for when it cannot be allocated after all.
+
+    `promised` is host memory that still looks free, but is not.
+    """
+    spare = int(_spare_memory(model, promised) * settings.memory_share)
     ctx_size = settings.ctx_size or _default_context(model, kind, spare)
     # Recurrent state takes at most a sixteenth of what is spare.
     cache_ids = min(CACHE_IDS, max(MIN_CACHE_IDS, spare // 16 // max(1, kind.bytes_per_sequence) - slots))
@@ -69,33 +77,59 @@ def plans(model: Model, kind: ModelKind, settings: Settings, slots: int) -> Iter
             plan = _plan_pooling(model, kind, settings, ctx_size, slots)
         if plan == previous:
             return
-        if not settings.ctx_size and plan.ctx_size < min(DEFAULT_CONTEXT_RANGE[0], model.trained_length):
-            log.warning(
-                f"Memory is short, so the context holds only {plan.ctx_size} tokens. "
-                "Free some memory, or set ctx_size or cache_type."
-            )
         yield plan
         previous = plan
         ctx_size = settings.ctx_size or min(plan.ctx_size, max(MAX_BATCH, plan.ctx_size // 2))
         cache_ids = max(MIN_CACHE_IDS, cache_ids // 2)
 
 
-def host_cache(settings: Settings) -> int:
-    if settings.cache_ram is not None:
-        return settings.cache_ram * 2**20
-    return int(min(MAX_DEFAULT_HOST_CACHE, _spare_host_memory() // 8) * settings.memory_share)
+def plan_draft(
+    model: Model, kind: ModelKind, settings: Settings, main: ContextPlan, slots: int
+) -> ContextPlan:
+    return _plan_generation(model, kind, settings, main.ctx_size, slots + MIN_CACHE_IDS)
 
 
-def _spare_host_memory() -> int:
-    return max(0, available_memory() - mapped_weights())
+def context_bytes(model: Model, kind: ModelKind, plan: ContextPlan) -> int:
+    """The host memory that creating this context takes. Its compute buffers come on top."""
+    traits = plan.traits
+    cells = 0 if kind.memory == "recurrent" else max(plan.ctx_size, traits.max_batch)
+    state = cells * kind.bytes_per_token + traits.sequence_ids * kind.bytes_per_sequence
+    logits = 4 * model.vocab_size * traits.sequence_ids
+    return int(state * model.host_share) + cells * _BOOKKEEPING_PER_CELL + logits
 
 
-def _spare_memory(model: Model) -> int:
+def warn_if_short(model: Model, plan: ContextPlan, settings: Settings) -> None:
+    if not settings.ctx_size and plan.ctx_size < min(DEFAULT_CONTEXT_RANGE[0], model.trained_length):
+        log.warning(
+            f"Memory is short, so the context holds only {plan.ctx_size} tokens. "
+            "Free some memory, or set ctx_size or cache_type."
+        )
+
+
+def host_cache(settings: Settings, promised: int = 0) -> int:
+    """The most bytes for evicted sequences. They are taken only later, when a refusal would help nobody."""
+    if settings.cache_ram is None:
+        return int(min(MAX_DEFAULT_HOST_CACHE, _spare_host_memory(promised) // 8) * settings.memory_share)
+    asked, most = settings.cache_ram * 2**20, max(0, obtainable_memory() - promised) * 3 // 4
+    if asked > most:
+        log.warning(f"Memory is short, so cache_ram is {most // 2**20} MiB and not {settings.cache_ram}.")
+    return min(asked, most)
+
+
+def threads(settings: Settings) -> int:
+    return settings.threads or available_cores()
+
+
+def _spare_host_memory(promised: int) -> int:
+    return max(0, available_memory() - mapped_weights() - promised)
+
+
+def _spare_memory(model: Model, promised: int) -> int:
     """What the weights leave, where the context will be: each layer's cache lies beside its weights."""
-    device = library.free_device_memory() if model.on_gpu else None
+    device = devices.free_gpu_memory() if model.on_gpu else None
     if device is None:
-        return _spare_host_memory()
-    return min(device, _spare_host_memory()) if model.on_host else device
+        return _spare_host_memory(promised)
+    return min(device, _spare_host_memory(promised)) if model.host_share else device
 
 
 def _default_context(model: Model, kind: ModelKind, spare: int) -> int:
@@ -143,20 +177,18 @@ def _traits(memory: MemoryKind, model: Model, **sizes: int) -> Traits:
 
 
 def _plan(traits: Traits, ctx_size: int, settings: Settings, pooling: int | None = None) -> ContextPlan:
-    threads = settings.threads or available_cores()
     return ContextPlan(
         traits=traits,
         ctx_size=ctx_size,
-        threads=threads,
+        threads=threads(settings),
         cache_type=settings.cache_type,
         flash_attention=settings.flash_attention,
         pooling=pooling,
     )
 
 
-def _state_after_token(context: LlamaContext, position: int) -> int:
-    if context.decode([Row(0, position, [0], 1)])[0] != "ok":
-        raise ModelError(f"the model does not run: {context.last_error}")
+def _state_after_token(context: LlamaContext, position: int, outputs: int) -> int:
+    context.try_decoding([Row(0, position, [0], outputs)])
     return context.state_size(0)
 
 

@@ -1,18 +1,20 @@
 """Reading a GGUF's header. The gguf package builds an array for each token, which takes seconds."""
 
-import mmap
+import os
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from callboard.protocols.errors import ModelError
 
 UINT32, FLOAT32, STRING, ARRAY = 4, 6, 8, 9
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _MOST_DIMENSIONS = 4
+# A whole tokenizer.json can be one value.
+_LONGEST_STRING = 2**27
 
 Value = str | int | float | None
 
@@ -27,10 +29,20 @@ class TensorInfo(NamedTuple):
 @dataclass(frozen=True)
 class Header:
     values: dict[str, Value]
-    """Arrays are skipped, and stand here as None."""
+    """An array is skipped, and stands here as its length."""
     types: dict[str, int]
     tensors: dict[str, TensorInfo]
     data_start: int
+
+
+class Outline(NamedTuple):
+    """What is needed of a model before it is loaded."""
+
+    layers: int
+    vocab_size: int
+    uses_mrope: bool
+    pools: bool
+    """Whether it says that it embeds or reranks. Some such models do not say."""
 
 
 def read_header(path: Path) -> Header:
@@ -44,18 +56,35 @@ def read_value(path: Path, key: str) -> Value:
         return next((value for name, _, value in reader.entries() if name == key), None)
 
 
+def read_outline(path: Path) -> Outline:
+    """Reads no further than the vocabulary, which is nearly all of a header and follows the model's sizes."""
+    layers, vocab_size, uses_mrope, pools = 0, 0, False, False
+    with _reading(path) as reader:
+        for key, kind, value in reader.entries():
+            uses_mrope |= key.endswith(".rope.dimension_sections")
+            pools |= key.endswith(".pooling_type") and isinstance(value, int) and value > 0
+            if key.partition(".")[2] == "block_count" and isinstance(value, int):
+                layers = value
+            if key == "tokenizer.ggml.tokens" and kind == ARRAY and isinstance(value, int):
+                vocab_size = value
+                break
+    return Outline(layers, vocab_size, uses_mrope, pools)
+
+
 @contextmanager
 def _reading(path: Path) -> Iterator["_Reader"]:
     try:
-        with path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            yield _Reader(data)
+        # Not mapped: the process would die of SIGBUS if the file were cut short meanwhile.
+        with path.open("rb", buffering=2**16) as stream:
+            yield _Reader(stream)
     except (struct.error, ValueError, KeyError, OverflowError) as error:
         raise ModelError(f"{path} is not a whole GGUF file: its header cannot be read.") from error
 
 
 class _Reader:
-    def __init__(self, data: mmap.mmap) -> None:
+    def __init__(self, data: BinaryIO) -> None:
         self._data = data
+        self._size = os.fstat(data.fileno()).st_size
         if data.read(4) != b"GGUF" or self._number("I") not in (2, 3):
             raise ValueError("unknown format")
         self._tensor_count, self._key_count = self._number("Q"), self._number("Q")
@@ -63,7 +92,12 @@ class _Reader:
     def entries(self) -> Iterator[tuple[str, int, Value]]:
         for _ in range(self._key_count):
             key, kind = self._name(), self._number("I")
-            yield key, kind, self._value(kind)
+            if kind == ARRAY:
+                item_kind, count = self._number("I"), self._length()
+                yield key, kind, count
+                self._skip(item_kind, count)
+            else:
+                yield key, kind, self._string() if kind == STRING else self._number(_SCALARS[kind])
 
     def header(self) -> Header:
         values, types = {}, {}
@@ -86,18 +120,12 @@ class _Reader:
         shape = [self._number("Q") for _ in range(dimensions)]
         return TensorInfo(tuple(reversed(shape)), self._number("I"), self._number("Q"))
 
-    def _value(self, kind: int) -> Value:
-        if kind == STRING:
-            return self._string()
-        if kind != ARRAY:
-            return self._number(_SCALARS[kind])
-        kind, count = self._number("I"), self._number("Q")
+    def _skip(self, kind: int, count: int) -> None:
         if kind == STRING:
             for _ in range(count):
-                self._data.seek(self._number("Q"), 1)
+                self._data.seek(self._length(), 1)
         else:
             self._data.seek(count * struct.calcsize(_SCALARS[kind]), 1)
-        return None
 
     def _name(self) -> str:
         if not (name := self._string()):
@@ -105,10 +133,14 @@ class _Reader:
         return name
 
     def _string(self) -> str:
-        length = self._number("Q")
-        if length > len(self._data) - self._data.tell():
-            raise ValueError("a string is cut off")
+        if (length := self._length()) > _LONGEST_STRING:
+            raise ValueError("a string is too long")
         return self._data.read(length).decode(errors="replace")
+
+    def _length(self) -> int:
+        if (length := self._number("Q")) > self._size:
+            raise ValueError("a length is beyond the file's")
+        return length
 
     def _number(self, code: str) -> int:
         number: int = struct.unpack(f"<{code}", self._data.read(struct.calcsize(code)))[0]

@@ -8,6 +8,7 @@ import numpy as np
 
 from callboard.protocols.errors import CallboardError
 
+from ..user_calls import calling
 from .sampling import Logits
 
 # Stands for infinity, and stays finite when it is divided by the lowest temperature.
@@ -16,7 +17,8 @@ _HIGHEST_LOGIT = 1e30
 
 def _call(name: str, function: Callable[..., object], *arguments: object) -> object:
     try:
-        result = function(*arguments)
+        with calling(name):
+            result = function(*arguments)
     # `sys.exit()` would otherwise end the decode thread.
     except BaseException as error:
         raise CallboardError(f"`{name}` raised {type(error).__name__}: {error}") from error

@@ -8,6 +8,7 @@ from callboard.protocols.errors import CallboardError
 from callboard.protocols.requests import Chat, Generation
 
 from ..output.sampling import Logits, Sampler
+from ..user_calls import calling
 from .vocabulary import END, SIZE, ByteVocabulary
 
 Replies = str | Sequence[str] | Callable[[str], str]
@@ -41,7 +42,8 @@ class Script:
         return new_sampler
 
     def _reply(self, prompt: list[int]) -> bytes:
-        reply = self._reply_to(self.vocabulary.detokenize(prompt))
+        with calling("replies"):
+            reply = self._reply_to(self.vocabulary.detokenize(prompt))
         if not isinstance(reply, str):
             raise CallboardError(f"the script's function must return a string, not {type(reply).__name__}")
         return reply.encode()

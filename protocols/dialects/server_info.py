@@ -27,7 +27,7 @@ def model_card(model: ModelInfo, created: int, adapter: str | None = None) -> Js
 
 
 def fingerprint(model: ModelInfo) -> str:
-    """Changes with the model's name, template, sizes and sampling defaults."""
+    """Changes with the model's name, template, sizes, sampling defaults and devices."""
     return f"fp_{zlib.crc32(msgspec.json.encode(model)):08x}"
 
 
@@ -64,6 +64,7 @@ def props(model: ModelInfo) -> JsonObject:
         "eos_token": model.eos_token,
         "modalities": {"vision": model.vision, "audio": False},
         "tasks": model.tasks,
+        "devices": model.devices,
     }
 
 

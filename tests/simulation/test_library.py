@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from callboard.engine.backend import Row
 from callboard.engine.llama import library, sizing
 from callboard.engine.llama.context import open_context
+from callboard.engine.llama.files import files_of
 from callboard.engine.llama.library import llama
 from callboard.engine.llama.model import open_model
 from callboard.engine.settings import Settings
@@ -140,7 +141,7 @@ def new_twins(tmp_path_factory):
 
     def load(kind):
         path = write_tiny_model(tmp_path_factory.mktemp(kind) / "tiny.gguf", ARCHITECTURES[kind])
-        model = cleanup.enter_context(open_model(path, 0, lambda *progress: None))
+        model = cleanup.enter_context(open_model(files_of(path), 0, lambda *progress: None))
         settings = Settings(threads=1, ctx_size=CELLS, cache_type="f32")
         found = sizing.examine(model, settings)
         plan = next(sizing.plans(model, found, settings, slots=2))

@@ -206,6 +206,7 @@ def test_help_lists_the_commands():
         "pull",
         "list",
         "rm",
+        "doctor",
         "bench",
         "schema",
     ]

@@ -229,7 +229,7 @@ async def test_a_projector_that_does_not_fit_is_refused_if_named_and_left_out_if
 
 async def test_a_projector_that_would_end_the_process_is_refused(seeing, monkeypatch):
     monkeypatch.setattr("gguf.GGUFWriter.add_vision_projector_scale_factor", lambda *_: None)
-    with pytest.raises(ModelError, match=r"damaged or not supported.*scale_factor"):
+    with pytest.raises(ModelError, match=r"scale_factor.*projector\.gguf.*damaged or not supported"):
         await seeing().start()
 
 

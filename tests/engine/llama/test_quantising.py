@@ -4,7 +4,7 @@ import psutil
 import pytest
 from gguf import GGUFReader
 
-from callboard.engine.llama.model import find_model
+from callboard.engine.llama.files import find_model
 from callboard.engine.llama.quantising import quantise
 from callboard.engine.models.resolve import resolve_model
 from callboard.protocols.errors import ModelError

@@ -5,9 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from callboard.engine.llama import library, sizing
+from callboard.engine.llama import devices, library, sizing
 from callboard.engine.llama import model as models
+from callboard.engine.llama.files import files_of
 from callboard.engine.settings import Settings
+from tests.support.probes import exact_engine
 
 GB = 10**9
 ATTENTION = sizing.ModelKind("attention", bytes_per_token=196_608)
@@ -16,13 +18,13 @@ HYBRID = sizing.ModelKind("hybrid", bytes_per_token=32_768, bytes_per_sequence=1
 
 @pytest.fixture
 def plans(tiny, monkeypatch):
-    with models.open_model(tiny(), 0, lambda *_: None) as opened:
+    with models.open_model(files_of(tiny()), 0, lambda *_: None) as opened:
 
         def plans(kind, free, device=None, on_host=True, **settings):
             monkeypatch.setattr(sizing, "available_memory", lambda: int(free))
-            monkeypatch.setattr(library, "free_device_memory", lambda: device)
+            monkeypatch.setattr(devices, "free_gpu_memory", lambda: device)
             model = SimpleNamespace(
-                pointer=opened.pointer, trained_length=2**17, on_gpu=bool(device), on_host=on_host
+                pointer=opened.pointer, trained_length=2**17, on_gpu=bool(device), host_share=float(on_host)
             )
             return sizing.plans(model, kind, Settings(**settings), 8)
 
@@ -37,7 +39,7 @@ def test_weights_count_once_whether_repacked_or_mapped(plans, tiny, monkeypatch,
     monkeypatch.setattr(models, "available_memory", lambda: next(readings))
     monkeypatch.setattr(library.llama, "llama_model_size", lambda pointer: int(1.6 * GB))
     others = models.mapped_weights()
-    with models.open_model(tiny(seed=1), 0, lambda *_: None):
+    with models.open_model(files_of(tiny(seed=1)), 0, lambda *_: None, mmap=True):
         assert free_after_loading - (models.mapped_weights() - others) == pytest.approx(1.9 * GB)
         monkeypatch.setattr(sizing, "mapped_weights", lambda: models.mapped_weights() - others)
         assert next(plans(ATTENTION, free_after_loading)).ctx_size == 4096
@@ -45,12 +47,25 @@ def test_weights_count_once_whether_repacked_or_mapped(plans, tiny, monkeypatch,
     assert "Memory is short" not in caplog.text
 
 
-def test_a_short_default_context_comes_with_a_warning(plans, monkeypatch, caplog):
+@pytest.mark.anyio
+async def test_a_short_default_context_comes_with_a_warning(tiny, monkeypatch, caplog):
     monkeypatch.setattr(sizing, "mapped_weights", lambda: 0)
-    assert next(plans(ATTENTION, 0.5 * GB, ctx_size=512)).ctx_size == 512
-    assert "Memory is short" not in caplog.text
-    assert next(plans(ATTENTION, 0.5 * GB)).ctx_size == 1536
-    assert "only 1536 tokens" in caplog.text
+    monkeypatch.setattr(sizing, "available_memory", lambda: 5 * 2**20)
+    async with exact_engine(tiny(), ctx_size=512):
+        assert "Memory is short" not in caplog.text
+    async with exact_engine(tiny(), ctx_size=None) as engine:
+        assert engine.model.ctx_size == 1536 and "only 1536 tokens" in caplog.text
+
+
+def test_memory_that_a_projector_was_promised_is_not_planned_with(tiny, monkeypatch):
+    monkeypatch.setattr(sizing, "mapped_weights", lambda: 0)
+    monkeypatch.setattr(sizing, "available_memory", lambda: GB)
+    with models.open_model(files_of(tiny()), 0, lambda *_: None) as model:
+        sizes = [
+            next(sizing.plans(model, ATTENTION, Settings(), 8, promised)).ctx_size
+            for promised in (0, GB // 2)
+        ]
+    assert sizes == [3328, 1536]
 
 
 def test_a_device_is_sized_by_its_own_memory(plans):
@@ -75,11 +90,11 @@ def test_several_models_share_one_budget(plans, monkeypatch):
 
 
 def test_a_build_without_a_gpu_reports_no_device():
-    assert library.llama.llama_supports_gpu_offload() or library.free_device_memory() is None
+    assert library.llama.llama_supports_gpu_offload() or devices.free_gpu_memory() is None
 
 
 def test_a_model_that_is_not_mapped_outlives_its_file(tiny, tmp_path):
     (path := tmp_path / "m.gguf").write_bytes(tiny().read_bytes())
-    with models.open_model(path, 0, lambda *_: None, mmap=False) as model:
+    with models.open_model(files_of(path), 0, lambda *_: None, mmap=False) as model:
         path.write_bytes(b"")
         assert sizing.examine(model, Settings(threads=1)).memory == "attention"

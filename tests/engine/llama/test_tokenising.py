@@ -5,6 +5,7 @@ from contextlib import ExitStack
 import pytest
 from gguf import GGUFWriter
 
+from callboard.engine.llama.files import files_of
 from callboard.engine.llama.model import open_model
 from callboard.engine.llama.vocabulary import LlamaVocabulary
 from callboard.engine.models.resolve import resolve_model
@@ -18,7 +19,9 @@ from tests.support.tiny_checkpoints import write_bert
 @pytest.fixture
 def vocabulary_of():
     with ExitStack() as stack:
-        yield lambda path: LlamaVocabulary(stack.enter_context(open_model(path, 0, lambda *_: None)))
+        yield lambda path: LlamaVocabulary(
+            stack.enter_context(open_model(files_of(path), 0, lambda *_: None))
+        )
 
 
 @pytest.mark.slow

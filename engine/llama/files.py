@@ -1,0 +1,81 @@
+"""The files that an engine loads, found before the library is."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from callboard.protocols.errors import ModelError
+
+from ..disk.identity import Files
+from ..log import get_logger
+from ..models.adapters import resolve_adapter
+from ..models.gguf_files import shards_of
+from ..models.header import read_outline
+from ..models.projectors import resolve_projector
+from ..models.resolve import resolve_model
+from ..settings import ModelSource, ProgressCallback, Settings
+from .quantising import quantise
+
+log = get_logger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class ModelFiles:
+    weights: Files
+    draft: Files | None = None
+    projector: Files | None = None
+    adapters: dict[str, Files] = field(default_factory=dict)
+
+    def all(self) -> list[Files]:
+        return [each for each in (self.weights, self.draft, self.projector, *self.adapters.values()) if each]
+
+    def check_unchanged(self) -> None:
+        """What was tried has to be what is loaded, and a file that changes as it is read gives a mixture."""
+        for path in (path for files in self.all() for path in files.changed()):
+            raise ModelError(f"{path} changed while it was being loaded. Start again once it is whole.")
+
+
+def find_model(source: ModelSource, progress: ProgressCallback) -> Path:
+    return resolve_model(source, progress, quantise)
+
+
+def find_files(settings: Settings, progress: ProgressCallback) -> ModelFiles:
+    """Downloads and converts whatever is not on this machine yet."""
+    weights = files_of(find_model(settings.model, progress))
+    outline = read_outline(weights.path)
+    if outline.pools:
+        refuse_additions(weights.path, settings)
+    draft = None if settings.draft_model is None else files_of(find_model(settings.draft_model, progress))
+    adapters = {
+        name: files_of(resolve_adapter(source, weights.path, progress))
+        for name, source in settings.adapters.items()
+    }
+    # The model's own is not downloaded if it could not be used.
+    is_wanted = settings.projector is not None or not (outline.pools or outline.uses_mrope)
+    projector = _find_projector(settings, progress) if is_wanted else None
+    return ModelFiles(weights, draft, files_of(projector) if projector else None, adapters)
+
+
+def files_of(path: Path) -> Files:
+    return Files(path.with_name(name) for name in shards_of(path.name))
+
+
+def refuse_additions(model: Path, settings: Settings) -> None:
+    """For a model that embeds or reranks."""
+    if settings.draft_model is not None or settings.projector is not None or settings.adapters:
+        unused = "a projector or an adapter" if settings.draft_model is None else "a draft model"
+        raise ModelError(f"{model} does not generate text, so it has no use for {unused}")
+
+
+def do_without_projector(error: ModelError, settings: Settings) -> None:
+    """A projector that nobody asked for does not keep its model from serving text. Any other's error is raised."""
+    if settings.projector is not None:
+        raise error
+    log.warning("the model will take no images", reason=str(error))
+
+
+def _find_projector(settings: Settings, progress: ProgressCallback) -> Path | None:
+    try:
+        return resolve_projector(settings.model, settings.projector, progress)
+    except ModelError as error:
+        do_without_projector(error, settings)
+        return None
