@@ -25,6 +25,7 @@ from .repacking import weight_layouts
 from .vocabulary import LlamaVocabulary
 
 _POSITIONS_IN_TWO_DIMENSIONS = (llama.LLAMA_ROPE_TYPE_MROPE, llama.LLAMA_ROPE_TYPE_IMROPE)
+_SMALL_CONTEXT_BYTES = 32 * 2**20
 _SMALLER_CONTEXT = "set a smaller ctx_size, fewer slots or a quantised cache_type"
 
 
@@ -66,11 +67,14 @@ def open_parts(
             open_model(weights, settings.gpu_layers, progress, mmap=settings.mmap, repack=repack)
         )
         files.check_unchanged()
+        # Under a limit on address space, even mapping the file may have taken what there was.
+        require_memory(_SMALL_CONTEXT_BYTES, f"running {weights.path}")
         vocabulary = LlamaVocabulary(model)
         if not can_start_threads((threads := sizing.threads(settings)) - 1):
             raise ModelError(
                 f"{threads} compute threads cannot be started. Raise the limit, or set fewer threads."
             )
+        require_memory(_SMALL_CONTEXT_BYTES, f"running {weights.path}")
         announce(f"decoding a token with {weights.path.name}")
         return _Examined(model, vocabulary, sizing.examine(model, settings))
 

@@ -25,6 +25,8 @@ from .model import Model
 # Between this many of the encoder's operations, it is asked whether to go on. Each question needs the GIL.
 _OPERATIONS_AT_ONCE = 4
 _TRIAL_SIZE = (640, 480)
+# A picture is enlarged, and its slices are held as floats. SmolVLM's 17 take 82 MiB.
+_PICTURE_BYTES = 96 * 2**20
 # Idefics and SmolVLM enlarge every picture and cut it up, then add an overview after this token.
 _OVERVIEW_TOKEN = b"<global-img>"
 
@@ -95,8 +97,8 @@ class Projector:
         reason = flush_log(expected=True)
         if not self.pointer:
             raise ModelError(f"cannot load the projector {path}: {reason}")
-        self.compute_bytes = compute_bytes()
-        """The host memory that is reserved for encoding."""
+        self.compute_bytes = compute_bytes() + _PICTURE_BYTES
+        """The host memory that cutting up and encoding a picture takes."""
         self.whole_slices: bool = mtmd.mtmd_decode_use_non_causal(self.pointer, None)
         self.max_rows = max_batch if self.whole_slices else 2**31
 

@@ -26,6 +26,8 @@ from .model import Model
 _TRIALS = 3
 _WORTHWHILE = 0.95
 _SCRATCH_BYTES = 2**24
+# The library dies if it cannot have the memory for the measurements.
+_MEASURING_BYTES = 2**28
 _F32 = 0
 _HOLDS_WEIGHTS = 1
 
@@ -90,7 +92,7 @@ def weight_layouts(model: Model, tokens: int) -> WeightLayouts:
     """Finds the repacked weights that are quicker as they were, on batches of `tokens` or more."""
     by_type: dict[int, list[_Weight]] = {}
     # Both copies are then in use, so the file's has to stay in the page cache.
-    roomy = available_memory() > 1.5 * llama.llama_model_size(model.pointer)
+    roomy = available_memory() > 1.5 * llama.llama_model_size(model.pointer) + _MEASURING_BYTES
     if roomy and not model.on_gpu and library.has("ggml_graph_compute_with_ctx"):
         for weight in _repacked_weights(model):
             by_type.setdefault(weight.tensor.type, []).append(weight)

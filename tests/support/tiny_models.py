@@ -44,11 +44,11 @@ def write_tiny_model(
     writer = GGUFWriter(path, "olmo2" if architecture == "olmo3" else architecture)
     writer.add_name(f"tiny-{architecture}")
     _add_dimensions(writer, architecture)
+    if pooling:
+        writer.add_pooling_type(PoolingType[pooling.upper()])
     printable = _add_vocabulary(writer, fim, spm, splitter, extra_controls)
     if chat_template:
         writer.add_chat_template(chat_template)
-    if pooling:
-        writer.add_pooling_type(PoolingType[pooling.upper()])
     for name, tensor in _Weights(seed).model(architecture, printable).items():
         writer.add_tensor(name, tensor.astype(np.float32))
     writer.write_header_to_file()

@@ -37,9 +37,13 @@ def test_a_long_hole_is_found_anywhere(tiny, tmp_path_factory, start, length, ch
         check(path)
 
 
-@pytest.mark.parametrize("span", [(0.99, 1), (0.02, 0.03), (0.5, 0.51)])
-def test_a_short_hole_inside_one_matrix_is_found(tiny, tmp_path, span):
-    zero(path := copied(tiny(), tmp_path), *span)
+@settings(max_examples=50)
+@given(block=st.integers(2, 600))
+def test_a_missing_piece_is_found_also_inside_one_matrix(tiny, tmp_path_factory, block):
+    path = copied(tiny(), tmp_path_factory.getbasetemp())
+    with path.open("r+b") as file:
+        file.seek(4096 * block)
+        file.write(bytes(2**14))
     with pytest.raises(ModelError, match="incomplete"):
         check(path)
 
