@@ -15,7 +15,8 @@ from .child import tell
 from .files import ModelFiles, files_of
 from .trial import STAGE
 
-_TEXT = "A trial, of\t12 kinds of  text.\n"
+# A sentence, and characters that between them have every byte of UTF-8.
+_TEXTS = ("A trial, of\t12 kinds of  text.\n", *map(chr, [*range(0x801), *range(0x1400, 0x110000, 0x1001)]))
 _SMALL_BATCH = 8
 _PICTURE_SIDE = 64
 
@@ -40,8 +41,9 @@ def run(arguments: dict[str, Any]) -> None:
         parts = open_parts(files, settings, lambda *progress: None, cleanup, _announce)
         _announce("tokenising")
         tokens = [0]
-        with suppress(InvalidRequestError):  # Not every vocabulary can spell every text.
-            tokens += parts.vocabulary.tokenize(_TEXT, add_special=True, parse_special=True)
+        for text in _TEXTS:
+            with suppress(InvalidRequestError):  # Not every vocabulary can spell every text.
+                tokens += parts.vocabulary.tokenize(text, add_special=True, parse_special=True)
         for context in parts.contexts:
             longest = min(
                 MAX_BATCH, context.traits.max_batch, parts.plan.ctx_size, context.model.trained_length

@@ -1,7 +1,7 @@
 """The model's tokenizer, behind guards against the inputs that would kill the process."""
 
 import ctypes
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 
 from callboard.protocols.errors import InvalidRequestError, ModelError
@@ -53,9 +53,11 @@ class LlamaVocabulary:
         }
         self._markers = {parse_special: Markers(names) for parse_special, names in self._names.items()}
         self._normaliser = self._read_normaliser(model) if self._kind == llama.LLAMA_VOCAB_TYPE_WPM else None
-        self._alphabet: frozenset[str] | None = None
-        if sentencepiece and sum(bool(flags & llama.LLAMA_TOKEN_ATTR_BYTE) for flags in attributes) < 256:
-            self._alphabet = frozenset(piece.decode(errors="ignore") for piece in self.pieces)
+        self._alphabet = self._read_alphabet(attributes) if sentencepiece else None
+        if self.adds_space and self._alphabet is not None and " " not in self._alphabet:
+            raise ModelError(
+                f"the vocabulary of {model.path} puts a space before each text, and cannot spell one"
+            )
 
     def suppressed_tokens(self) -> list[int]:
         count = ctypes.c_int32()
@@ -110,6 +112,23 @@ class LlamaVocabulary:
             for piece, flags in zip(self.pieces, attributes, strict=True)
             if flags & kinds
         }
+
+    def _read_alphabet(self, attributes: list[int]) -> frozenset[str] | None:
+        """The characters that SentencePiece can spell, or None for all. It ends the process over any other.
+
+        It looks a byte's token up by its name, so the token's type alone proves nothing.
+        """
+        names = [f"<0x{byte:02X}>" for byte in range(256)]
+        kind = llama.LLAMA_TOKEN_ATTR_BYTE
+        if self._texts(token for token, flags in enumerate(attributes) if flags & kind) >= set(names):
+            return None
+        texts = self._texts(range(len(attributes)))
+        by_byte = {chr(byte) for byte in range(128) if names[byte] in texts}
+        # A space is looked up as the mark that stands for it.
+        return frozenset((texts | by_byte) - {" "} | ({" "} if "▁" in texts else set()))
+
+    def _texts(self, tokens: Iterable[int]) -> set[str]:
+        return {llama.llama_vocab_get_text(self.pointer, token).decode(errors="replace") for token in tokens}
 
     def _read_normaliser(self, model: Model) -> Normaliser:
         lowercase, strip_accents = (

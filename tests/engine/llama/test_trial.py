@@ -9,7 +9,7 @@ import anyio
 import psutil
 import pytest
 
-from callboard import ModelError
+from callboard import InvalidRequestError, ModelError
 from callboard.engine.llama import binding, child, trial
 from tests.support.damage import copied, prepare_children, repeat_a_token, set_value
 from tests.support.probes import exact_engine, until
@@ -129,6 +129,15 @@ async def test_a_file_that_contradicts_itself_is_an_error(tiny, tmp_path, flaw):
         repeat_a_token(path)
     with pytest.raises(ModelError, match=r"model\.gguf"):
         await (answer(tiny(), draft_model=path) if "draft" in flaw else answer(path))
+
+
+@on_one_loop
+async def test_a_misspelt_byte_token_costs_only_the_texts_that_need_it(tiny, tmp_path):
+    (path := tmp_path / "model.gguf").write_bytes(tiny(spm=True).read_bytes().replace(b"<0xE6>", b"<0xe6>"))
+    async with exact_engine(path) as engine:
+        with pytest.raises(InvalidRequestError, match="cannot spell"):
+            await engine.tokenize("日本")
+        assert await engine.detokenize(await engine.tokenize("a b\n")) == "a b\n"
 
 
 @on_one_loop
