@@ -17,7 +17,7 @@ _WARN, _ERROR, _CONTINUED = 3, 4, 5
 # The library's "info" is hundreds of lines for each load.
 _LEVELS = {_WARN: logging.WARNING, _ERROR: logging.ERROR}
 _MAX_HELD_LINES = 8
-_HOST_COMPUTE_BUFFER = re.compile(r"\b(?:CPU|\w+_Host) +compute buffer size = +([\d.]+) MiB")
+_BUFFER = re.compile(r"(\w+) +(\w+) buffer size = +([\d.]+) MiB")
 
 
 class _ThreadLog(threading.local):
@@ -25,7 +25,8 @@ class _ThreadLog(threading.local):
         self.level = logging.DEBUG
         self.line = b""
         self.held: list[tuple[int, str]] | None = None
-        self.compute_bytes = 0
+        self.buffers: list[tuple[str, str, int]] = []
+        """The kind of memory, the use and the bytes of each."""
 
 
 _thread = _ThreadLog()
@@ -33,12 +34,19 @@ _thread = _ThreadLog()
 
 def capture_log() -> None:
     """Keeps this thread's warnings and errors back until the call's outcome shows whether they matter."""
-    _thread.held, _thread.compute_bytes = [], 0
+    _thread.held, _thread.buffers = [], []
 
 
 def compute_bytes() -> int:
     """The compute buffers in host memory that this thread has reserved since `capture_log`. Only the log says."""
-    return _thread.compute_bytes
+    return sum(
+        size for kind, use, size in _thread.buffers if use == "compute" and kind.endswith(("CPU", "_Host"))
+    )
+
+
+def has_repacked() -> bool:
+    """Whether this thread has repacked weights since `capture_log`."""
+    return any(kind == "CPU_REPACK" for kind, _, _ in _thread.buffers)
 
 
 def flush_log(expected: bool = False) -> str:
@@ -60,8 +68,8 @@ def _receive(level: int, text: bytes, _: object) -> None:
         if not text.endswith(b"\n"):
             return
         line, _thread.line = _thread.line.decode(errors="replace").strip(), b""
-        if buffer := _HOST_COMPUTE_BUFFER.search(line):
-            _thread.compute_bytes += int(float(buffer[1]) * 2**20)
+        if _thread.held is not None and "buffer size" in line and (buffer := _BUFFER.search(line)):
+            _thread.buffers.append((buffer[1], buffer[2], int(float(buffer[3]) * 2**20)))
         if _thread.held is not None and _thread.level > logging.DEBUG:
             _thread.held.append((_thread.level, line))
             del _thread.held[:-_MAX_HELD_LINES]

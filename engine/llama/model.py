@@ -22,7 +22,7 @@ from ..vocabulary import DOCUMENT_OFFSET_KEY
 from . import library
 from .devices import gpus
 from .library import llama
-from .log import capture_log, flush_log, start_library
+from .log import capture_log, flush_log, has_repacked, start_library
 from .mapping import Lease, lease_all
 from .memory import model_overhead, require_memory
 
@@ -52,12 +52,15 @@ _mapped: dict[int, tuple[Path, int]] = {}
 
 
 class Model:
-    def __init__(self, pointer: int, path: Path, host_share: float, leases: list[Lease]) -> None:
+    def __init__(
+        self, pointer: int, path: Path, host_share: float, is_repacked: bool, leases: list[Lease]
+    ) -> None:
         self.pointer = pointer
         self.path = path
         self.host_share = host_share
         """The part of the layers, and so of a context, that is in host memory."""
         self.on_gpu = host_share < 1
+        self.is_repacked = is_repacked
         self._leases = leases
         self.trained_length: int = llama.llama_model_n_ctx_train(pointer)
         self.window: int = llama.llama_model_n_swa(pointer)
@@ -136,7 +139,7 @@ def open_model(
             # Weights that were repacked are copies, which have left the available memory already.
             copied = max(0, free_before - available_memory())
             _mapped[pointer] = path, max(0, int(llama.llama_model_size(pointer) * host_share) - copied)
-        yield Model(pointer, path, host_share, leases)
+        yield Model(pointer, path, host_share, has_repacked(), leases)
 
 
 def _host_share(path: Path, gpu_layers: int | None) -> float:

@@ -93,7 +93,7 @@ def weight_layouts(model: Model, tokens: int) -> WeightLayouts:
     by_type: dict[int, list[_Weight]] = {}
     # Both copies are then in use, so the file's has to stay in the page cache.
     roomy = available_memory() > 1.5 * llama.llama_model_size(model.pointer) + _MEASURING_BYTES
-    if roomy and not model.on_gpu and library.has("ggml_graph_compute_with_ctx"):
+    if model.is_repacked and roomy and not model.on_gpu and library.has("ggml_graph_compute_with_ctx"):
         for weight in _repacked_weights(model):
             by_type.setdefault(weight.tensor.type, []).append(weight)
     gaining = [weights for weights in by_type.values() if _gains(weights, 2 * tokens)]

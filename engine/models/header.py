@@ -40,6 +40,7 @@ class Outline(NamedTuple):
 
     layers: int
     vocab_size: int
+    """Roughly: it counts the tokens or the merges, whichever come first."""
     uses_mrope: bool
     pools: bool
     """Whether it says that it embeds or reranks. Some such models do not say."""
@@ -65,7 +66,11 @@ def read_outline(path: Path) -> Outline:
             pools |= key.endswith(".pooling_type") and isinstance(value, int) and value > 0
             if key.partition(".")[2] == "block_count" and isinstance(value, int):
                 layers = value
-            if key == "tokenizer.ggml.tokens" and kind == ARRAY and isinstance(value, int):
+            if (
+                key in ("tokenizer.ggml.tokens", "tokenizer.ggml.merges")
+                and kind == ARRAY
+                and isinstance(value, int)
+            ):
                 vocab_size = value
                 break
     return Outline(layers, vocab_size, uses_mrope, pools)
@@ -122,8 +127,10 @@ class _Reader:
 
     def _skip(self, kind: int, count: int) -> None:
         if kind == STRING:
+            # A vocabulary has many thousands. After a wrong length, the next read fails.
+            read, seek, unpack = self._data.read, self._data.seek, struct.Struct("<Q").unpack
             for _ in range(count):
-                self._data.seek(self._length(), 1)
+                seek(min(unpack(read(8))[0], self._size), 1)
         else:
             self._data.seek(count * struct.calcsize(_SCALARS[kind]), 1)
 

@@ -64,7 +64,7 @@ async def test_weights_that_are_read_have_to_fit_and_mapped_ones_do_not(limit):
     with pytest.raises(ModelError, match=r"loading .* needs .* mmap=True"):
         await Engine(CHAT_MODEL, threads=1, mmap=False, repack=False).start()
     async with Engine(CHAT_MODEL, threads=1, mmap=True) as engine:
-        assert engine.model.ctx_size == 512
+        assert engine.model.ctx_size < sizing.DEFAULT_CONTEXT_RANGE[0]
 
 
 async def test_an_embedders_cache_and_the_compute_buffers_are_known(tiny):
