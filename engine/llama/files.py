@@ -7,7 +7,6 @@ from callboard.protocols.errors import ModelError
 
 from ..disk.identity import Files
 from ..log import get_logger
-from ..models.adapters import resolve_adapter
 from ..models.gguf_files import shards_of
 from ..models.header import read_outline
 from ..models.projectors import resolve_projector
@@ -45,10 +44,7 @@ def find_files(settings: Settings, progress: ProgressCallback) -> ModelFiles:
     if outline.pools:
         refuse_additions(weights.path, settings)
     draft = None if settings.draft_model is None else files_of(find_model(settings.draft_model, progress))
-    adapters = {
-        name: files_of(resolve_adapter(source, weights.path, progress))
-        for name, source in settings.adapters.items()
-    }
+    adapters = {name: _find_adapter(each, weights.path, progress) for name, each in settings.adapters.items()}
     # The model's own is not downloaded if it could not be used.
     is_wanted = settings.projector is not None or not (outline.pools or outline.uses_mrope)
     projector = _find_projector(settings, progress) if is_wanted else None
@@ -71,6 +67,13 @@ def do_without_projector(error: ModelError, settings: Settings) -> None:
     if settings.projector is not None:
         raise error
     log.warning("the model will take no images", reason=str(error))
+
+
+def _find_adapter(source: ModelSource, model: Path, progress: ProgressCallback) -> Files:
+    # Most engines have none, and start sooner without the gguf package.
+    from ..models.adapters import resolve_adapter
+
+    return files_of(resolve_adapter(source, model, progress))
 
 
 def _find_projector(settings: Settings, progress: ProgressCallback) -> Path | None:
