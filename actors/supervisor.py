@@ -43,7 +43,7 @@ class Supervisor:
             return "the engine was started before this process was forked: start it again here"
         return self._ended
 
-    def connect(self, for_door: bool) -> Channel:
+    def connect(self, for_door: bool, owner: str) -> Channel:
         if self.ended or (actors := self.actors) is None:
             raise UnavailableError(self.ended or "the engine has not started")
         thread = self.thread
@@ -56,6 +56,7 @@ class Supervisor:
             self._channels.discard,
             lambda: thread.user_call,
             for_door,
+            owner,
         )
         self._channels.add(channel)
         return channel

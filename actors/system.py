@@ -57,10 +57,10 @@ class ActorSystem:
     def count_refusal(self, code: str) -> None:
         self._metrics.count_request(code)
 
-    def connect(self, for_door: bool = True) -> Channel:
+    def connect(self, owner: str = "", *, for_door: bool = True) -> Channel:
         if self._run is None:
             raise UnavailableError(_NOT_STARTED)
-        return self._run.connect(for_door)
+        return self._run.connect(for_door, owner)
 
     async def start(self) -> None:
         if (earlier := self._run) and earlier.ended:

@@ -19,6 +19,7 @@ from .protocols.errors import (
     ModelError,
     OverloadedError,
     RequestTimeoutError,
+    ToolError,
     UnavailableError,
 )
 from .protocols.limits import Limits
@@ -26,7 +27,7 @@ from .protocols.replies import Choice, Reply
 from .streams import Stream
 from .sync import SyncClient, SyncEngine
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CallboardError",
@@ -49,6 +50,7 @@ __all__ = [
     "Stream",
     "SyncClient",
     "SyncEngine",
+    "ToolError",
     "UnavailableError",
     "create_app",
 ]

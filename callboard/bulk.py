@@ -1,5 +1,6 @@
 """`map`: work on any number of items, with the slots full, the queue short and memory flat."""
 
+import math
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from contextvars import ContextVar
@@ -8,9 +9,11 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar, cast
 import anyio
 from anyio.abc import TaskGroup
 
+from callboard.protocols.errors import RequestTimeoutError
 from callboard.protocols.limits import Limits
 
 from .changes import Changes
+from .streams import seconds_of
 
 Result = TypeVar("Result")
 
@@ -33,12 +36,16 @@ class Share:
         self._changes = Changes()
 
     @asynccontextmanager
-    async def holding(self, prompts: int) -> AsyncIterator[None]:
-        async with self._turn:
-            await self._changes.until(lambda: not self._held or self._held + prompts <= self.prompts)
-            self._held += prompts
+    async def holding(self, prompts: int, timeout: object) -> AsyncIterator[object]:
+        """Gives what is left of the call's timeout, which counts the wait for room too."""
+        with anyio.move_on_after(seconds := seconds_of(timeout)) as waiting:
+            async with self._turn:
+                await self._changes.until(lambda: not self._held or self._held + prompts <= self.prompts)
+                self._held += prompts
+        if waiting.cancelled_caught:
+            raise RequestTimeoutError("the request's timeout ran out while it waited for room in the queue")
         try:
-            yield
+            yield timeout if seconds == math.inf else max(1e-6, waiting.deadline - anyio.current_time())
         finally:
             self._held -= prompts
             self._changes.announce()
@@ -48,10 +55,10 @@ current_share: ContextVar[Share | None] = ContextVar("callboard_share", default=
 """Set while a job's work runs."""
 
 
-def room_for(prompts: int, owner: object) -> AbstractAsyncContextManager[None]:
+def room_for(prompts: int, owner: object, timeout: object) -> AbstractAsyncContextManager[object]:
     """An async context in which a call of a job's work has room in the queue. Other calls never wait."""
     share = current_share.get()
-    return share.holding(prompts) if share and share.owner is owner else nullcontext()
+    return share.holding(prompts, timeout) if share and share.owner is owner else nullcontext(timeout)
 
 
 class Outcome(NamedTuple):

@@ -81,6 +81,7 @@ class Calls(ABC):
 
     async def complete(self, prompt: Prompt, **options: Unpack[CompletionOptions[Parsed]]) -> Reply[Parsed]:
         """Continues text or token ids. With several prompts, choice `i * n + j` answers prompt `i`."""
+        pieces.refuse_table(prompt, "prompt")
         plain = pieces.without_arrays(prompt)
         count = len(plain) if isinstance(plain, list | tuple) and int not in map(type, plain) else 1
         return await self._whole(Complete, options, count, prompt=plain)
@@ -112,6 +113,7 @@ class Calls(ABC):
         self, messages: Messages, labels: Sequence[str], **options: Unpack[ClassifyOptions]
     ) -> dict[str, float]:
         """The probability of each label as the answer, the likeliest first. They add up to 1."""
+        pieces.refuse_table(labels, "labels")
         names = [] if isinstance(labels, str) else pieces.without_arrays(list(labels))
         if not names:
             raise InvalidRequestError("`labels` must be a list of one or more strings")
@@ -170,7 +172,7 @@ class Calls(ABC):
             raise ValueError(f"top_n must not be negative, but is {top_n}")
         if isinstance(documents, str):
             raise InvalidRequestError("`documents` must be a list of strings, and not one string")
-        texts = pieces.without_arrays(list(documents))
+        texts = pieces.without_arrays(pieces.listed(documents, "documents"))
         choices = await self._in_pieces(Rerank, options, "documents", texts, query=query, truncate=truncate)
         ranked = [Ranked(index, each.score or 0.0, texts[index]) for index, each in enumerate(choices)]
         return sorted(ranked, key=lambda each: -each.score)[:top_n]
@@ -204,6 +206,7 @@ class Calls(ABC):
         return_exceptions: bool = False,
     ) -> Results[Any]:
         """Awaits `work(item)` for each item, as many at once as keep the slots full. Reads `items` lazily."""
+        pieces.refuse_table(items, "items")
         share = self._share()
         return Results(work, items, bulk.Window(share.items, ordered, return_exceptions), share)
 
@@ -237,7 +240,10 @@ class Calls(ABC):
     async def _whole(
         self, kind: type[Request], options: Mapping[str, Any], prompts: int, **content: Any
     ) -> Reply:
-        async with bulk.room_for(prompts, self), self._stream(kind, options, **content) as stream:
+        async with (
+            bulk.room_for(prompts, self, options.get("timeout")) as timeout,
+            self._stream(kind, {**options, "timeout": timeout}, **content) as stream,
+        ):
             return await stream.reply()
 
     async def _in_pieces(
@@ -251,7 +257,7 @@ class Calls(ABC):
         async def send(piece: list[Any], options: Mapping[str, Any]) -> list[Choice]:
             return _finished(await self._whole(kind, options, len(piece), **{field: piece}, **content))
 
-        many = list(items)
+        many = pieces.listed(items, field)
         return await pieces.send_all(send, many, options, self._share(), self._limits) if many else []
 
     def _stream(self, kind: type[Request], options: Mapping[str, Any], **content: Any) -> Stream:

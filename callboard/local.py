@@ -5,7 +5,9 @@ import warnings
 import weakref
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from typing import NoReturn, Self
+from typing import Any, NoReturn, Self
+
+import msgspec
 
 from callboard.actors.ingress.channel import Channel
 from callboard.actors.system import ActorSystem
@@ -45,7 +47,8 @@ class Engine(Calls):
         cache_ram: MiB of host memory for evicted sequences. By default an eighth of what is free, up to 2048.
         step_budget: Seconds that a step may spend on prompts while streams wait. More gives throughput.
         policy: Replaces the order of waiting requests and the choice of which to pause.
-        chat_template: Jinja source to use in place of the model's own.
+        chat_template: Jinja source to use in place of the model's own, or a repository's JSON that holds it.
+        chat_template_kwargs: Variables for the template, such as `enable_thinking`. A request's own win.
         speculation: Whether to guess tokens ahead where that pays.
         draft_model: A smaller model to guess with, in place of n-grams.
         flash_attention: Whether to use llama.cpp's flash attention. By default wherever the backend has it.
@@ -75,6 +78,7 @@ class Engine(Calls):
         step_budget: float = DEFAULT_STEP_BUDGET,
         policy: Policy | None = None,
         chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         speculation: bool = True,
         draft_model: ModelSource | None = None,
         flash_attention: bool | None = None,
@@ -103,6 +107,7 @@ class Engine(Calls):
             step_budget=step_budget,
             policy=policy,
             chat_template=chat_template,
+            chat_template_kwargs=_as_json(chat_template_kwargs),
             speculation=speculation,
             draft_model=draft_model,
             flash_attention=flash_attention,
@@ -174,6 +179,14 @@ class Engine(Calls):
             channel.close()
             raise
         return channel
+
+
+def _as_json(variables: Mapping[str, Any] | None) -> dict[str, Any]:
+    """A copy with only JSON's values, as a request's variables have."""
+    try:
+        return msgspec.json.decode(msgspec.json.encode(dict(variables or {})), type=dict[str, Any])
+    except (TypeError, ValueError, RecursionError, msgspec.MsgspecError) as error:
+        raise ValueError(f"chat_template_kwargs must map names to JSON values: {error}") from None
 
 
 def _abandon(system: ActorSystem) -> None:

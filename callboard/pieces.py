@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sized
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 from callboard.protocols.errors import InvalidRequestError
@@ -52,6 +52,23 @@ async def send_all(
     spans = _spans(inputs, most_inputs, limits.max_body_bytes // _BYTES_EACH)
     async with Results(send_piece, spans, Window(_AT_ONCE, True, False), share) as results:
         return [choice async for choices in results for choice in choices]
+
+
+def listed(inputs: Iterable[Any], name: str) -> list[Any]:
+    refuse_table(inputs, name)
+    if isinstance(inputs, Mapping):
+        raise InvalidRequestError(
+            f"`{name}` is a mapping, which would give only its keys. Pass a list of texts."
+        )
+    return list(inputs)
+
+
+def refuse_table(items: object, name: str) -> None:
+    """Iterating over a table of pandas, Polars or Arrow gives its columns or their names, and not its rows."""
+    if hasattr(type(items), "columns") and hasattr(type(items), "shape"):
+        raise InvalidRequestError(
+            f'`{name}` is a {type(items).__name__}. Pass one column, as in table["text"], or a list of its rows.'
+        )
 
 
 def without_arrays(value: Any, depth: int = 2) -> Any:

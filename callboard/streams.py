@@ -20,6 +20,11 @@ T = TypeVar("T")
 GRACE_SECONDS = 1.0
 
 
+def seconds_of(timeout: object) -> float:
+    """Infinite for none, and for a bad one, which the engine refuses with the reason."""
+    return timeout if isinstance(timeout, int | float) and 0 < timeout <= 1e9 else math.inf
+
+
 class Exchange(Protocol):
     """The events of one request that has been sent."""
 
@@ -44,8 +49,7 @@ class Stream(Generic[Parsed]):
     ) -> None:
         self._send = send
         self._id = request_id
-        # The engine refuses a timeout that is not one.
-        self._timeout = timeout if isinstance(timeout, int | float) and 0 < timeout < 2**32 else math.inf
+        self._timeout = seconds_of(timeout)
         self._shape = shape
         self._toolbox = toolbox
         self._exchange: Exchange | None = None

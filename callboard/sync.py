@@ -34,6 +34,7 @@ from .calls import Calls, Inputs, Item, Messages, Prompt, unpicklable
 from .client import DEFAULT_ADDRESS, Client
 from .local import Engine
 from .options import ChatOptions, CompletionOptions, InfillOptions, SchedulingOptions, StreamOptions
+from .pieces import listed, refuse_table
 
 Arguments = ParamSpec("Arguments")
 Target = TypeVar("Target", bound=Engine | Client)
@@ -142,7 +143,7 @@ class SyncCalls(Generic[Target]):
     ) -> list[list[float]]: ...
 
     def embed(self, inputs: "str | Inputs", **options: Any) -> Any:
-        many = inputs if isinstance(inputs, str | bytes) else list(inputs)
+        many = inputs if isinstance(inputs, str | bytes) else listed(inputs, "inputs")
         return self._loop.run(lambda: self._target.embed(many, **options))
 
     @overload
@@ -176,6 +177,7 @@ class SyncCalls(Generic[Target]):
         """Calls `work(item)` for each item, on as many threads as keep the slots full. Reads `items` lazily."""
         if inspect.iscoroutinefunction(work):
             raise TypeError("a blocking `map` takes a plain function, not an async one")
+        refuse_table(items, "items")
         share = self._target._share()
         return SyncResults(work, items, Window(share.items, ordered, return_exceptions), share)
 
@@ -213,6 +215,7 @@ class EngineArguments(TypedDict, total=False):
     step_budget: float
     policy: Policy | None
     chat_template: str | None
+    chat_template_kwargs: Mapping[str, Any] | None
     speculation: bool
     draft_model: ModelSource | None
     flash_attention: bool | None

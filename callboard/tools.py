@@ -3,6 +3,7 @@
 import functools
 import inspect
 import json
+import logging
 import sys
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,11 +15,14 @@ import docstring_parser
 import msgspec
 from typing_extensions import TypedDict
 
-from callboard.protocols.errors import InvalidRequestError
+from callboard.protocols.errors import InvalidRequestError, ToolError
 from callboard.protocols.events import ToolCall
 from callboard.protocols.requests import JsonObject
 
 from . import pictures, typed_output
+
+# Not the engine's logger, which a client does without.
+log = logging.getLogger(__name__)
 
 Tool = Mapping[str, Any] | Callable[..., Any]
 
@@ -53,17 +57,23 @@ class Function:
         }
 
     def call(self, arguments: str) -> Any:
-        given = msgspec.json.decode(arguments.strip() or "{}", type=dict[str, Any])
-        names = [parameter.name for parameter in self._parameters]
-        if unknown := [name for name in given if name not in names]:
-            raise TypeError(f"{self.name} has no argument {unknown[0]!r}: it takes {names}")
-        values = self._parse(json.dumps(given))
+        try:
+            values = self._read(arguments)
+        except (ValueError, TypeError, msgspec.MsgspecError) as error:
+            raise ToolError(f"{type(error).__name__}: {error}") from None
         by_position = [
             values.pop(parameter.name, parameter.default)
             for parameter in self._parameters
             if parameter.kind is parameter.POSITIONAL_ONLY
         ]
         return self._function(*by_position, **values)
+
+    def _read(self, arguments: str) -> Any:
+        given = msgspec.json.decode(arguments.strip() or "{}", type=dict[str, Any])
+        names = [parameter.name for parameter in self._parameters]
+        if unknown := [name for name in given if name not in names]:
+            raise TypeError(f"{self.name} has no argument {unknown[0]!r}: it takes {names}")
+        return self._parse(json.dumps(given))
 
     def _described(self, schema: JsonObject, docstring: docstring_parser.Docstring) -> JsonObject:
         """Templates look for `properties` at the top, where msgspec has a reference."""
@@ -85,7 +95,7 @@ class Function:
 
 
 class Toolbox:
-    """One request's tools. A call that goes wrong gets a result that says why, for the model to read."""
+    """One request's tools. A call that goes wrong gets a result that says so, for the model to read."""
 
     def __init__(self, tools: Sequence[Tool]) -> None:
         self.definitions: list[Mapping[str, Any]] = []
@@ -136,7 +146,7 @@ class Toolbox:
 
     def _call(self, call: ToolCall) -> Any:
         if call.name not in self._functions:
-            raise LookupError(f"there is no tool {call.name!r}: the tools are {list(self._functions)}")
+            raise ToolError(f"there is no tool {call.name!r}: the tools are {list(self._functions)}")
         return self._functions[call.name].call(call.arguments)
 
 
@@ -145,8 +155,12 @@ def _answering(call: ToolCall) -> Iterator[JsonObject]:
     message: JsonObject = {"role": "tool", "tool_call_id": call.id, "name": call.name}
     try:
         yield message
+    except ToolError as error:
+        message["content"] = str(error)
     except Exception as error:
-        message["content"] = f"{type(error).__name__}: {error}"
+        # Its text may hold secrets, such as a database's password, and the model repeats what it reads.
+        log.exception("tool failed", extra={"tool": call.name})
+        message["content"] = f"The tool failed with {type(error).__name__}."
 
 
 def _resolved(parameter: inspect.Parameter, function: Callable[..., Any]) -> inspect.Parameter:

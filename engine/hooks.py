@@ -26,7 +26,7 @@ class Hooks:
         """Raise to refuse the request, or return a changed one to run in its place, under the same id.
 
         One of Callboard's errors reaches the caller as it is. A `ValueError` has the code `invalid_request`, a
-        `PermissionError` has `unauthorized`, and anything else is logged and has `internal`.
+        `PermissionError` has `unauthorized`, and anything else has `internal`, and only the log has its text.
         """
         return None
 
@@ -55,7 +55,7 @@ class GuardedHooks:
         # A plain function is never cancelled, so a cancellation from it is a failure like any other.
         except BaseException as error:
             log.exception("on_request failed", request_id=request.id)
-            raise CallboardError(f"on_request failed: {type(error).__name__}: {error}") from error
+            raise CallboardError(f"on_request failed with {type(error).__name__}") from error
         if changed is None:
             return request
         return changed if changed.id == request.id else replace(changed, id=request.id)

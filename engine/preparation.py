@@ -16,6 +16,8 @@ class Arrival(NamedTuple):
     serial: int
     time: float
     callbacks: Callbacks = Callbacks()
+    owner: str = ""
+    """The authenticated tenant. It travels beside the request, so that no hook can lose it."""
 
 
 class Cost(NamedTuple):

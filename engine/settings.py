@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from msgspec import Struct, field
 
@@ -36,6 +36,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     step_budget: float = DEFAULT_STEP_BUDGET
     policy: Policy | None = None
     chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     speculation: bool = True
     draft_model: ModelSource | None = None
     flash_attention: bool | None = None
@@ -63,6 +64,8 @@ class Settings(Struct, frozen=True, kw_only=True):
             raise ValueError(f"memory_share must be above 0 and at most 1, not {self.memory_share!r}")
         if self.cache_type not in get_args(CacheType):
             raise ValueError(f"cache_type must be one of {get_args(CacheType)}, not {self.cache_type!r}")
+        if not isinstance(self.chat_template, str | None):
+            raise TypeError("chat_template is the template's text, and not its file")
         if self.draft_model is not None and not self.speculation:
             raise ValueError("draft_model needs speculation to be on")
 

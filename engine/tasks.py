@@ -22,6 +22,7 @@ class CacheKey(NamedTuple):
     salt: str | int
     """The id of a task that opts out of the cache, and so shares only among its own choices."""
     adapter: str | None = None
+    owner: str = ""
 
 
 class Callbacks(NamedTuple):
@@ -111,6 +112,8 @@ class Task(Struct, frozen=True, kw_only=True):
     slot: int | None = None
     cache_prompt: bool = True
     cache_salt: str = ""
+    owner: str = ""
+    """The tenant that the caller's key belongs to, if there is one. Unlike `tenant`, nobody can choose it."""
     adapter: str | None = None
     slices: tuple[Slice, ...] = ()
     dropped_messages: int = 0
@@ -127,4 +130,4 @@ class Task(Struct, frozen=True, kw_only=True):
 
     @property
     def cache_key(self) -> CacheKey:
-        return CacheKey(self.cache_salt if self.cache_prompt else self.id, self.adapter)
+        return CacheKey(self.cache_salt if self.cache_prompt else self.id, self.adapter, self.owner)

@@ -73,9 +73,14 @@ class InvalidOutputError(CallboardError):
         self.reply = reply or Reply(choices=[], usage=Usage())
 
 
+class ToolError(CallboardError):
+    """Raise it in a tool to tell the model what went wrong. Of any other exception, the model reads only the type."""
+
+
 _BY_CODE: dict[ErrorCode, type[CallboardError]] = {
     "invalid_request": InvalidRequestError,
     "unsupported": InvalidRequestError,
+    "not_found": InvalidRequestError,
     "too_large": InvalidRequestError,
     "context_overflow": ContextOverflowError,
     "overloaded": OverloadedError,

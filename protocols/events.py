@@ -17,6 +17,7 @@ ErrorCode = Literal[
     "invalid_request",
     "context_overflow",
     "unsupported",
+    "not_found",
     "too_large",
     "unauthorized",
     "overloaded",
@@ -157,10 +158,11 @@ class Tokenized(Tagged, frozen=True, kw_only=True):
 
 
 class Done(Tagged, frozen=True, kw_only=True):
-    """The last event of a request that ran to its end or was cancelled."""
+    """The last event of a request that ran to its end or was `cancelled` before it."""
 
     id: str
     usage: Usage = Usage()
+    cancelled: bool = False
 
 
 class Failed(Tagged, frozen=True, kw_only=True):

@@ -48,13 +48,18 @@ class Limits(Struct, frozen=True, kw_only=True):
         Meta(description="Tokens that one choice may generate. Past it, the choice ends with `length`."),
     ] = None
     min_priority: Annotated[
-        int | None, Meta(description="The most urgent priority that a request may ask for.")
+        int | None,
+        Meta(
+            description="The most urgent priority that a request may ask for. Without it, 0 for authenticated tenants."
+        ),
     ] = None
 
     def __post_init__(self) -> None:
         for name in self.__struct_fields__:
             value, kind = getattr(self, name), int | float if name == "max_send_seconds" else int
-            if name == "min_priority" or (name == "max_tokens" and value is None):
+            if value is None and name in ("min_priority", "max_tokens"):
                 continue
-            if not (isinstance(value, kind) and value > 0):
-                raise ValueError(f"{name} must be a positive {'whole ' * (kind is int)}number, not {value!r}")
+            is_signed = name == "min_priority"
+            if isinstance(value, bool) or not (isinstance(value, kind) and (is_signed or value > 0)):
+                what = f"{'' if is_signed else 'positive '}{'whole ' * (kind is int)}number"
+                raise ValueError(f"{name} must be a {what}, not {value!r}")

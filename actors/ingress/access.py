@@ -9,8 +9,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from callboard.engine.log import get_logger
-from callboard.protocols.errors import CallboardError
-from callboard.protocols.requests import Request
+from callboard.protocols.errors import CallboardError, InvalidRequestError
+from callboard.protocols.limits import Limits
+from callboard.protocols.requests import Request, Scheduled
 
 log = get_logger(__name__)
 
@@ -20,11 +21,16 @@ Authenticate = Callable[[str], str | Awaitable[str | None] | None]
 class Caller(NamedTuple):
     """Someone who was let in. Without a `tenant`, each request may name its own."""
 
-    tenant: str | None = None
+    tenant: str = ""
 
-    def signed(self, request: Request) -> Request:
-        if self.tenant is None or not hasattr(request, "tenant"):
+    def signed(self, request: Request, limits: Limits) -> Request:
+        """Raises if a tenant would outrank the others. Where `min_priority` is set, the engine checks that."""
+        if not self.tenant:
             return request
+        if isinstance(request, Scheduled) and request.priority < 0 and limits.min_priority is None:
+            raise InvalidRequestError(
+                "`priority` may not be lower than 0, unless the server sets `min_priority`"
+            )
         return replace(request, tenant=self.tenant)
 
 
@@ -67,7 +73,7 @@ async def _tenant_of(key: str, authenticate: Authenticate) -> str | None:
     except Exception:
         log.exception("authenticate failed")
         raise CallboardError("the server could not check the key") from None
-    return tenant
+    return tenant or None
 
 
 def _digest(key: str) -> bytes:

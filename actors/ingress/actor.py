@@ -49,7 +49,12 @@ class Ingress(Actor[IngressMessage]):
         return self.admission.requests
 
     def admit(
-        self, request: Request, callbacks: Callbacks, mailbox: Mailbox, on_end: Callable[[str], object]
+        self,
+        request: Request,
+        callbacks: Callbacks,
+        mailbox: Mailbox,
+        on_end: Callable[[str], object],
+        owner: str,
     ) -> OpenRequest | Failed:
         log.debug("request received", request_id=request.id, kind=type(request).__name__)
         try:
@@ -58,7 +63,7 @@ class Ingress(Actor[IngressMessage]):
             refusal = failure_from(error, request.id)
             self._record(request, refusal, error.code)
             return refusal
-        return self.admission.admit(request, callbacks, mailbox, on_end)
+        return self.admission.admit(request, callbacks, mailbox, on_end, owner)
 
     def fail_all(self, reason: str) -> None:
         self.workers.stop()

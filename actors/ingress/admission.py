@@ -62,6 +62,8 @@ class OpenRequest:
     request: Request | None
     preparation: Preparation | None
     cancelled_at: float | None = None
+    is_cut_short: bool = False
+    """A cancel that comes after the last token cuts nothing short."""
     open_tasks: set[int] = field(default_factory=set)
     usages: list[Usage] = field(default_factory=list)
     failure: CallboardError | None = None
@@ -123,7 +125,12 @@ class Admission:
         return self._preparing_until.next
 
     def admit(
-        self, request: Request, callbacks: Callbacks, mailbox: Mailbox, on_end: Callable[[str], object]
+        self,
+        request: Request,
+        callbacks: Callbacks,
+        mailbox: Mailbox,
+        on_end: Callable[[str], object],
+        owner: str = "",
     ) -> OpenRequest | Failed:
         request, holding = with_own_inputs(request), Holding()
         try:
@@ -138,7 +145,7 @@ class Admission:
             refusal = failure_from(error, request.id)
             self._observer.request_ended(request, refusal, None)
             return refusal
-        arrival = Arrival(self._next_serial, self._clock(), callbacks)
+        arrival = Arrival(self._next_serial, self._clock(), callbacks, owner)
         self._next_serial += prompts
         self._admitted_prompts += prompts
         preparation = self._preparer.prepare(request, arrival)
@@ -253,6 +260,7 @@ class Admission:
         if opened.open_tasks:
             self._to_queue(CancelTasks(sorted(opened.open_tasks), reason))
             return
+        opened.is_cut_short = True
         # A worker may be in the middle of a prompt, but nobody has to wait for it.
         accepted = Accepted(id=opened.id, choices=opened.choices, prompt_tokens=0)
         endings = [
@@ -264,6 +272,7 @@ class Admission:
         opened, end = self._owners.pop(settled.task), settled.early_end
         opened.open_tasks.remove(settled.task)
         opened.usages.append(settled.usage)
+        opened.is_cut_short |= end is not None
         self._observer.task_ended(settled.usage)
         if end and end.reason != "cancelled" and opened.failure is None:
             timed_out = end.reason == "timeout"
@@ -299,5 +308,5 @@ def _standing(request: Request, holding: Holding) -> Standing:
 def _last_event(opened: OpenRequest) -> Done | Failed:
     usage = total_usage(opened.usages)
     if opened.failure is None:
-        return Done(id=opened.id, usage=usage)
+        return Done(id=opened.id, usage=usage, cancelled=opened.is_cut_short)
     return replace(failure_from(opened.failure, opened.id), usage=usage)

@@ -7,17 +7,19 @@ from typing import Self
 
 import anyio
 import anyio.lowlevel
+from msgspec.structs import replace
 
 from callboard.engine.messages import Watch
 from callboard.engine.tasks import Callbacks
 from callboard.engine.user_calls import UserCall, waiting_call
-from callboard.protocols.errors import InvalidRequestError, UnavailableError
+from callboard.protocols.errors import InvalidRequestError, UnavailableError, failure_from
 from callboard.protocols.events import Acknowledged, Event, Failed, ModelInfo, Status, Welcome
 from callboard.protocols.loop import HostLoop
 from callboard.protocols.mailbox import MAX_UNREAD_EVENTS, Mailbox
 from callboard.protocols.requests import (
     PROTOCOL_VERSION,
     Cancel,
+    Generation,
     Hello,
     Message,
     Request,
@@ -26,7 +28,9 @@ from callboard.protocols.requests import (
 )
 
 from .actor import Ingress
+from .admission import OpenRequest
 from .ledger import Ledger
+from .naming import is_name_of, unknown_name
 
 DEADLOCK_SECONDS = 1.0
 _POLL_SECONDS = 0.005
@@ -62,6 +66,7 @@ class Channel:
         on_close: Callable[["Channel"], None],
         user_call: Callable[[], UserCall | None],
         for_door: bool,
+        owner: str,
     ) -> None:
         self._ingress = ingress
         self._admission = ingress.admission
@@ -71,6 +76,8 @@ class Channel:
         self._watch = watch
         self._on_close = on_close
         self._user_call = user_call
+        self._for_door = for_door
+        self._owner = owner
         # Not an anyio stream: a native `Task.cancel()` can lose the item that one has just handed over.
         self._changed = _Signal()
         self._mailbox = Mailbox(self._changed.wake)
@@ -174,13 +181,21 @@ class Channel:
             self._complain(f"expected a protocol message with a string id, not this {type(request).__name__}")
         elif request.id in self._ledger.open:
             self._complain(f"the id {request.id!r} belongs to a request that is still open")
-        elif isinstance(
-            answer := self._ingress.admit(request, callbacks, self._mailbox, self._ledger.see_end), Failed
-        ):
+        elif isinstance(answer := self._admit(request, callbacks), Failed):
             # A refusal has no room in any inbox, so the channel answers it, as it answers a `hello`.
             self._mailbox.put(answer)
         else:
             self._ledger.open[request.id] = answer
+
+    def _admit(self, request: Request, callbacks: Callbacks) -> OpenRequest | Failed:
+        info, name = self._info, request.model
+        # A door has read the name already. Here it can only be the model's own or an adapter's.
+        if not self._for_door and info.adapters and isinstance(request, Generation) and not request.adapter:
+            if name in info.adapters:
+                request = replace(request, adapter=name)
+            elif name and isinstance(name, str) and not is_name_of(name, info.name):
+                return failure_from(unknown_name(name, [info.name, *info.adapters]), request.id)
+        return self._ingress.admit(request, callbacks, self._mailbox, self._ledger.see_end, self._owner)
 
     def _complain(self, message: str) -> None:
         self._mailbox.put(Failed(id=None, code="invalid_request", message=message))

@@ -46,8 +46,9 @@ class _Waiting(NamedTuple):
 
 
 class LastingChannel:
-    def __init__(self, demand: Demand, inner: EngineChannel | None) -> None:
+    def __init__(self, demand: Demand, inner: EngineChannel | None, owner: str) -> None:
         self._demand = demand
+        self._owner = owner
         self._inner = inner
         # In order: the engine's channels, of which all but the last are closed, and our own answers between them.
         self._unread: deque[EngineChannel | Event] = deque([inner] if inner else [])
@@ -122,7 +123,7 @@ class LastingChannel:
             if self._closed or self._inner:
                 return
             try:
-                inner = self._inner = engine.connect()
+                inner = self._inner = engine.connect(self._owner)
             except UnavailableError as error:
                 self.fail_waiting(str(error))
                 return
@@ -212,7 +213,7 @@ class LastingChannel:
             self._put(Accepted(id=request_id, choices=choices, prompt_tokens=0))
         self._put(*(Finished(id=request_id, index=index, finish_reason=reason) for index in range(choices)))
         expiry = Failed(id=request_id, code="timeout", message="the request's timeout ran out")
-        self._put(expiry if reason == "timeout" else Done(id=request_id))
+        self._put(expiry if reason == "timeout" else Done(id=request_id, cancelled=True))
         self._demand.count(reason)
 
     def _put(self, *sources: EngineChannel | Event) -> None:

@@ -59,10 +59,10 @@ class OnDemand:
     def count_refusal(self, code: str) -> None:
         self._engine.count_refusal(code)
 
-    def connect(self) -> EngineChannel:
+    def connect(self, owner: str = "") -> EngineChannel:
         if self._asleep and self._keeper is None:
             raise UnavailableError("the engine is closed")
-        return LastingChannel(self._demand, None if self._asleep else self._engine.connect())
+        return LastingChannel(self._demand, None if self._asleep else self._engine.connect(owner), owner)
 
     async def start(self) -> None:
         await self._engine.start()

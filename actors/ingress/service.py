@@ -16,6 +16,7 @@ from callboard.protocols.events import Event, ModelInfo, ModelTask, Status
 from callboard.protocols.requests import Embed, Generation, Infill, Message, Request, Rerank, Tokenize
 
 from .intake import Intake
+from .naming import is_name_of, unknown_name
 
 log = get_logger(__name__)
 
@@ -44,7 +45,8 @@ class ServedEngine(Protocol):
     @property
     def info(self) -> ModelInfo: ...
 
-    def connect(self) -> EngineChannel: ...
+    def connect(self, owner: str = "") -> EngineChannel:
+        """`owner` is the tenant that the caller's key belongs to."""
 
     def status(self) -> Status: ...
 
@@ -70,7 +72,7 @@ class Model(NamedTuple):
     engine: ServedEngine
     known: ModelInfo | None
     source: str
-    """What the operator gave, as a folded absolute path. For a link, `name` is that of its target."""
+    """What the operator gave, as an absolute path. For a link, `name` is that of its target."""
 
     @property
     def info(self) -> ModelInfo:
@@ -104,7 +106,7 @@ class Service:
             raise ValueError("there is no engine to serve")
         self._engines = list(dict.fromkeys(engines))
         self._source_names = {engine: _name_of(engine.settings) for engine in engines}
-        self._sources = {engine: _folded(os.path.abspath(engine.settings.model)) for engine in engines}
+        self._sources = {engine: os.path.abspath(engine.settings.model) for engine in engines}
         for engine in self._engines:
             share = min(engine.settings.memory_share, 1 / len(self._engines))
             engine.settings = replace(engine.settings, memory_share=share)
@@ -129,29 +131,29 @@ class Service:
             models[name] = Model(name, engine, info and replace(info, name=name), self._sources[engine])
         return list(models.values())
 
-    def find(self, name: str, task: ModelTask, adapter: str | None = None) -> Target:
-        """The model or adapter of that name, else the last model that can do the task."""
+    def find(self, name: str, task: ModelTask | None, adapter: str | None = None) -> Target:
+        """The model or adapter of that name. Without a `task`, any model could answer.
+
+        Any name will do where only one could, and no name means the last that can. Otherwise this raises.
+        """
         models = self.models()[::-1]
-        ending, bare = "/" + _folded(name).removeprefix("./").lstrip("/"), _bare(name)
-        spellings = [(model, _bare(each)) for model in models for each in (model.name, model.source) if name]
-        targets = [
-            *(Target(model) for model in models if name == model.name),
-            *(Target(model, name) for model in models if name in model.adapters),
-            *(Target(model) for model in models if model.source.endswith(ending)),
-            *(Target(model) for model, each in spellings if each == bare),
-            # Without the quantisation.
-            *(Target(model) for model, each in spellings if each.partition(":")[0] == bare.partition(":")[0]),
-            *(Target(model) for model in models if adapter in model.adapters),
-            *(Target(model) for model in models if model.can(task)),
-            # One that has not loaded might have been able to, and its problem is the better answer.
-            *(Target(model) for model in models if model.known is None),
-        ]
-        return targets[0] if targets else Target(models[0])
+        named = _named(name, models) if name else []
+        if len(named) == 1:
+            return named[0]
+        # A model that has not loaded might have been able to, and its problem is then the better answer.
+        able = [model for model in models if model.known is None or task is None or model.can(task)]
+        able = [model for model in able if adapter in model.adapters] or able
+        targets = [Target(model) for model in able]
+        if task in (None, "generate", "infill") and not adapter:
+            targets += [Target(model, each) for model in able for each in model.adapters]
+        if name and (named or len(targets) > 1):
+            raise unknown_name(name, sorted(each.adapter or each.model.name for each in named or targets))
+        best = [*(model for model in able if model.can(task or "generate")), *able, *models]
+        return Target(best[0])
 
     def route(self, request: Request) -> Target:
         asked = request.input if isinstance(request, Tokenize) else request
-        # Any model can tokenise, but the tokens are wanted for the one that would chat.
-        task: ModelTask = next((task for kind, task in _TASKS.items() if isinstance(asked, kind)), "generate")
+        task = next((task for kind, task in _TASKS.items() if isinstance(asked, kind)), None)
         name = request.model or getattr(asked, "model", "")
         return self.find(name, task, getattr(asked, "adapter", None))
 
@@ -202,10 +204,11 @@ def _name_of(settings: Settings) -> str:
     return Path(source).name if os.path.isabs(source) or os.path.exists(source) else source
 
 
-def _bare(name: str) -> str:
-    """People leave out the organisation and the ending, or give the whole path."""
-    return _folded(name).rpartition("/")[2].removesuffix(".gguf")
-
-
-def _folded(name: str) -> str:
-    return name.casefold().replace("\\", "/").rstrip("/")
+def _named(name: str, models: list[Model]) -> list[Target]:
+    """Those that fit the name best. There are several if it leaves out what tells them apart."""
+    return (
+        [Target(model) for model in models if name == model.name]
+        or [Target(model, name) for model in models if name in model.adapters]
+        or [Target(model) for model in models if is_name_of(name, model.source)]
+        or [Target(model) for model in models if is_name_of(name, model.name)]
+    )

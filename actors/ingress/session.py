@@ -123,7 +123,7 @@ class _Session:
 
     def _channel_to(self, model: Model) -> EngineChannel:
         if model.name not in self._channels:
-            self._channels[model.name] = model.engine.connect()
+            self._channels[model.name] = model.engine.connect(self._caller.tenant)
             self._tasks.start_soon(self._write, model.name)
         return self._channels[model.name]
 
@@ -211,7 +211,7 @@ class _Session:
                 _check_version(message)
                 return self._welcome()
             if isinstance(message, Subscribe):
-                model = self._service.find(message.model or self._main.name, "generate").model
+                model = self._service.find(message.model or self._main.name, None).model
                 return self._channel_to(model), message
             return self._admit(message, size)
         except CallboardError as error:
@@ -223,7 +223,8 @@ class _Session:
                 f"the open requests of one connection may hold at most {most} bytes together"
             )
         target = self._service.route(request)
+        signed = self._caller.signed(target.addressed(request), target.model.engine.settings.limits)
         channel = self._channel_to(target.model)
         self._open[request.id] = _Open(channel, size)
         self._open_bytes += size
-        return channel, self._caller.signed(target.addressed(request))
+        return channel, signed

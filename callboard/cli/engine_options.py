@@ -132,7 +132,15 @@ ENGINE_FLAGS = {
         type=click.Path(exists=True, dir_okay=False, path_type=Path),
         multiple=True,
         callback=lambda _context, _option, paths: list(map(_read_template, paths)),
-        help="A Jinja template to use in place of the model's own.",
+        help="A Jinja template, or a repository's JSON file with one, to use in place of the model's own.",
+    ),
+    "chat_template_kwargs": click.option(
+        "chat_template_kwargs",
+        "--chat-template-kwargs",
+        default="{}",
+        metavar="JSON",
+        callback=lambda _context, _option, text: _read_variables(text),
+        help='Variables for the template, such as {"enable_thinking": false}. Those of a request win.',
     ),
     "speculation": click.option(
         "speculation",
@@ -244,6 +252,13 @@ def _named_adapters(pairs: Iterable[str]) -> dict[str, str]:
             raise click.BadParameter(f"two adapters are named {name!r}", param_hint="--adapter")
         adapters[name] = source
     return adapters
+
+
+def _read_variables(text: str) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except (msgspec.MsgspecError, UnicodeError) as error:
+        raise click.BadParameter(f"it must be a JSON object: {error}") from None
 
 
 def _read_template(path: Path) -> str:

@@ -26,7 +26,7 @@ from callboard.protocols.limits import Limits
 
 from .engine_options import EngineCommand, Seconds, engine_options, limit_options
 from .lifetime import Lifetime
-from .logs import LoadingProgress, configure_logging, log
+from .logs import LoadingProgress, configure_logging
 
 _PORT = click.IntRange(0, 65535)
 _OTHER_FILES = 256
@@ -40,6 +40,11 @@ _OTHER_FILES = 256
 @click.option("--protocol-port", type=_PORT, help="Also speak the protocol on this TCP port.")
 @click.option(
     "--api-key", envvar="CALLBOARD_API_KEY", show_envvar=True, help="Require this key at every door."
+)
+@click.option(
+    "--no-api-key",
+    is_flag=True,
+    help="Listen beyond loopback without a key, so that anyone there can use it.",
 )
 @click.option(
     "--authenticate",
@@ -79,6 +84,7 @@ def serve(
     socket_path: str | None,
     protocol_port: int | None,
     api_key: str | None,
+    no_api_key: bool,
     authenticate: Authenticate | None,
     idle_unload: float | None,
     allow_origin: tuple[str, ...],
@@ -99,6 +105,8 @@ def serve(
             [OnDemand(each._system, idle_unload) if idle_unload else each._system for each in engines]
         )
         access = Access(api_key, authenticate)
+        if no_api_key and not access.is_open:
+            raise ValueError("--no-api-key contradicts --api-key, CALLBOARD_API_KEY and --authenticate")
         app = build_app(
             service,
             page_routes(),
@@ -113,9 +121,10 @@ def serve(
     _allow_open_files(limits.max_connections + MAX_CLOSING + _OTHER_FILES)
     with ExitStack() as opened:
         http, *protocol = _listen(opened, host, port, protocol_port, socket_path)
-        if access.is_open and not is_loopback(http.getsockname()[0]):
-            log.warning(
-                "listening beyond loopback without --api-key: anyone who can connect can use the model"
+        if access.is_open and not no_api_key and not is_loopback(http.getsockname()[0]):
+            raise click.UsageError(
+                f"--host {host} is beyond loopback, where anyone could use the server. Give it a key with "
+                "CALLBOARD_API_KEY, --api-key or --authenticate, or allow that with --no-api-key."
             )
         addresses = [_address(http, "http"), *(_address(each, "tcp") for each in protocol)]
         server = Server(service, app, access)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
-from callboard.protocols.errors import InvalidRequestError
+from callboard.protocols.errors import InvalidRequestError, ModelError
 from callboard.protocols.requests import Chat, JsonObject
 
 from ..log import get_logger
@@ -73,6 +73,13 @@ class ChatFormatter:
         except RecursionError:
             raise InvalidRequestError("The messages, tools or template arguments nest too deeply") from None
 
+    def check(self, variables: JsonObject) -> None:
+        """Raises `ModelError` if the text is no chat template. Any text compiles as Jinja."""
+        if self._template.loses_messages(variables):
+            raise ModelError(
+                f"The chat template leaves a trial message out of the prompt, so it is not one: {self.source[:80]!r}"
+            )
+
     def _name(self, role: Role) -> str:
         token = self._vocabulary.roles.get(role)
         return "" if token is None else self._vocabulary.pieces[token].decode(errors="replace")
@@ -97,7 +104,10 @@ class ChatFormatter:
             messages.append(final | {field: final[field] + self._end_mark})
         if not messages:
             raise InvalidRequestError("messages must hold more than an empty assistant message")
-        variables = _extra_variables(request) | {"messages": messages, "add_generation_prompt": final is None}
+        variables = extra_variables(request.chat_template_kwargs) | {
+            "messages": messages,
+            "add_generation_prompt": final is None,
+        }
         # The conversation itself describes a deferred tool, so loading one leaves the earlier prompt as it was.
         pairs = zip(tools.values(), request.tools, strict=True)
         listed = [tool for tool, given in pairs if given.get("defer_loading") is not True]
@@ -194,11 +204,11 @@ def _can_see(see: See | None, part: JsonObject) -> bool:
         return False
 
 
-def _extra_variables(request: Chat) -> JsonObject:
+def extra_variables(given: JsonObject) -> JsonObject:
     for name in _RESERVED:
-        if name in request.chat_template_kwargs:
+        if name in given:
             raise InvalidRequestError(f"chat_template_kwargs must not set {name!r}")
-    return {name: value for name, value in request.chat_template_kwargs.items() if value is not None}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _control_names(rendered: _Rendered) -> list[list[str]]:

@@ -92,6 +92,14 @@ class Template:
             kind = InvalidRequestError if isinstance(error, TooSlowError) else RefusalError
             raise kind(f"The chat template refused the request: {str(error)[:500]}") from None
 
+    def loses_messages(self, variables: JsonObject) -> bool:
+        """Whether a user's message is missing from the prompt. A template that refuses it says why by itself."""
+        try:
+            given = {**variables, "messages": [_turn("user", "probe text")], "add_generation_prompt": True}
+            return "probe text" not in self.render(given).lower()
+        except InvalidRequestError:
+            return False
+
     def _shows(self, *roles: str, **variables: object) -> bool:
         """Whether turns in this order all reach the prompt."""
         text = self._try([_turn(role, f"probe {at}") for at, role in enumerate(roles)], **variables)

@@ -60,7 +60,8 @@ class DiskStore:
 
     def root(self, cache_key: CacheKey) -> bytes:
         adapter = None if cache_key.adapter is None else self._adapters[cache_key.adapter]
-        return hashlib.sha256(self._model + json.dumps([adapter, cache_key.salt]).encode()).digest()
+        parts = [adapter, cache_key.salt, cache_key.owner] if cache_key.owner else [adapter, cache_key.salt]
+        return hashlib.sha256(self._model + json.dumps(parts).encode()).digest()
 
     def take_news(self) -> list[News]:
         return [self._news.popleft() for _ in range(len(self._news))]

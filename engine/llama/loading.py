@@ -11,6 +11,8 @@ from callboard.protocols.events import ModelInfo, ModelTask
 
 from ..backend import Row
 from ..chat import ChatFormatter
+from ..chat.formatter import extra_variables
+from ..chat.template_files import template_in
 from ..cores.turns import CoreTurn
 from ..log import get_logger, warn
 from ..prepare.layouts import FIM_ROLES
@@ -40,9 +42,9 @@ def load(files: ModelFiles, settings: Settings, progress: ProgressCallback, clea
     parts = open_parts(files, settings, progress, cleanup)
     context, vocabulary = parts.contexts[0], parts.vocabulary
     model = context.model
+    info, variables = _describe(parts, settings), extra_variables(settings.chat_template_kwargs)
     if settings.chat_template is not None:
-        ChatFormatter(vocabulary, settings.chat_template)
-    info = _describe(parts, settings)
+        ChatFormatter(vocabulary, info.chat_template).check(variables)
     stepper: Stepper
     if parts.kind.pooling is None:
         stepper = _generating_stepper(parts, files, settings, info.name, cleanup)
@@ -59,7 +61,9 @@ def load(files: ModelFiles, settings: Settings, progress: ProgressCallback, clea
             )
     _warm_up(context, stepper)
     samplers = LlamaSamplers(context, vocabulary, model.sampling_defaults(), info.max_length)
-    preparer = Preparer(info, vocabulary, samplers, settings.limits, model.rerank_layout(), parts.projector)
+    preparer = Preparer(
+        info, vocabulary, samplers, settings.limits, model.rerank_layout(), parts.projector, variables
+    )
     return Runtime(info, preparer, stepper)
 
 
@@ -128,7 +132,9 @@ def _describe(parts: Parts, settings: Settings) -> ModelInfo:
         max_length=min(plan.ctx_size, model.trained_length),
         vocab_size=model.vocab_size,
         embedding_size=llama.llama_model_n_embd_out(model.pointer),
-        chat_template=model.template() if settings.chat_template is None else settings.chat_template,
+        chat_template=model.template()
+        if settings.chat_template is None
+        else template_in(settings.chat_template),
         bos_token=names.get("bos", ""),
         eos_token=names.get("eos", ""),
         sampling_defaults=model.sampling_defaults().numbers(),

@@ -25,8 +25,14 @@ def _always(prompt: list[int]) -> bool:
 
 class Conversations:
     def __init__(
-        self, info: ModelInfo, vocabulary: Vocabulary, checks: PromptChecks, max_tokens: int | None = None
+        self,
+        info: ModelInfo,
+        vocabulary: Vocabulary,
+        checks: PromptChecks,
+        max_tokens: int | None = None,
+        template_kwargs: JsonObject | None = None,
     ) -> None:
+        self._template_kwargs = template_kwargs or {}
         self._max_tokens = max_tokens
         self._length = info.max_length
         self._vocabulary = vocabulary
@@ -50,6 +56,8 @@ class Conversations:
         formatter = self._formatter
         if isinstance(formatter, ModelError):
             raise InvalidRequestError(f"{formatter}. Give the engine a chat template.", "unsupported")
+        variables = self._template_kwargs | request.chat_template_kwargs
+        request = msgspec.structs.replace(request, chat_template_kwargs=variables)
         history = History(request.messages, self._vocabulary) if request.truncate else None
         lead = history.lead if history else 0
         see_once = _remembering(see) if see else None

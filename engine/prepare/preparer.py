@@ -14,6 +14,7 @@ from callboard.protocols.requests import (
     Embed,
     Generation,
     Infill,
+    JsonObject,
     Request,
     Rerank,
     Scheduled,
@@ -54,13 +55,16 @@ class Preparer:
         limits: Limits,
         rerank_layout: RerankLayout | None = None,
         slicer: Slicer | None = None,
+        template_kwargs: JsonObject | None = None,
     ) -> None:
         self._info = info
         self._vocabulary = vocabulary
         self._limits = limits
         self._checks = PromptChecks(info, vocabulary)
         self._prompts = Prompts(info, vocabulary, self._checks, rerank_layout or RerankLayout())
-        self._conversations = Conversations(info, vocabulary, self._checks, limits.max_tokens)
+        self._conversations = Conversations(
+            info, vocabulary, self._checks, limits.max_tokens, template_kwargs
+        )
         self._writers = Writers(info, vocabulary, samplers, self._checks)
         self._pictures = Pictures(slicer, limits)
         self._ids = list(range(info.vocab_size))
@@ -132,6 +136,7 @@ class Preparer:
                 slot=request.id_slot,
                 cache_prompt=request.cache_prompt,
                 cache_salt=request.cache_salt,
+                owner=arrival.owner,
                 adapter=request.adapter,
                 slices=slices,
                 boundaries=self._message_ends(prompt),

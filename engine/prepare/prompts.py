@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from callboard.protocols.errors import InvalidRequestError
 from callboard.protocols.events import ModelInfo
 from callboard.protocols.requests import Infill
 
@@ -35,6 +36,11 @@ class Prompts:
             # Most embedding vocabularies drop white space, however much there is.
             self._checks.refuse_hopeless(len(item) - sum(map(item.count, " \t\r\n")))
         tokens = self._joined([item], truncate)
+        if isinstance(item, list) and tokens and not self._are_own(tokens):
+            raise InvalidRequestError(
+                "these token ids are not from this model's tokenizer, or lack its special tokens. Send text, or "
+                "tokenise with `add_special`. LangChain sends OpenAI's ids unless check_embedding_ctx_length=False"
+            )
         if not truncate or len(tokens) <= self._length:
             return tokens
         closing = tokens[-1:] if tokens[-1] in self._vocabulary.control else []
@@ -52,6 +58,20 @@ class Prompts:
             return layout.prompt(vocabulary, query, document)
 
         return pair_with
+
+    def _are_own(self, tokens: list[int]) -> bool:
+        """Another model's ids can all be in range, and would give a vector that has nothing to do with the text."""
+        vocabulary = self._vocabulary
+        marks = vocabulary.tokenize("", add_special=True)
+        opening, closing = (marks[:1], marks[1:]) if "bos" in vocabulary.adds else ([], marks)
+        inner = tokens[len(opening) : len(tokens) - len(closing)]
+        if opening + inner + closing != tokens:
+            return False
+        if opening and closing:
+            return True
+        # One mark may be there by chance. But our tokenizer hardly splits nonsense as another one split its text.
+        start = inner[: self._length]
+        return vocabulary.tokenize(vocabulary.detokenize(start), parse_special=True) == start
 
     def _joined(self, parts: Sequence[int | str | list[int]], truncate: bool) -> list[int]:
         tokens: list[int] = []

@@ -20,6 +20,7 @@ class SliceKey(NamedTuple):
     """An adapter does not touch the encoder, so it is no part of this."""
 
     salt: str | int
+    owner: str
     digest: bytes
     number: int
 
@@ -120,7 +121,7 @@ class Encodings:
 
 
 def _key(task: Task, part: Slice) -> SliceKey:
-    return SliceKey(task.cache_key.salt, part.picture.digest, part.number)
+    return SliceKey(task.cache_key.salt, task.owner, part.picture.digest, part.number)
 
 
 def _reached(sequence: Sequence) -> SliceKey | None:

@@ -10,6 +10,7 @@ STATUSES: dict[ErrorCode, int] = {
     "context_overflow": 400,
     "unsupported": 400,
     "unauthorized": 401,
+    "not_found": 404,
     "too_large": 413,
     "internal": 500,
     "overloaded": 503,
@@ -21,7 +22,11 @@ _LLAMA_ROUTES = frozenset(
     {"health", "props", "slots", "metrics", "completion", "infill", "embedding"}
     | {"tokenize", "detokenize", "apply-template"}
 )
-_OPENAI_CODES = {"context_overflow": "context_length_exceeded", "unauthorized": "invalid_api_key"}
+_OPENAI_CODES = {
+    "context_overflow": "context_length_exceeded",
+    "unauthorized": "invalid_api_key",
+    "not_found": "model_not_found",
+}
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",

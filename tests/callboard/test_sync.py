@@ -147,13 +147,14 @@ def test_a_forks_child_is_told_to_start_its_own_and_can():
     assert ("forked" in refusal, answers) == (True, ["child", "parent"])
 
 
-def test_a_hook_that_calls_its_own_engine_fails_instead_of_hanging():
+def test_a_hook_that_calls_its_own_engine_fails_instead_of_hanging(caplog):
     class Calling(Hooks):
         def on_request(self, request):
             engine.tokenize("a")
 
-    with SyncEngine(ScriptedEngine(hooks=Calling())) as engine, pytest.raises(Exception, match="hook"):
+    with SyncEngine(ScriptedEngine(hooks=Calling())) as engine, pytest.raises(Exception, match="on_request"):
         engine.complete("a")
+    assert "a hook or an async tool" in caplog.text
 
 
 def test_no_thread_outlives_a_close_a_failed_start_or_a_drop(tmp_path):

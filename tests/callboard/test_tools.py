@@ -8,7 +8,7 @@ import anyio.lowlevel
 import pydantic
 import pytest
 
-from callboard import InvalidRequestError
+from callboard import InvalidRequestError, ToolError
 from callboard.testing import ScriptedEngine, tool_call
 from callboard.tools import Function
 
@@ -31,7 +31,7 @@ def weather(city: str, /, unit: Literal["C", "F"] = "C", day: Annotated[datetime
         city: A city's name.
     """
     if city == "Atlantis":
-        raise LookupError("no such city")
+        raise ToolError("no such city")
     return {"city": city, "unit": unit, "day": day, "note": "é".encode()}
 
 
@@ -62,7 +62,7 @@ async def test_an_agent_loop_reads_results_and_mistakes():
         ("book", booking | {"user": 1}, "has no argument 'user'"),
         ("book", {"seat": "window"}, "guests"),
         ("weather", {"city": 5}, "Expected `str`, got `int` - at `$.city`"),
-        ("weather", {"city": "Atlantis"}, "LookupError: no such city"),
+        ("weather", {"city": "Atlantis"}, "no such city"),
         ("launch", {}, "there is no tool 'launch': the tools are ['weather', 'book']"),
     ]
     script = ["".join(tool_call(name, arguments) for name, arguments, _ in cases), "Done."]

@@ -19,6 +19,7 @@ from callboard.protocols.dialects.encoding import Pieces, json_pieces
 from callboard.protocols.dialects.errors import error_response_for
 from callboard.protocols.dialects.fields import Body
 from callboard.protocols.dialects.llama_completion import LlamaInfill
+from callboard.protocols.dialects.llama_tokens import Detokenization, Tokenization
 from callboard.protocols.dialects.openai_completions import Completion
 from callboard.protocols.dialects.rerank import Reranking
 from callboard.protocols.dialects.translation import (
@@ -57,13 +58,17 @@ from .sse import EventStream
 
 log = get_logger(__name__)
 
-_TASKS: dict[type[Translation], ModelTask] = {
+_TASKS: dict[type[Translation], ModelTask | None] = {
+    Tokenization: None,
+    Detokenization: None,
     Embeddings: "embed",
     LlamaEmbeddings: "embed",
     Reranking: "rerank",
     LlamaInfill: "infill",
 }
 _MAX_ID_LENGTH = 128
+# As nginx logs it.
+_CLIENT_LEFT = 499
 _MANY_VALUES = 4096
 _VALUES_PER_LOGPROB = 8
 
@@ -102,11 +107,15 @@ class Relay:
             if (read := await self._read(share)) is None:
                 return
             translation, target = read
+            engine, caller = target.model.engine, caller_of(self._scope)
+            assert caller is not None
             with ExitStack() as until_sent:
                 try:
                     share.hold(translation.kept_bytes)
-                    channel = until_sent.enter_context(closing(target.model.engine.connect()))
-                    await channel.send(self._request(translation, target))
+                    channel = until_sent.enter_context(closing(engine.connect(caller.tenant)))
+                    await channel.send(
+                        caller.signed(self._request(translation, target), engine.settings.limits)
+                    )
                 except CallboardError as error:
                     await send_whole(self._send, *self._error(self._refusal(error)))
                 else:
@@ -117,7 +126,10 @@ class Relay:
         data = None
         try:
             data = await read_body(self._scope, self._receive, share)
-            return None if data is None else await parse(len(data), partial(self._translate, data))
+            if data is not None:
+                return await parse(len(data), partial(self._translate, data))
+            await self._answer_nobody()
+            return None
         except CallboardError as error:
             answer = self._error(
                 self._refusal(error), 408 if isinstance(error, RequestTimeoutError) else None
@@ -141,9 +153,7 @@ class Relay:
         return self._kind(body, Context(response_id, model, int(time.time()), time.monotonic)), target
 
     def _request(self, translation: Translation, target: Target) -> Request:
-        caller = caller_of(self._scope)
-        assert caller is not None
-        return caller.signed(target.addressed(replace(translation.request, id=self._id)))
+        return target.addressed(replace(translation.request, id=self._id))
 
     async def _answer(
         self, channel: EngineChannel, translation: Translation, ping_interval: float | None
@@ -162,9 +172,15 @@ class Relay:
             except UnavailableError as error:
                 last = failure_from(error, self._id)
             await self._stream.stop_pings()
-            if not self._client_left:
-                await self._conclude(translation, last)
+            await (self._answer_nobody() if self._client_left else self._conclude(translation, last))
             tasks.cancel_scope.cancel()
+
+    async def _answer_nobody(self) -> None:
+        """The client has left, but a host's middleware logs an error unless a response goes through it."""
+        if self._stream.opened:
+            await self._stream.write(Batches(tuple, heavy=False), last=True)
+        else:
+            await send_whole(self._send, _CLIENT_LEFT, b"")
 
     async def _watch_client(self, channel: EngineChannel) -> None:
         """No server cancels a handler whose client has left. Closing the channel cancels the request."""
@@ -256,7 +272,7 @@ def _text_at(body: Body, key: str) -> str:
     return value if isinstance(value := body.raw(key), str) else ""
 
 
-def _task_of(kind: type[Translation], body: Body) -> ModelTask:
+def _task_of(kind: type[Translation], body: Body) -> ModelTask | None:
     """The model must be known before the body is translated, so this cannot come from the native request."""
     if issubclass(kind, Completion) and body.raw("suffix"):
         return "infill"

@@ -40,15 +40,15 @@ class Reports:
         }
 
     def _chosen(self, query: Query) -> Model:
-        return self._service.find(query.parameters.get("model", ""), "generate").model
+        return self._service.find(query.parameters.get("model", ""), None).model
 
     def _model_list(self, query: Query) -> bytes:
         loaded = [model.info for model in self._service.models() if model.known]
         return encode(server_info.model_list(loaded or [self._chosen(query).info], self._created))
 
     def _model_card(self, query: Query) -> bytes:
-        """A request may name any model and gets one that is loaded, so the same holds here."""
-        model, adapter = self._service.find(query.route.removeprefix("models/"), "generate")
+        """A lone model takes any name in a request, so it does here too."""
+        model, adapter = self._service.find(query.route.removeprefix("models/"), None)
         return encode(server_info.model_card(model.info, self._created, adapter))
 
     def _health(self, query: Query) -> bytes:

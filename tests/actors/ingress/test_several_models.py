@@ -11,6 +11,7 @@ from callboard import CallboardError, Client, Engine, Hooks, InvalidRequestError
 from callboard.actors.ingress.service import Service
 from callboard.testing import ScriptedEngine
 from tests.support.peers import PATIENCE, peer
+from tests.support.probes import gather
 from tests.support.serving import serving
 
 pytestmark = pytest.mark.anyio
@@ -51,7 +52,6 @@ async def test_a_request_goes_to_the_model_it_names_else_the_last_that_can():
             ("org/First", "first"),
             ("first", "first"),
             ("/models/second.gguf", "second"),
-            ("gpt-4", "second"),
             (None, "second"),
         ]:
             reply = (await http.post("/v1/completions", json={**HI, "model": name})).json()
@@ -68,6 +68,50 @@ async def test_a_request_goes_to_the_model_it_names_else_the_last_that_can():
         assert (await http.post("/apply-template", json=HI)).status_code == 200
         refused = await http.post("/v1/completions", json={**HI, "model": "embedder"})
         assert refused.status_code == 400 and "cannot generate" in refused.text
+
+
+async def test_an_unknown_name_is_refused_wherever_more_than_one_could_answer():
+    engines = three_models() | {ScriptedEngine(task="embed"): {"name": "org/all-MiniLM-L6-v2:Q8_0"}}
+    async with served(engines) as (doors, http), Client(doors.unix) as client:
+        for path, body, listed in [
+            ("/v1/embeddings", {"input": "a", "model": "all-MiniLM-L6v2"}, "'embedder', 'org/all-MiniLM"),
+            ("/v1/embeddings", {"input": "a", "model": "all-MiniLM-L6-v2:Q4_0"}, "'embedder'"),
+            ("/v1/chat/completions", {**HI, "model": "gpt-4"}, "'org/First', 'second.gguf'"),
+            ("/v1/messages", {**HI, "model": "other-org/First", "stream": True}, "'org/First'"),
+            ("/tokenize", {"content": "a", "model": "embeder"}, "'embedder'"),
+        ]:
+            response = await http.post(path, json=body)
+            assert response.status_code == 404 and listed in response.text, path
+        for path in ("/v1/models/frist", "/props?model=frist", "/health?model=frist"):
+            assert (await http.get(path)).status_code == 404
+        with pytest.raises(InvalidRequestError, match="org/First") as refused:
+            await client.complete("Hi", model="frist")
+        assert refused.value.code == "not_found"
+        assert await client.embed("a", model="ALL-minilm-l6-v2")
+
+
+async def test_any_name_does_where_only_one_could_answer():
+    engines = {ScriptedEngine("a"): {}, ScriptedEngine(task="embed"): {"name": "e"}}
+    async with served(engines) as (_, http):
+        for path in ("/v1/chat/completions", "/v1/messages/count_tokens", "/v1/embeddings"):
+            assert (await http.post(path, json={**HI, "input": "a", "model": "gpt-4"})).status_code == 200
+
+
+async def test_a_name_that_fits_two_models_is_refused():
+    engines = {ScriptedEngine(quant): {"name": f"org/repo:{quant}"} for quant in ("Q4_0", "Q8_0")}
+    async with served(engines) as (_, http):
+        assert (await http.post("/completion", json={**HI, "model": "repo"})).status_code == 404
+        assert (await http.post("/completion", json={**HI, "model": "repo:q4_0"})).json()["content"] == "Q4_0"
+
+
+async def test_a_misspelt_adapter_is_refused_in_process_too():
+    engine = ScriptedEngine("a", hooks=(seen := Recorder()))
+    async with served({engine: {"adapters": ["sql"]}}) as (doors, _), Client(doors.url) as client:
+        for caller in (engine, client):
+            with pytest.raises(InvalidRequestError, match="'scripted', 'sql'"):
+                await caller.complete("Hi", model="SQL")
+            await gather(*(caller.complete("Hi", model=name) for name in ("sql", "scripted")))
+    assert [request.adapter for request in seen.requests].count("sql") == 2 == len(seen.requests) - 2
 
 
 async def test_text_is_tokenised_by_the_model_that_a_chat_would_go_to():
@@ -120,7 +164,7 @@ async def test_a_model_is_found_by_what_the_operator_gave(tiny, tmp_path):
     engines = [Engine(path, threads=1, ctx_size=256) for path in (first, second, link)]
     systems = [each._system for each in (*engines, Engine("org/repo:Q4_0"), ScriptedEngine())]
     service = Service(systems)
-    expected = {str(second): 1, "b/model.gguf": 1, "chat.gguf": 2, "chat": 2, "org/repo": 3, "other": 4}
+    expected = {str(second): 1, "b/model.gguf": 1, "chat.gguf": 2, "chat": 2, "org/repo": 3, "": 4}
     try:
         for system in (*systems[:3], systems[4]):
             await system.start()

@@ -115,9 +115,9 @@ def test_a_taken_port_is_reported_before_the_model_is_looked_at():
     assert f"cannot listen on 127.0.0.1:{port}" in message and "in use" in message
 
 
-def test_a_bad_model_is_reported_and_so_is_an_open_address_without_a_key():
-    message = failure_of("--model", "./missing.gguf", "--host", "0.0.0.0", "--port", "0")
-    assert "missing.gguf" in message and "without --api-key" in message
+def test_a_bad_model_is_reported_and_an_open_address_may_be_allowed():
+    message = failure_of("--model", "./missing.gguf", "--host", "0.0.0.0", "--no-api-key", "--port", "0")
+    assert "missing.gguf" in message and "key" not in message
 
 
 @pytest.mark.parametrize(
@@ -210,3 +210,15 @@ def test_help_lists_the_commands():
         "bench",
         "schema",
     ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--host", "0.0.0.0", "--port", "0"], "--no-api-key"),
+        (["--no-api-key", "--api-key", "k"], "contradicts"),
+        (["--chat-template-kwargs", "[1]"], "JSON object"),
+    ],
+)
+def test_a_server_does_not_start_with_these(flags, cause):
+    assert cause in failure_of("--model", "./missing.gguf", *flags)

@@ -67,13 +67,13 @@ async def test_embedding_obeys_priorities_deadlines_and_cancels():
         await stop.reached()
         with pytest.raises(RequestTimeoutError):
             await engine.embed("too late", timeout=0.05)
-        await channel.send(Embed(id="urgent", inputs=[[7, 8, 9]], priority=-1))
+        await channel.send(Embed(id="urgent", inputs=[[101, 7, 8, 9, 102]], priority=-1))
         await until(lambda: stepper_of(engine).gate._inbox)
         stop.resume()
         first = await events_until_ended(channel, "urgent")
         channel.cancel("bulk")
         rest = await events_until_ended(channel, "bulk")
-    assert [7, 8, 9] in [row.tokens for decode in decodes[:3] for row in decode.rows]
+    assert [101, 7, 8, 9, 102] in [row.tokens for decode in decodes[:3] for row in decode.rows]
     ended = endings(first.get("bulk", []) + rest["bulk"])
     assert [index for index, _ in ended] == list(range(60))
     assert ended[-1][1] == "cancelled"

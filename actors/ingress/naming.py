@@ -1,0 +1,24 @@
+"""The ways in which callers write a model's name."""
+
+from callboard.protocols.errors import InvalidRequestError
+
+
+def is_name_of(given: str, name: str) -> bool:
+    """Whether `given` is `name` in any case, with or without its organisation or folder, `.gguf` and `:quant`.
+
+    A part that is given has to agree: another organisation's model, or another quantisation, is another model.
+    """
+    short, full = (_plain(each) for each in (given, name))
+    if ":" not in short.rpartition("/")[2]:
+        folder, slash, last = full.rpartition("/")
+        full = folder + slash + last.partition(":")[0].removesuffix(".gguf")
+    return f"/{full}".endswith(f"/{short}") or f"/{short}".endswith(f"/{full}")
+
+
+def unknown_name(given: str, names: list[str]) -> InvalidRequestError:
+    listed = ", ".join(map(repr, dict.fromkeys(names)))
+    return InvalidRequestError(f"`model` is {given!r:.200}, and has to name one of: {listed}", "not_found")
+
+
+def _plain(name: str) -> str:
+    return name.casefold().replace("\\", "/").strip("/").removeprefix("./").removesuffix(".gguf")
