@@ -39,7 +39,9 @@ binding:
 	@test -e $(BIN)/pip3 || $(BIN)/python -m ensurepip >/dev/null
 	@$(BIN)/python install.py
 
-.venv/installed: pyproject.toml | binding
+.venv/pyvenv.cfg: binding ;
+
+.venv/installed: pyproject.toml .venv/pyvenv.cfg
 	@echo "Installing Callboard and its other dependencies."
 	@$(PIP) --editable .
 	@touch $@

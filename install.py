@@ -12,8 +12,12 @@ import subprocess
 import sys
 import time
 from collections import deque
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
+
+if sys.version_info < (3, 11):  # noqa: UP036
+    sys.exit(f"Callboard needs Python 3.11 or later, and this is {sys.version.split()[0]}.")
 
 _BINDING = runpy.run_path(str(Path(__file__).parent / "engine/llama/binding.py"))
 _RECORD = Path(sys.prefix, "callboard-binding.json")
@@ -42,7 +46,8 @@ def main() -> None:
         _download(wheel)
     else:
         _compile(cmake_args)
-    _RECORD.write_text(json.dumps(wanted))
+    with suppress(OSError):  # Outside a virtual environment, only the next run's shortcut is lost.
+        _RECORD.write_text(json.dumps(wanted))
 
 
 def _installed_version() -> str | None:

@@ -121,13 +121,18 @@ class Stream(Generic[Parsed]):
         reply._keep(self._toolbox)
         return reply
 
-    async def _in_time(self, wait: Callable[[], Awaitable[T]]) -> T:
-        """Keeps the request's timeout where the engine cannot, as when its server has frozen."""
+    async def _in_time(self, wait: Callable[[], Awaitable[T]], attempts: int = 1) -> T:
+        """Keeps the request's timeout where the engine cannot, as when its server has frozen.
+
+        Each attempt waits for a part of the grace. So a late reader, or one whose loop was blocked, gets what has come.
+        """
         if self._deadline == math.inf:
             return await wait()
-        # A reader that comes late still gets what has arrived.
-        with anyio.CancelScope(deadline=max(self._deadline, anyio.current_time()) + GRACE_SECONDS):
-            return await wait()
+        for _ in range(attempts):
+            with anyio.CancelScope(
+                deadline=max(self._deadline, anyio.current_time()) + GRACE_SECONDS / attempts
+            ):
+                return await wait()
         self._builder.time_out()
         failure = Failed(
             id=self._id, code="timeout", message="the request timed out, and the engine is not answering"
@@ -137,7 +142,7 @@ class Stream(Generic[Parsed]):
         raise self._error
 
     async def _receive(self, exchange: Exchange) -> Event:
-        event = await self._in_time(exchange.receive)
+        event = await self._in_time(exchange.receive, attempts=4)
         if isinstance(event, RequestEvent):
             self._builder.add(event)
         if isinstance(event, Done | Failed):

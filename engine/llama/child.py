@@ -1,7 +1,7 @@
 """Calls one of our functions in a child process, for work in llama.cpp that may end a process or cannot be stopped.
 
-The child reads the call from its standard input, as a line of JSON, and ends if that input closes. Its standard output
-and error share a pipe, in which one marked line holds the answer. A child that ends without that line has died.
+The child reads the call from its standard input, as JSON, and ends if the host does. Its standard output and error
+share a pipe, in which one marked line holds the answer. A child that ends without that line has died.
 """
 
 import json
@@ -27,6 +27,7 @@ from callboard.protocols.errors import CallboardError, ModelError
 _ANSWER = "callboard answers: "
 _POLL_SECONDS = 0.1
 _LINES_TO_KEEP = 3
+_ILLEGAL_INSTRUCTION_ON_WINDOWS = 0xC000001D
 # The child has the host's import path. It skips `callboard/__init__.py`, whose server and clients it does not need.
 _PROGRAM = f"""
 import importlib.util, sys
@@ -44,6 +45,7 @@ class ChildDiedError(ModelError):
     """The child ended without an answer. The message says how, with its last words."""
 
     def __init__(self, status: int, last_lines: list[str]) -> None:
+        status = -signal.SIGILL if status == _ILLEGAL_INSTRUCTION_ON_WINDOWS else status
         killer = next((each for each in signal.Signals if each == -status), None)
         how = f"died of {killer.name}" if killer else f"ended with status {status}"
         # An assertion's message begins with the folder that llama.cpp was built in.
@@ -65,9 +67,8 @@ def call_in_child(
     child = _start(lines)
     assert child.stdin
     try:
-        with suppress(OSError):  # It has died already, and its output says why.
-            child.stdin.write(json.dumps([function, argument]).encode() + b"\n")
-            child.stdin.flush()
+        with suppress(OSError), child.stdin:  # It may have died already, and then its output says why.
+            child.stdin.write(json.dumps([function, argument, os.getpid()]).encode() + b"\n")
         while (line := _next_line(lines)) is not None:
             if line.startswith(_ANSWER):
                 result, error = json.loads(line.removeprefix(_ANSWER))
@@ -82,17 +83,15 @@ def call_in_child(
     finally:
         child.kill()
         child.wait()
-        with suppress(OSError):
-            child.stdin.close()
 
 
 def answer_call() -> NoReturn:
     """The child's whole life."""
-    calls = open(0, "rb", closefd=False)  # noqa: SIM115
-    function, argument = json.loads(calls.readline())
+    with open(0, "rb", closefd=False) as call:
+        function, argument, host = json.loads(call.readline())
     _become_expendable()
     try:
-        threading.Thread(target=_end_with_the_host, args=(calls,), daemon=True).start()
+        threading.Thread(target=_end_with_the_host, args=(host,), daemon=True).start()
         answer = [pkgutil.resolve_name(f"{__package__}.{function}")(argument), None]
     except Exception as error:
         answer = [None, str(error) if isinstance(error, CallboardError) else repr(error)]
@@ -169,6 +168,8 @@ def _become_expendable() -> None:
             Path("/proc/self/oom_score_adj").write_text("1000")
 
 
-def _end_with_the_host(calls: IO[bytes]) -> None:
-    calls.read()
+def _end_with_the_host(host: int) -> None:
+    """Not by waiting for a pipe to close: on Windows, NumPy cannot be imported while a thread reads one."""
+    while psutil.pid_exists(host):
+        time.sleep(_POLL_SECONDS)
     os._exit(1)

@@ -16,9 +16,11 @@ import struct
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from ctypes import c_int, c_long, c_size_t, c_void_p
+from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,6 +47,8 @@ _PIECE_BYTES = 2**26
 _COPY_SECONDS = 35.0
 _HEADROOM_BYTES = 64 * 2**20
 
+_leased_files = weakref.WeakSet[FileIO]()
+
 
 class _Region(NamedTuple):
     address: int
@@ -67,7 +71,8 @@ class Lease:
         """Held while the library maps or unmaps the file."""
         self._regions: list[_Region] = []
         self._file = path.open("rb", buffering=0)
-        self._status = os.fstat(self._file.fileno())
+        self._size = os.fstat(self._file.fileno()).st_size
+        _leased_files.add(self._file)
         self._closing, self._listening = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._watch, name="callboard-lease", daemon=True)
         try:
@@ -142,10 +147,10 @@ class Lease:
             count = os.preadv(
                 self._file.fileno(), [(ctypes.c_char * region.size).from_address(copy)], region.offset
             )
-            now = os.fstat(self._file.fileno())
-            if (now.st_size, now.st_mtime_ns) != (self._status.st_size, self._status.st_mtime_ns):
-                raise OSError("the file has changed already")
-            if count != min(region.size, now.st_size - region.offset):
+            # The kernel lists the lease until it ends. The file's times prove nothing: `touch` does not wait.
+            if b"LEASE" not in Path(f"/proc/self/fdinfo/{self._file.fileno()}").read_bytes():
+                raise OSError("the writer has not waited")
+            if count != min(region.size, self._size - region.offset):
                 raise OSError("the file could not be read")
             _checked(_libc.mremap(copy, region.size, region.size, _MREMAP_TO_ADDRESS, region.address))
         except OSError:
@@ -153,7 +158,7 @@ class Lease:
             raise
 
     def _release(self) -> None:
-        # Closing the file is not enough while a forked child has it too.
+        # Closing the file is not enough while a new child process still has it too.
         with suppress(OSError):
             fcntl.fcntl(self._file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
 
@@ -189,3 +194,13 @@ def _checked(address: int) -> int:
     if address == _MAP_FAILED:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return address
+
+
+def _close_inherited_files() -> None:
+    """A forked child would keep a lease alive after its parent, and has no thread to end it."""
+    for file in list(_leased_files):
+        file.close()
+
+
+if sys.platform == "linux":
+    os.register_at_fork(after_in_child=_close_inherited_files)

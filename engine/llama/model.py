@@ -135,6 +135,8 @@ def open_model(
             llama.llama_model_has_encoder(pointer) and llama.llama_model_has_decoder(pointer)
         ):
             raise ModelError(f"{path} is an encoder-decoder or diffusion model, which Callboard cannot serve")
+        if llama.llama_model_n_ctx_train(pointer) <= 0:
+            raise ModelError(f"cannot load {path}: its context length is not a positive number")
         if mapped:
             # Weights that were repacked are copies, which have left the available memory already.
             copied = max(0, free_before - available_memory())

@@ -2,27 +2,33 @@
 
 import os
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from msgspec.structs import replace
 
+from callboard.protocols.errors import ModelError
+
 from ..log import get_logger, warn
 from ..machine import available_memory
 from ..settings import ProgressCallback, Settings
 from ..step.runtime import Runtime
+from ..user_calls import call_on
 from .files import ModelFiles, find_files
 from .memory import model_overhead, require_memory
 from .trial import try_model
 
 log = get_logger(__name__)
 
+DEADLOCK_SECONDS = 5.0
 _POLL_SECONDS = 0.1
 # About what the trial's interpreter and the smallest context take.
 _OTHER_BYTES = 128 * 2**20
 
 # Models load one at a time, or each would count on the memory that another is about to take.
 _loading = threading.Lock()
+_loading_thread = 0
 
 
 @contextmanager
@@ -52,9 +58,15 @@ def fitted_to_memory(files: ModelFiles, settings: Settings) -> Settings:
 
 @contextmanager
 def _turn_to_load(progress: ProgressCallback) -> Iterator[None]:
+    global _loading_thread
     lock = _loading
     while not lock.acquire(timeout=_POLL_SECONDS):
         progress("Waiting for another model to load", 0, 0)
+        if (call := call_on(_loading_thread)) and call.seconds(time.monotonic()) > DEADLOCK_SECONDS:
+            raise ModelError(
+                f"models load one at a time, and another one's `{call.name}` may be waiting for this"
+            )
+    _loading_thread = threading.get_native_id()
     try:
         yield
     finally:

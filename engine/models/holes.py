@@ -1,8 +1,8 @@
 """Finds the stretches of zeros that a stopped download leaves in a GGUF file of the right size.
 
 GGUF has no checksum, and llama.cpp runs such a file without complaint. A whole model can hold long runs of zeros too:
-biases, the rows that pad a vocabulary, a matrix that a merge has switched off. Those begin and end with a row, and
-never cover several matrices. A download knows nothing of rows.
+biases, the rows that pad a vocabulary, a matrix that a merge has switched off. Those begin and end with a row or a
+tensor. A download knows nothing of rows.
 """
 
 import math
@@ -22,6 +22,7 @@ _CHUNK_BYTES = 2**22
 _SHORTEST_HOLE = 4 * _BLOCK_BYTES
 # The values beside a run can have zero bytes by chance.
 _CHANCE_BYTES = 16
+_PADDING_BYTES = 32 + _CHANCE_BYTES
 _MOST_EMPTY_MATRICES = 2
 
 
@@ -46,16 +47,19 @@ def check_for_holes(path: Path, progress: Progress) -> None:
         if (rows := math.prod(tensor.shape[:-1])) > 1
     ]
     for start, end in _zero_runs(path, size, progress):
-        if end > header.data_start and _is_hole(start, end, size, matrices):
+        if end > header.data_start and _is_hole(start, end, size, starts, matrices):
             raise ModelError(
                 f"{path} is incomplete, as after a download that was stopped: "
                 f"{end - start:,} bytes of its weights are all zero, from byte {start:,} on. Get the file again."
             )
 
 
-def _is_hole(start: int, end: int, size: int, matrices: list[_Matrix]) -> bool:
+def _is_hole(start: int, end: int, size: int, starts: list[int], matrices: list[_Matrix]) -> bool:
     if sum(start <= matrix.start and matrix.end <= end for matrix in matrices) > _MOST_EMPTY_MATRICES:
-        return True
+        # A layer that was pruned is a run of whole tensors, with others on both sides.
+        return not all(
+            any(abs(edge - each) <= _PADDING_BYTES for each in starts[1:]) for edge in (start, end)
+        )
     in_whole_blocks = _is_on_grid(start, 1, _BLOCK_BYTES) and _is_on_grid(end, -1, _BLOCK_BYTES)
     for matrix in matrices:
         # One such edge may be a row of tiny values that were rounded to zero, so it takes a second sign.

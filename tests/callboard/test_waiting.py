@@ -6,6 +6,7 @@ import pickle
 import signal
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
@@ -27,8 +28,9 @@ from callboard import (
 )
 from callboard.actors.ingress import channel
 from callboard.engine.cores import turns
+from callboard.engine.llama import starting
 from callboard.testing import ScriptedEngine, tool_call
-from tests.support.probes import PATIENCE, exact_engine, wait_until
+from tests.support.probes import PATIENCE, exact_engine, until, wait_until
 from tests.support.serving import serving
 
 ASK = [{"role": "user", "content": "Hi"}]
@@ -109,6 +111,37 @@ def test_a_timeout_holds_while_the_decode_thread_is_blocked(monkeypatch):
                 engine.complete("b", timeout=0.05)
             released.set()
         assert engine.complete("a").text == "yes"
+
+
+@pytest.mark.anyio
+async def test_an_answer_that_came_in_time_outlasts_a_blocked_loop():
+    async def block():
+        """Until the deadline and its grace are over. The answer is written meanwhile."""
+        await until(lambda: engine.status().phase == "decoding")
+        released.set()
+        while anyio.current_time() < stream._deadline + streams.GRACE_SECONDS:
+            time.sleep(0.01)  # noqa: ASYNC251
+
+    released = threading.Event()
+    async with (
+        ScriptedEngine("y") as engine,
+        anyio.create_task_group() as tasks,
+        engine.stream(prompt="a", timeout=PATIENCE, stop_when=lambda text: released.wait()) as stream,
+    ):
+        stream._deadline = anyio.current_time() + 1
+        tasks.start_soon(block)
+        assert (await stream.reply()).text == "y"
+
+
+def test_a_start_from_another_engines_progress_is_an_error(tiny, monkeypatch, caplog):
+    monkeypatch.setattr(starting, "DEADLOCK_SECONDS", 0)
+
+    def start_once(*progress):
+        if not caplog.text:
+            SyncEngine(tiny(seed=1)).start()
+
+    with SyncEngine(tiny(), threads=1, on_progress=start_once):
+        assert "one at a time" in caplog.text
 
 
 def test_a_callback_can_close_its_engine(tiny):

@@ -39,11 +39,13 @@ def is_mapped(path):
     return str(path) in Path("/proc/self/maps").read_text()
 
 
-@pytest.mark.parametrize("writer", ["cp", "truncate", "this process", "rename"])
+@pytest.mark.parametrize("writer", ["cp", "touch, then cp", "truncate", "this process", "rename"])
 async def test_the_old_answers_stay(tiny, path, writer):
     async with exact_engine(path) as engine, exact_engine(path) as second:
         expected = await answer(engine)
-        if writer == "cp":
+        if "cp" in writer:
+            if "touch" in writer:
+                os.utime(path, (0, 0))
             await anyio.run_process(["cp", tiny(seed=1), path])
         elif writer == "truncate":
             await anyio.to_thread.run_sync(os.truncate, path, 0)

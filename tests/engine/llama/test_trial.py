@@ -118,11 +118,15 @@ async def test_a_child_that_hangs_is_ended_by_a_cancel_or_in_time(tiny, tmp_path
 
 
 @on_one_loop
-@pytest.mark.parametrize("flaw", ["a token twice", "no layers", "600 layers", "pooling type 9", "as a draft"])
+@pytest.mark.parametrize(
+    "flaw", ["a token twice", "no layers", "600 layers", "pooling type 9", "no context", "as a draft"]
+)
 async def test_a_file_that_contradicts_itself_is_an_error(tiny, tmp_path, flaw):
     path = write_tiny_model(tmp_path / "model.gguf", "llama", pooling="mean" if "pooling" in flaw else None)
     if "layers" in flaw:
         set_value(path, "llama.block_count", 600 if "600" in flaw else 0)
+    elif "context" in flaw:
+        set_value(path, "llama.context_length", 0)
     elif "pooling" in flaw:
         set_value(path, "llama.pooling_type", 9)
     else:

@@ -54,7 +54,9 @@ def test_padding_rows_and_matrices_that_are_switched_off_are_no_holes(tiny, tmp_
     for tensor in tensors:
         if tensor.name in ("token_embd.weight", "output.weight"):
             tensor.data[50:100] = tensor.data[200:] = 0
-        elif "attn_output" in tensor.name or "ffn_down" in tensor.name:
+        elif "attn_output" in tensor.name or tensor.name.startswith(
+            ("blk.1.ffn_g", "blk.1.ffn_u", "blk.1.ffn_d")
+        ):
             tensor.data[:] = 0
     check(path)
     for tensor in tensors:
