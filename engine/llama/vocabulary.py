@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 
 from callboard.protocols.errors import InvalidRequestError, ModelError
@@ -24,6 +25,9 @@ class LlamaVocabulary:
         self._kind = llama.llama_vocab_type(pointer)
         if self._kind == llama.LLAMA_VOCAB_TYPE_NONE or not model.vocab_size:
             raise ModelError(f"{model.path} has no tokenizer")
+        # The library ignores the splitter that a Gemma 4 file names.
+        is_gemma = model.metadata("tokenizer.ggml.model") == "gemma4"
+        self._splitter = "gemma4" if is_gemma else model.metadata("tokenizer.ggml.pre")
         ids = range(model.vocab_size)
         # With a number of its own for each token, a long text's would take five times the memory.
         self._shared_id = list(ids).__getitem__
@@ -73,22 +77,35 @@ class LlamaVocabulary:
             text = self._normaliser.normalise(text, self._names[parse_special])
         cuts = set(self._markers[parse_special].cuts(text))
         if self._kind == llama.LLAMA_VOCAB_TYPE_BPE:
-            cuts.update(cuts_in_runs(text))
-        spaces = set(cuts_between_words(text)) if self._kind in _CUT_BETWEEN_WORDS else set()
-        if not cuts and not spaces:
+            cuts.update(cuts_in_runs(text, self._splitter))
+        word_ends: set[int] = set()
+        if self._kind in _CUT_BETWEEN_WORDS:
+            word_ends.update(cuts_between_words(text, partial(self._keeps_tokens, parse_special)))
+        if not cuts and not word_ends:
             return self._tokenize(text, add_special, parse_special)
         opening, closing = self._wrapping if add_special else ([], [])
         tokens = opening.copy()
-        for start, end in pairwise([0, *sorted(cuts | spaces), len(text)]):
+        for start, end in pairwise([0, *sorted(cuts | word_ends), len(text)]):
             checkpoint()
-            # SentencePiece puts the space back.
-            skipped = self.adds_space and start in spaces
-            tokens += self._tokenize(text[start + skipped : end], False, parse_special)
+            piece = self._continuation(text[start:end]) if start in word_ends else text[start:end]
+            tokens += self._tokenize(piece, False, parse_special)
         return tokens + closing
 
     def detokenize(self, tokens: Sequence[int]) -> str:
         text = b"".join([self.pieces[token] for token in tokens]).decode(errors="replace")
         return text.removeprefix(" ") if self.adds_space or self._kind == llama.LLAMA_VOCAB_TYPE_WPM else text
+
+    def _keeps_tokens(self, parse_special: bool, text: str, cut: int) -> bool:
+        checkpoint()
+        whole, before, after = (
+            self._tokenize(part, False, parse_special)
+            for part in (text, text[:cut], self._continuation(text[cut:]))
+        )
+        return whole == before + after
+
+    def _continuation(self, text: str) -> str:
+        """The text after a cut, less the space that SentencePiece puts back."""
+        return text.removeprefix(" ") if self.adds_space else text
 
     def _tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
         try:
