@@ -1,6 +1,9 @@
 """The disk tier's decisions: what to store, and what to read. A `Store` does the I/O, and is never waited for.
 
 Memory that can be cut is stored in short pieces, as it is computed. Any other is stored whole, at checkpoints.
+
+A cleaner can delete files at any time, and the index in memory then claims too much. So once an offer has been
+saved, the store checks its files, and the offer is made again if pieces were lost meanwhile.
 """
 
 import math
@@ -43,7 +46,22 @@ class Written(NamedTuple):
     failed: bool
 
 
-News = Added | Removed | Written
+class Lost(NamedTuple):
+    """The pieces that were just removed had been deleted or damaged, and not evicted."""
+
+
+class Checked(NamedTuple):
+    """A check has ended, and so have the writes before it."""
+
+
+News = Added | Removed | Written | Lost | Checked
+
+
+class _Offer(NamedTuple):
+    cache_key: CacheKey
+    tokens: list[int]
+    losses: int
+    """How many losses were known when it was made."""
 
 
 class Store(Protocol):
@@ -68,6 +86,9 @@ class Store(Protocol):
     def use(self, names: list[bytes]) -> None:
         """These pieces have matched a prompt, so they are worth keeping for longer."""
 
+    def check(self, names: list[bytes]) -> None:
+        """Looks whether these pieces are still on the disk. `Checked` always follows."""
+
     def remove(self, name: bytes) -> None: ...
 
 
@@ -81,7 +102,10 @@ class DiskCache:
         self._clock = clock
         self._wake = store.on_news = wake
         self._index = DiskIndex()
-        self._offers: deque[tuple[CacheKey, list[int]]] = deque(maxlen=MAX_OFFERS)
+        self._offers: deque[_Offer] = deque(maxlen=MAX_OFFERS)
+        self._unchecked: deque[_Offer] = deque(maxlen=MAX_OFFERS)
+        self._being_checked: list[_Offer] = []
+        self._losses = 0
         self._paused_until = -math.inf
         self._writing = 0
         self._reading: dict[Read, int] = {}
@@ -95,7 +119,7 @@ class DiskCache:
 
     @property
     def unsaved(self) -> bool:
-        return bool(self._offers or self._writing)
+        return bool(self._offers or self._writing or self._unchecked or self._being_checked)
 
     def update(self) -> None:
         """Takes in what the store has done."""
@@ -110,12 +134,22 @@ class DiskCache:
                     if failed:
                         self._paused_until = self._clock() + PAUSE_AFTER_FAILURE_SECONDS
                         self._offers.clear()
+                case Lost():
+                    self._losses += 1
+                case Checked():
+                    for offer in self._being_checked:
+                        if offer.losses < self._losses:
+                            self.offer(offer.cache_key, offer.tokens)
+                    self._being_checked = []
         for read in [read for read in self._released if read.done]:
             self._released.remove(read)
             del self._reading[read]
 
     def find(self, cache_key: CacheKey, tokens: list[int], have: int, limit: int) -> list[Span[StoredPiece]]:
         spans = self._stored(cache_key, tokens[:limit])
+        if not self._trims:
+            # The checkpoint that the pool supplies is not taken again, so nothing else would offer it.
+            self.offer(cache_key, tokens[:have])
         # Sharing a template's first tokens is no sign that the rest of a piece is in use.
         if used := [piece.name for piece, end in spans if end >= min(piece.end, piece.start + MIN_TOKENS)]:
             self._store.use(used)
@@ -150,14 +184,20 @@ class DiskCache:
     def offer(self, cache_key: CacheKey, tokens: list[int]) -> None:
         """Notes that the pool holds these tokens. They are copied in the next step, so no output waits for it."""
         if len(tokens) >= 2 * MIN_TOKENS and not _private(cache_key) and self._clock() >= self._paused_until:
-            self._offers.append((cache_key, tokens))
+            self._offers.append(_Offer(cache_key, tokens, self._losses))
             self._wake()
 
     def save(self, pool: PrefixTree, spare: int) -> None:
         """Hands the store as much of what was offered as it has room for. `spare` is an empty sequence."""
         while self._offers and self._writing < MAX_BYTES_IN_FLIGHT:
-            if not self._save_piece(pool, spare, *self._offers[0]):
-                self._offers.popleft()
+            offer = self._offers[0]
+            if not self._save_piece(pool, spare, offer.cache_key, offer.tokens):
+                self._unchecked.append(self._offers.popleft())
+        if self._unchecked and not self._being_checked:
+            self._being_checked = list(self._unchecked)
+            self._unchecked.clear()
+            chains = (self._stored(offer.cache_key, offer.tokens) for offer in self._being_checked)
+            self._store.check(list({span.piece.name for chain in chains for span in chain}))
 
     def _save_piece(self, pool: PrefixTree, spare: int, cache_key: CacheKey, tokens: list[int]) -> bool:
         """Returns whether there is more to save of these tokens."""

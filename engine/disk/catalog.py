@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from sqlite3 import Connection
 
-from ..cache.disk import Added, News, Removed
+from ..cache.disk import Added, Lost, News, Removed
 from ..cache.disk_index import StoredPiece
 from .folder import Folder
 
@@ -20,6 +20,13 @@ _LEAST_USEFUL = """
 SELECT name, worth FROM pieces AS piece
 WHERE name != ? AND NOT EXISTS (SELECT 1 FROM pieces WHERE parent = piece.name)
 ORDER BY worth, used LIMIT 1
+"""
+_WITH_DESCENDANTS = """
+WITH RECURSIVE family(name) AS (
+    SELECT name FROM pieces WHERE name = ?
+    UNION SELECT pieces.name FROM pieces JOIN family ON pieces.parent = family.name
+)
+SELECT name FROM family
 """
 
 
@@ -48,7 +55,7 @@ class Catalog:
             self._catch_up(index)
 
     def tidy(self) -> None:
-        """Removes what a crash left, and what a lower limit has no room for."""
+        """Removes what a crash or a cleaner left, and what a lower limit has no room for."""
         with self._change() as index:
             self._make_room(index, 0, b"")
 
@@ -76,9 +83,20 @@ class Catalog:
                 [(count, floor, _MAX_COUNTED_USES, time.time(), name) for name, count in uses.items()],
             )
 
+    def check(self, names: list[bytes]) -> None:
+        """If the file of one of these pieces is gone, drops every piece whose file is."""
+        self.refresh()
+        if any(name in self and not self._folder.has(name) for name in names):
+            with self._change() as index:
+                self._sweep(index)
+
     def remove(self, name: bytes) -> None:
+        """Drops a piece that could not be read. If its file is damaged, those that continue it are suspect too."""
         with self._change() as index:
-            self._delete(index, name)
+            if self._folder.has(name):
+                self._lose(index, [each for (each,) in index.execute(_WITH_DESCENDANTS, [name])])
+            elif name in self:
+                self._sweep(index)
 
     @contextmanager
     def _change(self) -> Iterator[Connection]:
@@ -86,9 +104,21 @@ class Catalog:
             self._catch_up(index)
             # The index is opened anew after every failure, and any of those may have left files behind.
             if index is not self._swept:
-                self._folder.delete_all_but([name for (name,) in index.execute("SELECT name FROM pieces")])
-                self._swept = index
+                self._sweep(index)
             yield index
+
+    def _sweep(self, index: Connection) -> None:
+        """Makes the rows and the files agree."""
+        self._lose(
+            index, self._folder.keep_only([name for (name,) in index.execute("SELECT name FROM pieces")])
+        )
+        self._swept = index
+
+    def _lose(self, index: Connection, names: list[bytes]) -> None:
+        for name in names:
+            self._delete(index, name)
+        if names:
+            self._tell(Lost())
 
     def _catch_up(self, index: Connection) -> None:
         version = index, index.execute("PRAGMA data_version").fetchone()[0]
@@ -96,8 +126,10 @@ class Catalog:
             return
         self._folder_size = index.execute("SELECT coalesce(sum(footprint), 0) FROM pieces").fetchone()[0]
         names = {name for (name,) in index.execute("SELECT name FROM pieces WHERE model = ?", [self._model])}
-        for name in self._footprints.keys() - names:
+        for name in (gone := self._footprints.keys() - names):
             self._forget(name)
+        if gone and self._version and self._version[0] is not index:
+            self._tell(Lost())
         for name in names - self._footprints.keys():
             query = "SELECT parent, start, keys, size, footprint FROM pieces WHERE name = ?"
             *fields, footprint = index.execute(query, [name]).fetchone()

@@ -1,7 +1,8 @@
 """A cache folder: an SQLite index, and a file for each piece. `docs/cache.md` describes the format.
 
 The index's write lock is the only lock. Files are made and removed under it, so a file with no row is left over
-from a crash. Readers take no lock: a file that is gone, cut or changed fails its checksum.
+from a crash, and a row with no file from a cleaner. Readers take no lock: a file that is gone, cut or changed fails
+its checksum.
 """
 
 import os
@@ -54,23 +55,33 @@ def folder_in(cache_dir: str | os.PathLike[str]) -> Path:
     return Path(cache_dir).expanduser().absolute() / f"prompts-v{FORMAT_VERSION}"
 
 
+class IndexRemovedError(OSError):
+    """The index was deleted during a transaction. The next transaction makes a new one."""
+
+
 class Folder:
     """One thread at a time uses the index. Any may read a piece."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._connection: sqlite3.Connection | None = None
+        self._opened: os.stat_result | None = None
 
     @contextmanager
     def index(self, write: bool = False) -> Iterator[sqlite3.Connection]:
         """A transaction. After an error the next one opens the index anew, and an empty one if it was damaged."""
+        if self._is_removed():
+            self.close()
         try:
             connection = self._connection or self._connect()
             connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
             yield connection
             connection.execute("COMMIT")
         except Exception as error:
+            is_removed = self._is_removed()
             self.close()
+            if is_removed:
+                raise IndexRemovedError(f"{self._path / INDEX_NAME} was deleted") from error
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
             if not (isinstance(error, OSError | MemoryError) or code in _PASSING_ERRORS):
                 (self._path / INDEX_NAME).unlink(missing_ok=True)
@@ -79,7 +90,7 @@ class Folder:
     def close(self) -> None:
         if self._connection:
             self._connection.close()
-            self._connection = None
+        self._connection = self._opened = None
 
     def read(self, piece: StoredPiece) -> Any:
         """Raises OSError unless the file is exactly what was written."""
@@ -103,9 +114,22 @@ class Folder:
     def delete(self, name: bytes) -> None:
         self._file(name).unlink(missing_ok=True)
 
-    def delete_all_but(self, names: list[bytes]) -> None:
-        for path in set(self._path.glob("*.state")) - set(map(self._file, names)):
+    def has(self, name: bytes) -> bool:
+        return self._file(name).exists()
+
+    def keep_only(self, names: list[bytes]) -> list[bytes]:
+        """Deletes the files of all other pieces, and returns the names that have no file."""
+        present = set(self._path.glob("*.state"))
+        for path in present - set(map(self._file, names)):
             path.unlink(missing_ok=True)
+        return [name for name in names if self._file(name) not in present]
+
+    def _is_removed(self) -> bool:
+        """Whether the open index has lost its name. SQLite would go on reading it."""
+        try:
+            return bool(self._opened and not os.path.samestat(self._opened, (self._path / INDEX_NAME).stat()))
+        except OSError:
+            return True
 
     def _file(self, name: bytes) -> Path:
         return self._path / f"{name.hex()}.state"
@@ -115,6 +139,7 @@ class Folder:
         index = self._path / INDEX_NAME
         if not index.exists():
             index.touch(0o600)
+        self._opened = index.stat()
         connection = self._connection = sqlite3.connect(
             index, _LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False
         )

@@ -9,13 +9,13 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from ..cache.disk import News, Removed, Written
+from ..cache.disk import Checked, News, Removed, Written
 from ..cache.disk_index import StoredPiece
 from ..cache.tier import Read
 from ..log import get_logger
 from ..tasks import CacheKey
 from .catalog import Catalog
-from .folder import Folder
+from .folder import Folder, IndexRemovedError
 
 log = get_logger(__name__)
 
@@ -77,6 +77,9 @@ class DiskStore:
         with self._uses_lock:
             self._uses.update(names)
 
+    def check(self, names: list[bytes]) -> None:
+        self._changes.put(partial(self._check, names))
+
     def remove(self, name: bytes) -> None:
         self._changes.put(partial(self._attempt, partial(self._catalog.remove, name)))
 
@@ -129,6 +132,10 @@ class DiskStore:
             self._news.append(Removed(piece.name))
         self._news.append(Written(piece.size, failed=not done))
 
+    def _check(self, names: list[bytes]) -> None:
+        self._attempt(partial(self._catalog.check, names))
+        self._news.append(Checked())
+
     def _record_uses(self) -> None:
         with self._uses_lock:
             uses, self._uses = self._uses, Counter()
@@ -138,7 +145,10 @@ class DiskStore:
     def _attempt(self, action: Callable[[], None]) -> bool:
         """Whatever goes wrong with the folder costs only cache."""
         try:
-            action()
+            try:
+                action()
+            except IndexRemovedError:
+                action()
         except Exception as error:
             if (reason := f"{type(error).__name__}: {error}") != self._last_error:
                 self._last_error = reason

@@ -7,7 +7,7 @@ from random import Random
 from unittest import mock
 
 from callboard.engine.cache import disk
-from callboard.engine.cache.disk import Added, Removed, Written
+from callboard.engine.cache.disk import Added, Checked, Removed, Written
 from callboard.engine.step import residency
 from callboard.engine.step.gate import Gate
 from callboard.engine.step.generating import GeneratingStepper
@@ -87,6 +87,10 @@ class SimulatedStore:
 
     def use(self, names):
         pass
+
+    def check(self, names):
+        at = max(self._free_at["write"], self._world.now)
+        self._world.schedule(at, lambda: (self._news.append(Checked()), self.on_news()))
 
     def remove(self, name):
         self.pieces.pop(name, None)

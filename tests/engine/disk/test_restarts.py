@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import signal
 import sqlite3
 import stat
@@ -205,6 +206,7 @@ DAMAGE = {
     "a cut file": (512, lambda folder: os.truncate(files(folder)[0], 30_000)),
     "a missing file": (512, lambda folder: files(folder)[0].unlink()),
     "swapped files": (0, lambda folder: swap(*files(folder)[1:])),
+    "emptied files": (0, lambda folder: [os.truncate(path, 0) for path in files(folder)]),
     "a changed row": (0, change_a_token),
     "a cut index": (0, lambda folder: os.truncate(folder_in(folder) / INDEX_NAME, 5000)),
     "no index at all": (0, lambda folder: (folder_in(folder) / INDEX_NAME).write_text("nonsense" * 99)),
@@ -217,9 +219,62 @@ async def test_damage_is_a_miss_and_is_repaired(run, cache_dir, damage):
     await run()
     inflict(cache_dir)
     assert await run() == [most]
-    if damage == "swapped files":
-        assert await run() == [256]
     assert await run() == [599]
+
+
+CLEANERS = {
+    "the states": lambda folder: [path.unlink() for path in files(folder)],
+    "the largest state": lambda folder: files(folder)[-1].unlink(),
+    "the index": lambda folder: (folder_in(folder) / INDEX_NAME).unlink(),
+    "the folder": lambda folder: shutil.rmtree(folder.rename(folder.with_name("rubbish"))),
+}
+
+
+@pytest.mark.parametrize("cleaner", CLEANERS)
+async def test_one_run_stores_again_what_a_cleaner_removed(run, cache_dir, cleaner):
+    prompts = PROMPT, letters(900, 1)
+    await run(*prompts)
+    CLEANERS[cleaner](cache_dir)
+    await run(*prompts)
+    assert await run(*prompts) == [599, 899]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mamba"])
+@pytest.mark.parametrize("in_memory", [False, True])
+@pytest.mark.parametrize("cleaner", CLEANERS)
+async def test_a_running_engine_stores_again_what_a_cleaner_removed(
+    run, start, tiny, cache_dir, cleaner, in_memory, architecture
+):
+    model, later = tiny(architecture), letters(300, 1)
+    await run(model=model)
+    async with start(model) as engine:
+        if in_memory:
+            assert await cached(engine) == 599
+        await until(lambda: not stepper_of(engine).memory.disk.unsaved)
+        CLEANERS[cleaner](cache_dir)
+        await cached(engine)
+        await cached(engine, later)
+    assert await run(PROMPT, later, model=model) == [599, 299]
+
+
+async def test_a_folder_that_goes_during_a_write_loses_nothing(run, cache_dir, monkeypatch):
+    cleaners, write = [CLEANERS["the folder"]], Folder.write
+
+    def clean_and_write(self, piece, state):
+        if piece.start and cleaners:
+            cleaners.pop()(cache_dir)
+        write(self, piece, state)
+
+    monkeypatch.setattr(Folder, "write", clean_and_write)
+    await run()
+    assert (cleaners, await run()) == ([], [599])
+
+
+async def test_a_start_stops_counting_files_that_are_gone(run, cache_dir):
+    await run()
+    CLEANERS["the states"](cache_dir)
+    await run(letters(100, 1))
+    assert [each.tokens for each in summarize(cache_dir)] == [100]
 
 
 async def test_a_full_disk_costs_only_cache(run, cache_dir, monkeypatch, caplog):
