@@ -20,13 +20,15 @@ from .logs import LoadingProgress, configure_logging
 @click.command()
 @click.argument("models", metavar="MODEL...", nargs=-1, required=True)
 def pull(models: Sequence[str]) -> None:
-    """Download and convert models, without loading them."""
+    """Download, convert and update models, without loading them."""
     configure_logging("info")
     for model in models:
         with _explained(), LoadingProgress() as progress:
-            path = store.pull(model, progress, quantise)
+            path, is_updated, is_unchecked = store.pull(model, progress, quantise)
             size = sum(path.with_name(name).stat().st_size for name in shards_of(path.name))
-        click.echo(f"{model} ({_size(size)}) is at {path}")
+        if is_unchecked:
+            click.echo(f"Warning: the hub did not offer {model}, so this copy may be out of date.", err=True)
+        click.echo(f"{model} ({_size(size)}) {'was updated, and ' if is_updated else ''}is at {path}")
 
 
 @click.command("list")

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import msgspec
+
 from ..progress import Progress
 from .gguf_files import family_of, models_among, shards_of
 from .quants import canonical
@@ -16,6 +18,16 @@ from .quants import canonical
 CONVERSION_FORMAT = 1
 _CONVERTER_INPUTS = (".json", ".safetensors", ".jinja", ".model")
 _NOTHING = "none"
+_ORIGIN = "origin.json"
+_NAMED_PROJECTOR = "NAMED-PROJECTOR-"
+
+
+class Origin(msgspec.Struct):
+    """What a repository's conversion was made from."""
+
+    revision: str
+    etags: dict[str, str | None]
+    """For each file that the converter looked for. None if there was no such file."""
 
 
 def cache_root() -> Path:
@@ -62,19 +74,38 @@ def repository_model(repo: str, quant: str | None) -> Path | None:
         return usual
     if quant and (model := model_in(converted_entry(repo, quant))):
         return model
-    stem = _read(_note(repo, quant, ".ref"))
-    return (model_in(downloads() / repo / stem) if stem else None) or recall(repo, quant)
+    return _downloaded(repo, quant)
 
 
 def remember(repo: str, key: str | None, path: Path | None) -> None:
-    """Notes which file of the Hugging Face cache `key` stands for, or that the repository has none."""
-    note = _note(repo, key, ".path")
-    draft = note.with_name(f"{os.urandom(8).hex()}.partial")
-    # The note only saves a request, so a cache that is read-only does without.
+    """A note that only saves a request, so a cache that is read-only does without."""
     with suppress(OSError):
+        write_note(repo, key, path)
+
+
+def write_note(repo: str, key: str | None, path: Path | None) -> None:
+    """Notes which file of the Hugging Face cache `key` stands for, or that the repository has none."""
+    note, content = _note(repo, key, ".path"), os.fspath(path or _NOTHING)
+    if _read(note) != content:
         note.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(os.fsencode(path or _NOTHING))
+        draft = note.with_name(f"{os.urandom(8).hex()}.partial")
+        draft.write_bytes(os.fsencode(content))
         draft.replace(note)
+    # Version 0.1.0's kind of note would win over this one.
+    if (earlier := _note(repo, key, ".ref")).exists():
+        earlier.unlink()
+
+
+def notes(repo: str) -> dict[str | None, Path]:
+    """Each key that leads to a file."""
+    folder = downloads() / repo
+    keys = {None if note.stem == "default" else note.stem for note in folder.glob("*") if note.is_file()}
+    return {key: path for key in keys if (path := _downloaded(repo, key))}
+
+
+def _downloaded(repo: str, key: str | None) -> Path | None:
+    stem = _read(_note(repo, key, ".ref"))
+    return (model_in(downloads() / repo / stem) if stem else None) or recall(repo, key)
 
 
 def recall(repo: str, key: str | None) -> Path | None:
@@ -85,8 +116,13 @@ def recall(repo: str, key: str | None) -> Path | None:
     return path if all(path.with_name(shard).is_file() for shard in shards_of(path.name)) else None
 
 
-def is_known_to_lack(repo: str, key: str) -> bool:
-    return _read(_note(repo, key, ".path")) == _NOTHING
+def recall_projector(repo: str, model: Path) -> Path | None:
+    return recall(repo, _noted_projector_key(repo, model))
+
+
+def lacks_projector(repo: str, model: Path) -> bool:
+    """Whether the repository is known to have none for this model."""
+    return _read(_note(repo, _noted_projector_key(repo, model), ".path")) == _NOTHING
 
 
 def note_fetching(repo: str, suffix: str) -> None:
@@ -98,8 +134,23 @@ def has_fetched(repo: str, suffix: str) -> bool:
     return _note(repo, f"+fetched{suffix}", ".path").exists()
 
 
-def projector_key(model: str) -> str:
-    return f"projector-{digest(family_of(model))}"
+def projector_key(model: Path) -> str:
+    """One for each file, so that a model keeps its projector when another quantisation is updated."""
+    return f"projector-{digest(str(model))}"
+
+
+def _noted_projector_key(repo: str, model: Path) -> str:
+    """Earlier releases had one note for all of a model's quantisations."""
+    own = projector_key(model)
+    return own if _note(repo, own, ".path").exists() else f"projector-{digest(family_of(model.name))}"
+
+
+def named_projector_key(quant: str | None) -> str:
+    return _NAMED_PROJECTOR + (quant or "default")
+
+
+def is_named_projector_key(key: str | None) -> bool:
+    return key is not None and key.startswith(_NAMED_PROJECTOR)
 
 
 def _note(repo: str, key: str | None, suffix: str) -> Path:
@@ -129,6 +180,35 @@ def get_or_build(entry: Path, build: Callable[[Path], None], progress: Progress)
         return model_in(entry) or _build(entry, build)
 
 
+def refresh(
+    entry: Path, is_current: Callable[[Path], bool], build: Callable[[Path], None], progress: Progress
+) -> bool:
+    """Like `get_or_build`, but replaces a model that is not current. Returns whether it built one."""
+    if (seen := model_in(entry)) and is_current(seen):
+        return False
+    with locked(entry, progress):
+        if (model := model_in(entry)) and is_current(model):
+            return False
+        _build(entry, build)
+        return True
+
+
+def discard(entry: Path, progress: Progress) -> None:
+    with locked(entry, progress):
+        shutil.rmtree(entry)
+
+
+def record_origin(entry: Path, origin: Origin) -> None:
+    (entry / _ORIGIN).write_bytes(msgspec.json.encode(origin))
+
+
+def origin_of(entry: Path) -> Origin | None:
+    try:
+        return msgspec.json.decode((entry / _ORIGIN).read_bytes(), type=Origin)
+    except (FileNotFoundError, msgspec.MsgspecError):
+        return None
+
+
 def latest_conversion(entry: Path, folder: Path, build: Callable[[Path], None], progress: Progress) -> Path:
     """Like `get_or_build`, for a local folder: it is converted again when its files change."""
     files = sorted([*folder.iterdir(), *folder.glob("*/config.json")])
@@ -149,11 +229,24 @@ def _build(entry: Path, build: Callable[[Path], None]) -> Path:
         for file in staging.iterdir():
             _flush(file)
         entry.parent.mkdir(parents=True, exist_ok=True)
-        shutil.rmtree(entry, ignore_errors=True)  # someone deleted the model and left its folder
-        staging.rename(entry)
+        _replace(entry, staging)
         return model_in(entry) or entry
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def _replace(entry: Path, staging: Path) -> None:
+    """A folder cannot be renamed over another, so the old one first moves aside."""
+    old = _work_path(entry, ".old")
+    shutil.rmtree(old, ignore_errors=True)
+    try:
+        if entry.exists():
+            entry.rename(old)
+        staging.rename(entry)
+    finally:
+        if old.exists() and not entry.exists():
+            old.rename(entry)
+    shutil.rmtree(old, ignore_errors=True)
 
 
 def _flush(file: Path) -> None:

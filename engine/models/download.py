@@ -4,10 +4,10 @@ The hub gives up after five seconds without a network, and then deletes what it 
 temporary file keeps those bytes for the next try or the next run.
 """
 
-import hashlib
 import os
 import re
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from callboard.protocols.errors import ModelError
 
 from ..progress import Progress
-from . import cache, hub_cache
+from . import cache, etags, hub_cache
 from .errand import Errand
 
 RETRY_DELAYS = (0.1, 1.0, 2.0, 4.0, 8.0, 15.0)
@@ -57,7 +57,7 @@ class _Download:
                 if self._done > furthest:
                     failures, furthest = 0, self._done
                 if failures == len(RETRY_DELAYS) or not _may_pass(error):
-                    raise ModelError(self._why(error)) from error
+                    raise ModelError(why_not_downloaded(self._repo, self._name, error)) from error
                 self._errand.sleep(RETRY_DELAYS[failures])
                 failures += 1
 
@@ -111,14 +111,9 @@ class _Download:
         return list(self._blobs.glob(f"{self._etag}.*.incomplete"))
 
     def _is_whole(self, path: Path) -> bool:
-        if not re.fullmatch("[0-9a-f]{64}", self._etag):  # only a large file's ETag is its SHA-256
-            return True
-        checksum = hashlib.sha256()
-        with path.open("rb") as stream:
-            while chunk := stream.read(1 << 22):
-                checksum.update(chunk)
-                self._errand.report(f"Checking {self._name}", stream.tell(), self._size)
-        return checksum.hexdigest() == self._etag
+        # A mirror can make up ETags of other lengths.
+        report = partial(self._errand.report, f"Checking {self._name}")
+        return not etags.is_sha256(self._etag) or etags.has_content(path, self._etag, report)
 
     def _begin(self, done: int) -> None:
         # Some file systems have no hard links. There, a download that is given up starts over.
@@ -158,14 +153,15 @@ class _Download:
 
         return Bar
 
-    def _why(self, error: Exception) -> str:
-        status = status_of(error)
-        if status in (401, 403):
-            return (
-                f"Access to {self._name} of {self._repo} was refused (HTTP {status}). If the repository "
-                "is gated, accept its terms on its page and set HF_TOKEN."
-            )
-        return f"Could not download {self._name} of {self._repo}: {f'HTTP {status}' if status else error}."
+
+def why_not_downloaded(repo: str, name: str, error: Exception) -> str:
+    status = status_of(error)
+    if status in (401, 403):
+        return (
+            f"Access to {name} of {repo} was refused (HTTP {status}). If the repository "
+            "is gated, accept its terms on its page and set HF_TOKEN."
+        )
+    return f"Could not download {name} of {repo}: {f'HTTP {status}' if status else error}."
 
 
 def _may_pass(error: Exception) -> bool:

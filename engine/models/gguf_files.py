@@ -19,6 +19,8 @@ _QUANT = re.compile(
 # The usual balance of size and quality first, then its neighbours, then the large ones.
 _PREFERRED = ("Q4_K_M", "Q4_K_S", "Q4_K", "Q4_0", "IQ4_XS", "MXFP4", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16")
 _PREFERRED_PROJECTORS = ("F16", "BF16", "Q8_0", "F32")
+# As in "mmproj-F16.gguf" and "mmproj-model-f16.gguf", which name no model.
+GENERIC_FAMILIES = frozenset({"", "MODEL"})
 
 
 def shards_of(name: str) -> list[str]:
@@ -63,7 +65,11 @@ def quant_of(name: str) -> str:
 
 def family_of(name: str) -> str:
     """What a model's files and its projectors have in common."""
-    return re.sub(r"[\W_]", "", _QUANT.sub("", stem_of(name).upper()).replace("MMPROJ", ""))
+    return family_in(stem_of(name))
+
+
+def family_in(title: str) -> str:
+    return re.sub(r"[\W_]", "", _QUANT.sub("", title.upper()).replace("MMPROJ", ""))
 
 
 def _first_of(names: list[str], quants: Iterable[str]) -> str | None:
@@ -84,7 +90,7 @@ def _plain(quant: str) -> str:
 def choose_projector(projectors: list[str], model: str) -> str | None:
     """The one that bears the model's name, or else any, unless they are for several models."""
     own = [name for name in projectors if family_of(name) == family_of(model)]
-    if not own and len({family_of(name) for name in projectors} - {"", "MODEL"}) > 1:
+    if not own and len({family_of(name) for name in projectors} - GENERIC_FAMILIES) > 1:
         return None
     return _first_of(own or projectors, _PREFERRED_PROJECTORS) or min(own or projectors, default=None)
 

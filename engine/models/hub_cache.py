@@ -1,5 +1,6 @@
 """Where things lie in the Hugging Face cache, which we share with the user's other programs."""
 
+import os
 from pathlib import Path
 
 from huggingface_hub import constants
@@ -32,7 +33,13 @@ def files_in(snapshot: Path) -> list[str]:
 
 def claim_main(repo: str, revision: str) -> None:
     """`hf cache prune` deletes a revision that no branch names, and other programs cannot find it offline."""
+    if not (folder_of(repo) / "refs" / "main").exists():
+        set_main(repo, revision)
+
+
+def set_main(repo: str, revision: str) -> None:
     reference = folder_of(repo) / "refs" / "main"
-    if not reference.exists():
-        reference.parent.mkdir(exist_ok=True)
-        reference.write_text(revision, encoding="utf-8")
+    reference.parent.mkdir(exist_ok=True)
+    draft = reference.with_name(f"main.{os.urandom(4).hex()}.tmp")
+    draft.write_text(revision, encoding="utf-8")
+    draft.replace(reference)

@@ -4,12 +4,24 @@ from pathlib import Path
 
 from callboard.protocols.errors import ModelError
 
+from ..log import get_logger
 from ..progress import Progress
 from . import cache
-from .gguf_files import choose_projector, choose_quant, family_of, first_shard, models_among, projectors_among
-from .header import read_header
+from .gguf_files import (
+    GENERIC_FAMILIES,
+    choose_projector,
+    choose_quant,
+    family_in,
+    family_of,
+    first_shard,
+    models_among,
+    projectors_among,
+)
+from .header import read_header, read_value
 from .resolve import converted, resolve_model
 from .sources import File, Folder, Remote, Source, getting, parse
+
+log = get_logger("callboard.models")
 
 
 def resolve_projector(
@@ -29,29 +41,69 @@ def resolve_projector(
         return found
 
 
+def projector_in(files: list[str], model: Path) -> str | None:
+    """Of a repository's files. Its publisher put them together, so any will do that is not another model's."""
+    others = {family_of(name) for name in models_among(files)} - {family_of(model.name), *GENERIC_FAMILIES}
+    projectors = [name for name in projectors_among(files) if family_of(name) not in others]
+    return choose_projector(projectors, model.name)
+
+
 def _own(source: File | Folder | Remote, model: Path, progress: Progress) -> Path | None:
-    if isinstance(source, File):
-        # People keep unrelated models in one folder, and another model's projector can load and be wrong.
-        beside = _beside(model)
-        return beside if beside and family_of(beside.name) == family_of(model.name) else None
-    if isinstance(source, Folder) or cache.holds(model):
-        return _beside(model)
-    key = cache.projector_key(model.name)
-    if cache.is_known_to_lack(source.repo, key):
-        return None
-    if known := cache.recall(source.repo, key):
+    if isinstance(source, Remote) and (known := cache.recall_projector(source.repo, model)):
         return known
+    if cache.holds(model) and not isinstance(source, File):
+        return _beside(model)
+    if not isinstance(source, Remote):
+        return _related(model, in_own_folder=isinstance(source, Folder))
+    if cache.lacks_projector(source.repo, model):
+        return None
     from .hub import Repository
 
     repository = Repository(source.repo, progress)
-    chosen = choose_projector(projectors_among(repository.files), model.name)
+    chosen = projector_in(repository.files, model)
     path = repository.any_revision([chosen]) if chosen else None
     if repository.reached:
-        cache.remember(source.repo, key, path)
+        cache.remember(source.repo, cache.projector_key(model), path)
     return path
 
 
+def _related(model: Path, in_own_folder: bool) -> Path | None:
+    """People keep unrelated files in one folder, and another model's projector can load and be wrong."""
+    names = [file.name for file in model.parent.iterdir()]
+    family = family_of(model.name)
+    is_alone = in_own_folder and {family_of(name) for name in models_among(names)} == {family}
+
+    def belongs(projector: str) -> bool:
+        if family_of(projector) == family and family not in GENERIC_FAMILIES:
+            return True
+        if not (is_alone or family_of(projector) == family):
+            return False
+        titles = {_title(model), _title(model.with_name(projector))}
+        if titles.isdisjoint(GENERIC_FAMILIES):
+            return len(titles) == 1
+        return family_of(projector) in GENERIC_FAMILIES
+
+    projectors = projectors_among(names)
+    chosen = choose_projector(list(filter(belongs, projectors)), model.name)
+    if projectors and in_own_folder and not chosen:
+        log.warning(
+            "the model will take no images",
+            reason=f"nothing shows that {' or '.join(projectors)} was made for {model.name}. "
+            "If it was, give it as `projector` or --mmproj.",
+        )
+    return model.with_name(chosen) if chosen else None
+
+
+def _title(path: Path) -> str:
+    """The model that a file's header names, which a converter writes into both of its files."""
+    try:
+        return family_in(str(read_value(path, "general.name") or ""))
+    except (ModelError, OSError):
+        return ""
+
+
 def _beside(model: Path) -> Path | None:
+    """In an entry of our cache, which holds nothing unrelated."""
     chosen = choose_projector(projectors_among(file.name for file in model.parent.iterdir()), model.name)
     return model.with_name(chosen) if chosen else None
 
@@ -71,7 +123,7 @@ def _named(source: File | Folder | Remote, progress: Progress) -> Path | None:
 
 
 def _from_repository(repo: str, quant: str | None, progress: Progress) -> Path | None:
-    key = f"named-projector-{quant or 'default'}"
+    key = cache.named_projector_key(quant)
     if known := cache.recall(repo, key):
         return known
     if model := cache.model_in(cache.converted_entry(repo)):

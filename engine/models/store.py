@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from huggingface_hub import scan_cache_dir
 
@@ -14,10 +14,12 @@ from callboard.protocols.errors import ModelError
 from ..progress import Progress
 from . import cache, hub_cache
 from .gguf_files import choose_quant, models_among, projectors_among, quant_of, shards_of, stem_of
+from .hub import Repository
 from .projectors import resolve_projector
 from .quants import Quantiser, canonical, no_quantiser
 from .resolve import resolve_model
-from .sources import Source
+from .sources import Remote, Source, getting, parse
+from .update import update
 
 Kind = Literal["downloaded", "converted", "projector", "adapter", "source", "partial"]
 
@@ -32,11 +34,36 @@ class Stored:
     files: tuple[Path, ...]
 
 
-def pull(source: Source, progress: Progress | None = None, quantise: Quantiser = no_quantiser) -> Path:
-    """Fetches a model and its projector, so that they load with no network."""
+class Pulled(NamedTuple):
+    path: Path
+    is_updated: bool = False
+    """Whether an earlier version was replaced."""
+    is_unchecked: bool = False
+    """Whether the hub did not answer, so that the model may be out of date."""
+
+
+def pull(source: Source, progress: Progress | None = None, quantise: Quantiser = no_quantiser) -> Pulled:
+    """Fetches the latest version of a model and its projector, so that they load with no network."""
+    is_updated = is_unchecked = False
+    with getting("model", source, progress) as report:
+        if isinstance(remote := parse(source), Remote):
+            if repository := _reach(remote, report):
+                is_updated = update(repository, remote.quant, report, quantise)
+            is_unchecked = repository is None
     model = resolve_model(source, progress, quantise)
     resolve_projector(source, None, progress)
-    return model
+    return Pulled(model, is_updated, is_unchecked)
+
+
+def _reach(remote: Remote, progress: Progress) -> Repository | None:
+    """None if the hub does not answer, and what is on this machine can stand in."""
+    try:
+        repository = Repository(remote.repo, progress)
+    except ModelError:
+        if cache.repository_model(remote.repo, remote.quant):
+            return None
+        raise
+    return repository if repository.reached else None
 
 
 def stored() -> list[Stored]:

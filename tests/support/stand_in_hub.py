@@ -26,6 +26,7 @@ class StandInHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.revision = "a" * 40
+        self.git_hash = "sha1"
         self.files = {}
         self.requests = []
         self.downloads = []  # (file, first byte)
@@ -34,6 +35,11 @@ class StandInHub(ThreadingHTTPServer):
 
     def offer(self, *names):
         self.files = {name: gguf(name) for name in names}
+
+    def commit(self, changes):
+        """A new revision. A file whose content is None is deleted."""
+        self.files = {name: body for name, body in (self.files | changes).items() if body is not None}
+        self.revision = hashlib.new(self.git_hash, self.revision.encode()).hexdigest()
 
     def offer_folder(self, folder):
         self.files = {file.name: file.read_bytes() for file in folder.iterdir()}
@@ -100,9 +106,11 @@ class _Handler(BaseHTTPRequestHandler):
 
     def describe(self, name):
         body = self.server.files[name]
+        in_lfs = name.endswith((".gguf", ".safetensors"))
+        git_id = hashlib.new(self.server.git_hash, b"blob %d\0" % len(body) + body)
         return {
             "X-Repo-Commit": self.server.revision,
-            "X-Linked-Etag": hashlib.sha256(body).hexdigest(),
+            "X-Linked-Etag": (hashlib.sha256(body) if in_lfs else git_id).hexdigest(),
             "X-Linked-Size": len(body),
         }
 

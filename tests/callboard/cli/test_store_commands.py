@@ -3,6 +3,7 @@
 import anyio
 import pytest
 from click.testing import CliRunner
+from huggingface_hub import constants
 
 from callboard import Engine
 from callboard.cli import main
@@ -37,6 +38,15 @@ def test_what_is_pulled_is_listed_and_only_what_is_named_is_removed(hub):
     assert "Removed org/repo:Q4_0" in run("rm", "org/repo:Q4_0")
     assert [row[0] for row in rows(run("list"))] == ["org/repo:Q8_0"]
     assert "org/other" in run("pull", "org/other", exit_code=1)
+
+
+def test_a_pull_says_whether_it_updated_and_whether_it_could_look(hub, monkeypatch):
+    hub.offer("m.gguf")
+    assert "updated" not in run("pull", "org/repo") + run("pull", "org/repo")
+    hub.commit({"m.gguf": gguf("new")})
+    assert "was updated" in run("pull", "org/repo")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert "may be out of date" in run("pull", "org/repo")
 
 
 def test_the_list_shows_a_prompt_cache(hub, tiny, tmp_path):

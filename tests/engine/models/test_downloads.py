@@ -94,6 +94,16 @@ def test_a_failed_download_says_why_and_leaves_no_model(hub, fault, message):
     assert (blobs(), store.stored()) == ([], [])
 
 
+@pytest.mark.parametrize("fault", [None, "damage"])
+def test_a_repository_whose_git_uses_sha256_downloads_and_is_checked(hub, tmp_path, fault):
+    hub.offer_checkpoint(tmp_path / "repo")
+    hub.git_hash, hub.revision, hub.faults = "sha256", "a" * 64, [fault]
+    if fault:
+        with pytest.raises(ModelError, match=r"config\.json of org/repo arrived damaged"):
+            resolve_model("org/repo")
+    assert resolve_model("org/repo").read_bytes() == resolve_model(tmp_path / "repo").read_bytes()
+
+
 @pytest.mark.parametrize("offline", [False, True])
 def test_what_another_program_downloaded_is_used_even_after_a_new_commit(hub, monkeypatch, offline):
     theirs = hf_hub_download("org/repo", "m.gguf")

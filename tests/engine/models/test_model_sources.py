@@ -24,7 +24,9 @@ def save(folder, *names):
 
 def cached_files(cache):
     return sorted(
-        file.name for file in cache.rglob("*") if file.is_file() and file.suffix not in (".lock", ".path")
+        file.name
+        for file in cache.rglob("*")
+        if file.is_file() and file.suffix not in (".lock", ".path", ".json")
     )
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from gguf import GGUFReader
+from gguf import GGUFReader, GGUFWriter
 
 from callboard.engine.models.projectors import resolve_projector
 from callboard.engine.models.resolve import resolve_model
@@ -40,6 +40,49 @@ def test_a_file_takes_only_a_projector_that_bears_its_name(tmp_path):
         (tmp_path / name).write_bytes(gguf(name))
     assert resolve_projector(tmp_path / "a-Q4_0.gguf") == tmp_path / "mmproj-a-F16.gguf"
     assert resolve_projector(tmp_path / "b-Q4_0.gguf") is None
+
+
+def write_titled(path, title):
+    writer = GGUFWriter(path, "llama")
+    if title:
+        writer.add_name(title)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+
+
+@pytest.mark.parametrize(
+    ("model", "projector", "is_used"),
+    [
+        (("llama-3-Q4_0", None), ("mmproj-gemma-3-F16", None), False),
+        (("llama-3-Q4_0", "Llama 3"), ("mmproj-gemma-3-F16", "Gemma 3"), False),
+        (("llama-3-Q4_0", "Llama 3"), ("mmproj-F16", "Gemma 3"), False),
+        (("model", "Llama 3"), ("mmproj-model-f16", "Gemma 3"), False),
+        (("llama-3-Q4_0", "Model"), ("mmproj-gemma-3-F16", "Model"), False),
+        (("gemma-3-Q4_0", "Gemma-3"), ("mmproj-F16", "Gemma 3"), True),
+        (("gemma-3-Q4_0", "Gemma 3"), ("mmproj-F16", None), True),
+        (("renamed", "Gemma 3"), ("mmproj-gemma-3-F16", "Gemma 3"), True),
+        (("gemma-3-Q4_0", "Text half"), ("mmproj-gemma-3-F16", "Image half"), True),
+    ],
+)
+def test_a_folder_takes_only_a_projector_that_is_its_models(tmp_path, caplog, model, projector, is_used):
+    for name, title in (model, projector):
+        write_titled(tmp_path / f"{name}.gguf", title)
+    assert resolve_projector(tmp_path) == (tmp_path / f"{projector[0]}.gguf" if is_used else None)
+    assert ("will take no images" in caplog.text) != is_used
+
+
+@pytest.mark.parametrize("projector", ["mmproj-F16.gguf", "mmproj-b-F16.gguf"])
+def test_one_of_several_models_in_a_folder_takes_no_projector_by_chance(tmp_path, projector):
+    for name in ("a-Q4_0.gguf", "b-Q8_0.gguf", projector):
+        (tmp_path / name).write_bytes(gguf(name))
+    assert resolve_projector(f"{tmp_path}:Q4_0") is None
+
+
+def test_a_repositorys_model_does_not_take_its_siblings_projector(hub):
+    hub.offer("m-1b-Q4_0.gguf", "m-4b-Q8_0.gguf", "mmproj-m-4b-F16.gguf")
+    assert resolve_projector("org/repo:Q4_0") is None
+    assert resolve_projector("org/repo:Q8_0").name == "mmproj-m-4b-F16.gguf"
 
 
 def test_smolvlm_converts_to_its_llama_and_a_projector(hub, tmp_path):

@@ -20,7 +20,7 @@ def names():
 def test_a_pulled_model_has_its_projector_and_each_is_removed_alone(hub):
     shards = ["m-Q8_0-00001-of-00002.gguf", "m-Q8_0-00002-of-00002.gguf"]
     hub.offer("m-Q4_K_M.gguf", *shards, "mmproj-m-F16.gguf")
-    small, large = store.pull("org/repo"), store.pull("org/repo:Q8_0")
+    small, large = store.pull("org/repo").path, store.pull("org/repo:Q8_0").path
     hub.requests.clear()
     assert (resolve_projector("org/repo:Q8_0").name, hub.requests) == ("mmproj-m-F16.gguf", [])
     assert [(entry.name, entry.kind, entry.size) for entry in store.stored()] == [
@@ -39,7 +39,7 @@ def test_a_pulled_model_has_its_projector_and_each_is_removed_alone(hub):
 
 def test_contents_that_two_names_share_stay_for_the_other(hub):
     hub.files = dict.fromkeys(("m-Q4_0.gguf", "m-Q8_0.gguf"), gguf("same"))
-    kept, _ = store.pull("org/repo:Q4_0"), store.pull("org/repo:Q8_0")
+    kept, _ = store.pull("org/repo:Q4_0").path, store.pull("org/repo:Q8_0")
     store.remove("org/repo:Q8_0")
     assert kept.read_bytes() == gguf("same")
 
@@ -64,7 +64,7 @@ def test_a_model_is_removed_by_the_name_that_pulled_it(hub):
 
 def test_removing_a_folders_conversion_leaves_the_folder(tmp_path):
     write_llama(tmp_path / "tiny")
-    converted, before = store.pull(tmp_path / "tiny"), sorted((tmp_path / "tiny").iterdir())
+    converted, before = store.pull(tmp_path / "tiny").path, sorted((tmp_path / "tiny").iterdir())
     assert [entry.path for entry in store.remove(str(tmp_path / "tiny"))] == [converted]
     assert (names(), sorted((tmp_path / "tiny").iterdir())) == ([], before)
 
