@@ -38,7 +38,8 @@ class Visitor:
     def __init__(self, socket: WebSocket, channel: Channel) -> None:
         self.socket = socket
         self.channel = channel
-        # The engine shares its time fairly between tenants. With accounts, use the account's id.
+        # The engine shares its time fairly between tenants, and no cached prompt between salts.
+        # With accounts, use the account's id.
         self.name = secrets.token_hex(8)
         self.history: list[dict[str, str]] = []
         self.question: dict[str, str] | None = None
@@ -64,7 +65,14 @@ class Visitor:
         # keeps room for the whole answer, and drops old turns many at a time, so that the cache stays warm.
         messages = [SYSTEM, *self.history, self.question]
         await self.channel.send(
-            Chat(id="answer", messages=messages, max_tokens=MAX_TOKENS, truncate=True, tenant=self.name)
+            Chat(
+                id="answer",
+                messages=messages,
+                max_tokens=MAX_TOKENS,
+                truncate=True,
+                tenant=self.name,
+                cache_salt=self.name,
+            )
         )
 
     async def relay(self) -> None:
