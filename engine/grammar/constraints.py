@@ -17,12 +17,14 @@ from ..chat import ChatPrompt
 from ..chat.formats import Layout
 from ..vocabulary import Vocabulary
 from .grammars import KINDS, Grammar, grammar_for, is_constrained
+from .intersection import Intersection, Matcher
 from .lexer_memory import LexerMemory
 from .matching import Compiled, Constraint, error_of
 from .spelling import Speller
 
 # Verbose errors would quote the output so far, which must stay out of logs.
-_LIMITS = LLParserLimits(verbose_errors=False, step_max_items=400_000)
+# A row needs room for the end of an object, which completes an item for each of up to 2,000 keys.
+_LIMITS = LLParserLimits(verbose_errors=False, step_max_items=400_000, max_items_in_row=2100)
 _CACHE_BYTES = 96 * 2**20
 # llguidance does not tell a matcher's size. These are a little more than ordinary grammars take.
 _BYTES_EACH = 256 * 1024
@@ -30,7 +32,7 @@ _BYTES_PER_CHARACTER = 128
 
 
 def _size(compiled: Compiled) -> float:
-    return _BYTES_EACH + _BYTES_PER_CHARACTER * len(compiled.grammar.source) + compiled.growth
+    return _BYTES_EACH + _BYTES_PER_CHARACTER * sum(map(len, compiled.grammar.sources)) + compiled.growth
 
 
 def _warnings(matcher: LLMatcher) -> list[str]:
@@ -127,8 +129,12 @@ class ConstraintCompiler:
             matcher = self._matcher(grammar)
         return Compiled(matcher, grammar, self._memory)
 
-    def _matcher(self, grammar: Grammar) -> LLMatcher:
-        matcher = LLMatcher(self._shared_tokenizer(), grammar.source, log_level=0, limits=_LIMITS)
+    def _matcher(self, grammar: Grammar) -> Matcher:
+        matchers = [self._matcher_of(source, grammar.subject) for source in grammar.sources]
+        return matchers[0] if len(matchers) == 1 else Intersection(matchers)
+
+    def _matcher_of(self, source: str, subject: str) -> LLMatcher:
+        matcher = LLMatcher(self._shared_tokenizer(), source, log_level=0, limits=_LIMITS)
         if not matcher.is_error():
             # Some grammars prove empty or too complex only at their first step.
             trial = matcher.deep_copy()
@@ -137,7 +143,7 @@ class ConstraintCompiler:
             matcher = trial if trial.is_error() else matcher
         problem = error_of(matcher) if matcher.is_error() else "; ".join(_warnings(matcher))
         if problem:
-            raise InvalidRequestError(f"Cannot enforce {grammar.subject}: {problem}")
+            raise InvalidRequestError(f"Cannot enforce {subject}: {problem}")
         return matcher
 
     def _shared_tokenizer(self) -> LLTokenizer:

@@ -8,17 +8,18 @@ from llguidance import regex_to_lark
 
 from callboard.protocols.errors import CallboardError, InvalidRequestError
 from callboard.protocols.events import ToolCall
-from callboard.protocols.requests import Generation, JsonObject
+from callboard.protocols.requests import Generation
 
 from ..chat.control import ControlTokens
 from ..chat.formats import Layout
 from .gbnf import gbnf_to_lark
+from .json_grammars import Grammars, joined, json_grammars
 from .schemas import MAX_PATTERN_LENGTH, Schema, prepared_schema
 from .turns import Turn, quoted
 
 KINDS = ("json_schema", "grammar", "regex", "choice")
 
-_ANY_ARGUMENTS = {"json_schema": prepared_schema({"type": "object"}, "").for_grammar}
+_ANY_ARGUMENTS = prepared_schema({"type": "object"}, "")
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,8 @@ class Checks:
 class Grammar:
     subject: str
     """What the caller asked for, as an error should name it."""
-    source: str
+    sources: tuple[str, ...]
+    """The output has to fit each. There is only one, unless an object has very many optional keys."""
     checks: Checks = Checks()
     free_text: bool = False
     """Whether it only governs calls, so that the text may end anywhere."""
@@ -81,68 +83,74 @@ def grammar_for(
         if layout.must_call
         else next((each for each in KINDS if getattr(request, each) is not None), None)
     )
-    parts, to_check = [], None
+    parts: list[list[Grammars]] = []
+    to_check = None
     if kind is not None:
         answer, to_check = _answer(request)
         if not layout.markers or (layout.tools and kind != "json_schema"):
-            return _grammar(kind, [answer], Checks(to_check))
-        parts.append({"name": "answer", **answer})
+            return _grammar(kind, answer, Checks(to_check))
+        parts.append(answer)
     free = kind is None and not layout.must_call
     checks = Checks(to_check)
     for index, name in enumerate(layout.tools):
-        arguments = _ANY_ARGUMENTS
+        arguments = json_grammars(_ANY_ARGUMENTS, rule := f"tool_{index}")
         if not free or name in layout.strict:
-            arguments, checks.tools[name], exact = _arguments(name, layout, try_out)
+            arguments, checks.tools[name], exact = _arguments(name, rule, layout, try_out)
             # From free text the parser also takes calls in spellings that the grammar does not see as calls.
             if exact and not free:
                 del checks.tools[name]
-        parts.append({"name": f"tool_{index}", **arguments})
+        parts.append(arguments)
     turn = Turn(layout, control)
     lark = turn.free() if free else turn.shaped(answers=kind is not None)
     subject = (
         " and ".join(filter(None, [kind, "the tools' parameters" if layout.tools else None])) or "tool_choice"
     )
-    return _grammar(subject, [{"lark_grammar": lark}, *parts], checks, free)
+    return _grammar(subject, joined([[[{"lark_grammar": lark}]], *parts]), checks, free)
 
 
 def _arguments(
-    name: str, layout: Layout, try_out: Callable[[Grammar], object] | None
-) -> tuple[JsonObject, Schema | str, bool]:
+    name: str, rule: str, layout: Layout, try_out: Callable[[Grammar], object] | None
+) -> tuple[list[Grammars], Schema | str, bool]:
     """A tool's grammar, its schema, and whether the first enforces all of the second."""
     schema = None
     try:
         schema = prepared_schema({"type": "object", **layout.tools[name]}, f"the parameters of {name!r}")
-        arguments = {"json_schema": schema.for_grammar}
+        arguments = json_grammars(schema, rule)
         if try_out:
-            try_out(_grammar(schema.subject, [arguments], Checks()))
+            try_out(_grammar(schema.subject, arguments, Checks()))
     except InvalidRequestError as error:
         if len(layout.tools) == 1:
             raise
-        return _ANY_ARGUMENTS, schema or str(error), False
+        return json_grammars(_ANY_ARGUMENTS, rule), schema or str(error), False
     return arguments, schema, not schema.loosened
 
 
-def _grammar(subject: str, grammars: list[JsonObject], checks: Checks, free_text: bool = False) -> Grammar:
+def _grammar(subject: str, variants: list[Grammars], checks: Checks, free_text: bool = False) -> Grammar:
     try:
-        source = json.dumps({"grammars": grammars}, ensure_ascii=False, allow_nan=False)
-        source.encode()
+        sources = [json.dumps({"grammars": each}, ensure_ascii=False, allow_nan=False) for each in variants]
+        for source in sources:
+            source.encode()
     except (TypeError, ValueError) as error:
         raise InvalidRequestError(f"Cannot enforce {subject}: not valid JSON text: {error}") from None
-    return Grammar(subject, source, checks, free_text)
+    return Grammar(subject, tuple(sources), checks, free_text)
 
 
-def _answer(request: Generation) -> tuple[JsonObject, Schema | None]:
+def _answer(request: Generation) -> tuple[list[Grammars], Schema | None]:
     """The answer's grammar, and the schema to check it against if that is needed."""
     if request.json_schema is not None:
         schema = prepared_schema(request.json_schema, "json_schema")
-        return {"json_schema": schema.for_grammar}, schema if schema.loosened else None
+        return json_grammars(schema, "answer"), schema if schema.loosened else None
+    return [[{"name": "answer", "lark_grammar": _lark(request)}]], None
+
+
+def _lark(request: Generation) -> str:
     if request.grammar is not None:
-        return {"lark_grammar": gbnf_to_lark(request.grammar)}, None
+        return gbnf_to_lark(request.grammar)
     if request.regex is not None:
-        return {"lark_grammar": f"start: {_regex(request.regex)}"}, None
+        return f"start: {_regex(request.regex)}"
     if not request.choice:
         raise InvalidRequestError("choice must not be empty")
-    return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(quoted, request.choice))}"}, None
+    return f"start: CHOICE\nCHOICE: {' | '.join(map(quoted, request.choice))}"
 
 
 def _regex(pattern: str) -> str:

@@ -13,13 +13,13 @@ from operator import methodcaller
 from typing import TypeVar
 
 import numpy as np
-from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from callboard.protocols.errors import CallboardError
 
 from ..tasks import Work
 from .grammars import Grammar
+from .intersection import Matcher
 from .lexer_memory import MOST_BYTES, LexerMemory, touched_bytes
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ _CEILINGS = np.where(
 ).astype(np.float32)
 
 
-def error_of(matcher: LLMatcher) -> str:
+def error_of(matcher: Matcher) -> str:
     """Without the places in a grammar that the caller never wrote."""
     error = matcher.get_error().partition("<backtrace>")[0].replace("<non-verbose/>", "")
     if error.startswith("NoExtension"):
@@ -52,7 +52,7 @@ def error_of(matcher: LLMatcher) -> str:
 class Compiled:
     """A matcher at its grammar's start."""
 
-    matcher: LLMatcher
+    matcher: Matcher
     grammar: Grammar
     memory: LexerMemory
     growth: float = 0.0
@@ -64,7 +64,7 @@ class Compiled:
     def is_worn(self) -> bool:
         return self.growth >= _MOST_GROWTH
 
-    def run(self, action: Callable[[LLMatcher], T], matcher: LLMatcher) -> tuple[T, float]:
+    def run(self, action: Callable[[Matcher], T], matcher: Matcher) -> tuple[T, float]:
         """Does it with a copy of the matcher. Gives the result and the seconds that it took, or raises."""
         started, touched = time.thread_time(), touched_bytes()
         result = action(matcher)
@@ -94,7 +94,7 @@ class Constraint:
         self._end_tokens = end_tokens
         self._tokens: list[int] = []
         self._bits: bytes | None = None
-        self._position: tuple[Compiled, LLMatcher] | None = shared, shared.matcher.deep_copy()
+        self._position: tuple[Compiled, Matcher] | None = shared, shared.matcher.deep_copy()
         self._shares = True
 
     @property
@@ -115,7 +115,7 @@ class Constraint:
     def compute_mask(self) -> bytes:
         """It may be called ahead of `mask`. In an ambiguous grammar, its time grows with the text."""
         if self._bits is None:
-            self._bits, seconds = self._timed(LLMatcher.compute_bitmask)
+            self._bits, seconds = self._timed(lambda matcher: matcher.compute_bitmask())
             self.mask_seconds = max(seconds, self.mask_seconds * 3 / 4)
         return self._bits
 
@@ -135,14 +135,14 @@ class Constraint:
 
     def forced(self) -> list[int]:
         """The next tokens that the grammar leaves no choice about. Each is still to be accepted."""
-        return self._timed(LLMatcher.compute_ff_tokens)[0]
+        return self._timed(lambda matcher: matcher.compute_ff_tokens())[0]
 
     def _compute_mask_alone(self) -> None:
         if self._shares:
             self._leave_matcher()
         self.compute_mask()
 
-    def _timed(self, action: Callable[[LLMatcher], T]) -> tuple[T, float]:
+    def _timed(self, action: Callable[[Matcher], T]) -> tuple[T, float]:
         """Raises if the grammar cannot be followed."""
         compiled, matcher = self._current()
         try:
@@ -158,7 +158,7 @@ class Constraint:
     def _leave_matcher(self) -> None:
         self._position, self._bits, self._shares = None, None, False
 
-    def _current(self) -> tuple[Compiled, LLMatcher]:
+    def _current(self) -> tuple[Compiled, Matcher]:
         if self._position is None:
             own = self._compile_again()
             # One by one, since each call holds the GIL.

@@ -14,6 +14,7 @@ _CLASS_PART = re.compile(rf"{_ESCAPE}|\[:\w+:\]|.", re.DOTALL)
 _COUNT = re.compile(r"\{(?:(\d+),?\d*|,\d+)\}")
 _BACK_REFERENCE = re.compile(r"\\[1-9]|\\k<|\(\?P=")
 _LOOK_AROUND = ("(?=", "(?!", "(?<=", "(?<!")
+_ANCHORS = frozenset(("^", "$", r"\A", r"\z"))
 _RESPELT = {r"\<": "<", r"\>": ">", r"\0": r"\x00", r"\Z": "$", "[^]": r"[\s\S]", "{": r"\{", "}": r"\}"}
 _RESPELT_IN_CLASS = {
     r"\<": "<",
@@ -72,6 +73,10 @@ class Pattern:
                     found.append(f"^(?:{''.join(_regular(part.parts))})")
         return found
 
+    def whole(self) -> str:
+        """A pattern for the whole of each text in which this one is found. Raises `ValueError` for an inner anchor."""
+        return _whole(self._parts)
+
 
 def _respelt(part: str) -> str:
     if part in _RESPELT:
@@ -101,6 +106,27 @@ def _regular(parts: list[str | _Group]) -> Iterator[str]:
             yield "(?:.*)"
         elif part not in (r"\b", r"\B"):
             yield part
+
+
+def _whole(parts: list[str | _Group]) -> str:
+    branches: list[list[str | _Group]] = [[]]
+    for part in parts:
+        if part == "|":
+            branches.append([])
+        else:
+            branches[-1].append(part)
+    patterns = []
+    for branch in branches:
+        if len(branch) == 1 and isinstance(branch[0], _Group) and branch[0].opener in ("(", "(?:"):
+            pattern = _whole(branch[0].parts)
+        else:
+            starts, ends = branch[:1] in (["^"], [r"\A"]), branch[-1:] in (["$"], [r"\z"])
+            middle = list(_regular(branch[starts : len(branch) - ends]))
+            pattern = f"{'(?s:.*)' * (not starts)}(?:{''.join(middle)}){'(?s:.*)' * (not ends)}"
+            if not _ANCHORS.isdisjoint(middle):
+                raise ValueError("it has an anchor in its middle")
+        patterns.append(pattern)
+    return "|".join(patterns)
 
 
 def _size(parts: list[str | _Group]) -> int:

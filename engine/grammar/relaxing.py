@@ -20,8 +20,9 @@ _ONLY_CHECKED = (
 )
 
 
-def _takes(schema: JsonObject) -> bool:
-    return not LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(schema))
+def takes(schema: JsonObject) -> bool:
+    """Whether llguidance compiles the schema, which it does not if nothing can fit."""
+    return not LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(schema, {"coerce_one_of": True}))
 
 
 def _matching(patterns: list[str]) -> JsonObject:
@@ -115,7 +116,7 @@ class Relaxer:
             node.pop("format", None)
             # zod 4 has called a time with no zone a "time". Where the two disagree, the pattern holds.
             both = [*patterns, f"^{PATTERNS[name]}$"] if name in PATTERNS else patterns
-            if both is not patterns and (not patterns or _takes(_matching(both))):
+            if both is not patterns and (not patterns or takes(_matching(both))):
                 patterns = both
         if patterns:
             node["pattern"] = patterns.pop(0)
@@ -125,7 +126,7 @@ class Relaxer:
             node["patternProperties"] = {[*self._patterns(key), ""][0]: value for key, value in keyed.items()}
 
     def _patterns(self, source: str) -> list[str]:
-        if _takes({"type": "string", "pattern": source}):
+        if takes({"type": "string", "pattern": source}):
             return [source]
         self.loosened = True
         try:
@@ -133,17 +134,17 @@ class Relaxer:
         except ValueError:
             # Readying the check refuses it, with its cause.
             return []
-        return [each for each in regular if _takes({"type": "string", "pattern": each})]
+        return [each for each in regular if takes({"type": "string", "pattern": each})]
 
     def _multiple(self, node: JsonObject) -> None:
         """llguidance multiplies by ten until it has a whole number, which 0.07 misses and its neighbour meets."""
         step = node.get("multipleOf")
-        if not isinstance(step, float) or not 0 < step < math.inf or _takes({"multipleOf": step}):
+        if not isinstance(step, float) or not 0 < step < math.inf or takes({"multipleOf": step}):
             return
         self.loosened = True
         del node["multipleOf"]
         for distance in (-1, 1, -2, 2, -3, 3):
-            if _takes({"multipleOf": (near := step + distance * math.ulp(step))}):
+            if takes({"multipleOf": (near := step + distance * math.ulp(step))}):
                 node["multipleOf"] = near
                 return
 

@@ -11,11 +11,12 @@ from callboard.protocols.requests import JsonObject
 
 from .nesting import greatest_depth
 from .relaxing import MAX_OPTIONAL, Relaxer
+from .values import has_optional_keys
 
 MAX_PATTERN_LENGTH = 4096
 
 # One space after each separator is what models have seen most. Free spacing lets them run on for ever.
-_OPTIONS = {
+OPTIONS = {
     "whitespace_flexible": False,
     "item_separator": ", ",
     "key_separator": ": ",
@@ -46,6 +47,7 @@ class Schema:
     """What the caller wrote, in the latest draft's words."""
     loosened: bool
     """Whether `for_grammar` allows more than `whole`, so that an answer has to be checked."""
+    has_optional_keys: bool
 
 
 def prepared_schema(schema: JsonObject, subject: str) -> Schema:
@@ -57,12 +59,12 @@ def prepared_schema(schema: JsonObject, subject: str) -> Schema:
         for node in nodes:
             _drop_idle_keywords(node)
             _modernise(node)
-        root, loosened = _for_grammar(whole)
+        root, loosened, optional = _for_grammar(whole)
         if loosened:
             _check_patterns(_reachable(whole))
     except (_Refusal, ValueError) as refusal:
         raise InvalidRequestError(f"Cannot enforce {subject}: {refusal}") from None
-    return Schema(subject, root | {"x-guidance": _OPTIONS}, whole, loosened)
+    return Schema(subject, root | {"x-guidance": OPTIONS}, whole, loosened, optional)
 
 
 def _with_own_definitions(root: JsonObject, nodes: list[JsonObject]) -> JsonObject:
@@ -79,7 +81,8 @@ def _with_own_definitions(root: JsonObject, nodes: list[JsonObject]) -> JsonObje
     return root
 
 
-def _for_grammar(whole: JsonObject) -> tuple[JsonObject, bool]:
+def _for_grammar(whole: JsonObject) -> tuple[JsonObject, bool, bool]:
+    """The schema to compile, whether it is looser, and whether it has optional keys."""
     root = deepcopy(whole)
     nodes, definitions = _reachable(root), root["$defs"]
     if not any(map(_combines, nodes)):
@@ -99,7 +102,13 @@ def _for_grammar(whole: JsonObject) -> tuple[JsonObject, bool]:
 
     relaxer = Relaxer(resolve, define)
     relaxer.relax(nodes)
-    return root, relaxer.loosened
+    optional = any(map(has_optional_keys, nodes))
+    if optional and (recursive := [node for node in nodes if node.get("$ref") == "#"]):
+        # Parts of this schema will be compiled by themselves, where "#" would mean the part.
+        for node in recursive:
+            node["$ref"] = f"#/$defs/{len(definitions)}"
+        define({keyword: value for keyword, value in root.items() if keyword != "$defs"})
+    return root, relaxer.loosened, optional
 
 
 def _copied(value: Any, depth: int) -> Any:

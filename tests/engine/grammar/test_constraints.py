@@ -348,7 +348,7 @@ def test_a_repeat_of_rules_that_repeat_keeps_its_meaning(language, count, texts)
 
 def test_a_repeat_inside_a_repeat_is_taken_out():
     grammar = compiled(grammar='root ::= item+\nitem ::= word | "(" root ")"\nword ::= [a-z]+').grammar
-    assert grammar.source.count("{1,}") == 1
+    assert grammar.sources[0].count("{1,}") == 1
 
 
 @given(

@@ -1,0 +1,201 @@
+"""Writes the grammars for a schema, so that an optional key that was skipped can still be written.
+
+llguidance's own compiler fixes the order of all keys, and a model that passes one has to put its value elsewhere. So
+the objects and arrays that lead to optional keys are written here in Lark, and the rest is left to that compiler.
+
+Each value is a grammar of its own, because llguidance follows the rules within one on the native stack. Punctuation
+is cut into the same lexemes as that compiler's: the lexer is greedy, and would drop an option with shorter ones.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+
+from callboard.protocols.errors import InvalidRequestError
+from callboard.protocols.requests import JsonObject
+
+from .members import COMMA, Member, unordered_rules
+from .relaxing import takes
+from .schemas import OPTIONS, Schema
+from .turns import quoted
+from .values import Array, Leaf, Object, Option, Value, values_of
+
+# Grammars that refer to each other by name. The first is the start.
+Grammars = list[JsonObject]
+
+_PLAIN_CHARACTER = r'[^"\\\x00-\x1F\x7F]'
+# Each key has one spelling, or an escape could write a listed key again.
+_ANY_KEY = rf'/"(?:{_PLAIN_CHARACTER}|\\["\\bfnrt]|\\u00(?:0[0-7bef]|1[0-9a-f]))*"/'
+_QUOTE = quoted('"')
+_MAX_CHARACTERS = 8 * 2**20
+
+
+def json_grammars(schema: Schema, name: str) -> list[Grammars]:
+    """Variants that the output has to fit together. There is only one, unless an object has very many keys."""
+    in_order = [[{"name": name, "json_schema": schema.for_grammar}]]
+    try:
+        # A schema that llguidance refuses goes to it unchanged, so that the error is about what the caller wrote.
+        if not schema.has_optional_keys or not takes(schema.for_grammar):
+            return in_order
+        return _Writer(values_of(schema.for_grammar), name).variants() or in_order
+    except (TypeError, ValueError) as error:
+        raise InvalidRequestError(f"Cannot enforce {schema.subject}: {error}") from None
+
+
+def joined(pieces: list[list[Grammars]]) -> list[Grammars]:
+    """The variants of a whole, from those of its pieces."""
+    return [
+        [grammar for piece in pieces for grammar in piece[index % len(piece)]]
+        for index in range(max(map(len, pieces)))
+    ]
+
+
+def _needs(option: Option) -> list[list[Value]]:
+    """An option can be written if, in each of these lists, some value can."""
+    if isinstance(option, Value):
+        return [[option]]
+    if isinstance(option, Array):
+        if option.most is not None and option.most < option.least:
+            return [[]]
+        return [[value] for value in [*option.prefix, option.items][: option.least]]
+    if isinstance(option, Object):
+        unlisted = [[*option.patterned.values(), option.additional]] if option.least else []
+        return [*([option.listed[key]] for key in option.required), *unlisted]
+    return []
+
+
+def _drop_impossible_options(values: list[Value]) -> None:
+    """A model that began one of them could never end it."""
+    possible: set[Value] = set()
+    missing: dict[tuple[Value, int], set[int]] = {}
+    waiting = defaultdict[Value, list[tuple[Value, int, int]]](list)
+    for value in values:
+        for index, option in enumerate(value.options):
+            missing[value, index] = set(range(len(needs := _needs(option))))
+            for number, need in enumerate(needs):
+                for other in need:
+                    waiting[other].append((value, index, number))
+    ready = [value for (value, _), needed in missing.items() if not needed]
+    while ready:
+        if (found := ready.pop()) not in possible:
+            possible.add(found)
+            for value, index, number in waiting[found]:
+                missing[value, index].discard(number)
+                ready += [] if missing[value, index] else [value]
+    for value in values:
+        value.options = [option for index, option in enumerate(value.options) if not missing[value, index]]
+
+
+def _repeated(rule: str, least: int, most: int | None) -> str:
+    """Each one after a comma."""
+    return "" if most == 0 else f"({COMMA} {rule}){{{least},{'' if most is None else most}}}"
+
+
+def _separated(rule: str, least: int, most: int | None) -> str:
+    if most == 0:
+        return ""
+    some = f"{rule} {_repeated(rule, max(least - 1, 0), most and most - 1)}"
+    return some if least else f"({some})?"
+
+
+def _key_text(key: str) -> str:
+    return json.dumps(key, ensure_ascii=False)
+
+
+class _Writer:
+    def __init__(self, values: list[Value], name: str) -> None:
+        _drop_impossible_options(values)
+        self._name = name
+        self._names: dict[int, str] = {id(values[0]): name}
+        self._pending: list[Option] = [values[0]] if values[0].options else []
+        self._frees_a_key = False
+
+    def variants(self) -> list[Grammars]:
+        """None at all if the order of no key would change."""
+        pieces: list[list[Grammars]] = []
+        characters = count = 0
+        while self._pending:
+            option = self._pending.pop()
+            named = {"name": self._names[id(option)]}
+            pieces.append([[named | body] for body in self._bodies(option)])
+            characters, count = characters + len(str(pieces[-1][0])), max(count, len(pieces[-1]))
+            if characters * count > _MAX_CHARACTERS:
+                raise ValueError("it is too complex: its objects have too many optional properties in all")
+        return joined(pieces) if self._frees_a_key else []
+
+    def _reference(self, option: Option) -> str:
+        if (
+            isinstance(option, Value)
+            and len(option.options) == 1
+            and not isinstance(option.options[0], Value)
+        ):
+            option = option.options[0]
+        if id(option) not in self._names:
+            self._names[id(option)] = f"{self._name}_{len(self._names)}"
+            self._pending.append(option)
+        return f"@{self._names[id(option)]}"
+
+    def _bodies(self, option: Option) -> list[JsonObject]:
+        if isinstance(option, Leaf):
+            return [{"json_schema": option.schema | {"x-guidance": OPTIONS}}]
+        if isinstance(option, Value):
+            larks = ["start: " + " | ".join(map(self._reference, option.options))]
+        else:
+            larks = [self._array(option)] if isinstance(option, Array) else self._object(option)
+        return [{"lark_grammar": lark} for lark in larks]
+
+    def _array(self, array: Array) -> str:
+        prefix, least, most = array.prefix[: array.most], array.least, array.most
+        for index, value in enumerate([*prefix, array.items]):
+            if not value.options:
+                prefix, most = prefix[:index], index
+                break
+        if not prefix:
+            return (
+                f'start: "[" {_separated(self._reference(array.items), least, most) if most != 0 else ""} "]"'
+            )
+        items = [self._reference(value) for value in prefix]
+        heads = [items[0], *(f"{COMMA} {item}" for item in items[1:])]
+        if most != len(prefix):
+            rest = max(least - len(prefix), 0), most and most - len(prefix)
+            heads[-1] += " " + _repeated(self._reference(array.items), *rest)
+        # A counter, since a chain of rules would be as deep as the prefix is long.
+        steps = [f"{head} item::incr(_) %if eq(_, {index})" for index, head in enumerate(heads)]
+        ending = f'"]" %if ge(_, {min(least, len(prefix))})'
+        return 'start: "[" item::0x0\nitem::_: ' + "\n | ".join([*steps, ending])
+
+    def _object(self, shape: Object) -> list[str]:
+        members = [
+            Member(key, f'{quoted(_key_text(key))} ": " {self._reference(value)}', key in shape.required)
+            for key, value in shape.listed.items()
+            if value.options
+        ]
+        other_rules = "".join(f"\n{rule}" for rule in self._unlisted(shape))
+        other = "other" if other_rules else ""
+        if not all(member.required for member in members):
+            self._frees_a_key |= bool(other) or not all(member.required for member in members[:-1])
+            return [lark + other_rules for lark in unordered_rules(members, other)]
+        body = f" {COMMA} ".join(member.rule for member in members)
+        if other:
+            body += " " + (_repeated if members else _separated)(other, shape.least, shape.most)
+        return [f'start: "{{" {body} "}}"{other_rules}']
+
+    def _unlisted(self, shape: Object) -> Iterator[str]:
+        """The rule `other`, for a member whose key is not listed, and its terminals. Nothing if there is none."""
+        kinds = [
+            (index, value)
+            for index, value in enumerate([*shape.patterned.values(), shape.additional])
+            if value.options
+        ]
+        if not kinds:
+            return
+        yield "other: " + " | ".join(f'KEY_{index} ": " {self._reference(value)}' for index, value in kinds)
+        patterns = [f"/{pattern}/" for pattern in shape.patterned]
+        listed = " | ".join(quoted(_key_text(key)) for key in shape.listed)
+        for index, _ in kinds:
+            key = _ANY_KEY
+            if patterns:
+                tests = "".join(f" & {'~' * (each != index)}{text}" for each, text in enumerate(patterns))
+                key = f"{_QUOTE} (/{_PLAIN_CHARACTER}*/{tests}) {_QUOTE}"
+            # With the quotes inside each operand, llguidance can allow most of the vocabulary at once.
+            yield f"KEY_{index}: ({key})" + (listed and f" & ~({listed})")
