@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from llguidance import regex_to_lark
 
@@ -14,6 +14,7 @@ from ..chat.control import ControlTokens
 from ..chat.formats import Layout
 from .gbnf import gbnf_to_lark
 from .json_grammars import Grammars, joined, json_grammars
+from .repeats import repeats_a_key
 from .schemas import MAX_PATTERN_LENGTH, Schema, prepared_schema
 from .turns import Turn, quoted
 
@@ -34,16 +35,24 @@ class Checks:
         return bool(self.answer or self.tools)
 
     def passed_by(self, text: str, calls: Sequence[ToolCall]) -> bool:
-        # Imported late, like all of jsonschema.
-        from .checking import fits
-
         outputs = [(call.arguments, self.tools.get(call.name)) for call in calls] or [(text, self.answer)]
         for output, schema in outputs:
             if isinstance(schema, str):
                 raise CallboardError(schema)
-            if schema and not fits(output, schema.whole, schema.subject):
+            if schema and not _passes(output, schema):
                 return False
         return True
+
+
+def _passes(output: str, schema: Schema) -> bool:
+    if repeats_a_key(output):
+        return False
+    if not schema.loosened:
+        return True
+    # Imported late, like all of jsonschema.
+    from .checking import fits
+
+    return fits(output, schema.whole, schema.subject)
 
 
 @dataclass(frozen=True)
@@ -95,10 +104,12 @@ def grammar_for(
     for index, name in enumerate(layout.tools):
         arguments = json_grammars(_ANY_ARGUMENTS, rule := f"tool_{index}")
         if not free or name in layout.strict:
-            arguments, checks.tools[name], exact = _arguments(name, rule, layout, try_out)
+            arguments, schema = _arguments(name, rule, layout, try_out)
             # From free text the parser also takes calls in spellings that the grammar does not see as calls.
-            if exact and not free:
-                del checks.tools[name]
+            if free and isinstance(schema, Schema):
+                schema = replace(schema, loosened=True)
+            if isinstance(schema, str) or schema.needs_check:
+                checks.tools[name] = schema
         parts.append(arguments)
     turn = Turn(layout, control)
     lark = turn.free() if free else turn.shaped(answers=kind is not None)
@@ -110,8 +121,8 @@ def grammar_for(
 
 def _arguments(
     name: str, rule: str, layout: Layout, try_out: Callable[[Grammar], object] | None
-) -> tuple[list[Grammars], Schema | str, bool]:
-    """A tool's grammar, its schema, and whether the first enforces all of the second."""
+) -> tuple[list[Grammars], Schema | str]:
+    """A tool's grammar, and its schema or why that cannot be used."""
     schema = None
     try:
         schema = prepared_schema({"type": "object", **layout.tools[name]}, f"the parameters of {name!r}")
@@ -121,8 +132,8 @@ def _arguments(
     except InvalidRequestError as error:
         if len(layout.tools) == 1:
             raise
-        return json_grammars(_ANY_ARGUMENTS, rule), schema or str(error), False
-    return arguments, schema, not schema.loosened
+        return json_grammars(_ANY_ARGUMENTS, rule), replace(schema, loosened=True) if schema else str(error)
+    return arguments, schema
 
 
 def _grammar(subject: str, variants: list[Grammars], checks: Checks, free_text: bool = False) -> Grammar:
@@ -139,7 +150,7 @@ def _answer(request: Generation) -> tuple[list[Grammars], Schema | None]:
     """The answer's grammar, and the schema to check it against if that is needed."""
     if request.json_schema is not None:
         schema = prepared_schema(request.json_schema, "json_schema")
-        return json_grammars(schema, "answer"), schema if schema.loosened else None
+        return json_grammars(schema, "answer"), schema if schema.needs_check else None
     return [[{"name": "answer", "lark_grammar": _lark(request)}]], None
 
 

@@ -11,6 +11,7 @@ from callboard.protocols.requests import JsonObject
 
 from .nesting import greatest_depth
 from .relaxing import MAX_OPTIONAL, Relaxer
+from .repeats import allows_unlisted_keys
 from .values import has_optional_keys
 
 MAX_PATTERN_LENGTH = 4096
@@ -48,6 +49,12 @@ class Schema:
     loosened: bool
     """Whether `for_grammar` allows more than `whole`, so that an answer has to be checked."""
     has_optional_keys: bool
+    has_unlisted_keys: bool
+    """Whether the grammar may allow keys that it cannot keep from repeating."""
+
+    @property
+    def needs_check(self) -> bool:
+        return self.loosened or self.has_unlisted_keys
 
 
 def prepared_schema(schema: JsonObject, subject: str) -> Schema:
@@ -59,12 +66,12 @@ def prepared_schema(schema: JsonObject, subject: str) -> Schema:
         for node in nodes:
             _drop_idle_keywords(node)
             _modernise(node)
-        root, loosened, optional = _for_grammar(whole)
-        if loosened:
+        prepared = _for_grammar(whole, subject)
+        if prepared.loosened:
             _check_patterns(_reachable(whole))
     except (_Refusal, ValueError) as refusal:
         raise InvalidRequestError(f"Cannot enforce {subject}: {refusal}") from None
-    return Schema(subject, root | {"x-guidance": OPTIONS}, whole, loosened, optional)
+    return prepared
 
 
 def _with_own_definitions(root: JsonObject, nodes: list[JsonObject]) -> JsonObject:
@@ -81,8 +88,7 @@ def _with_own_definitions(root: JsonObject, nodes: list[JsonObject]) -> JsonObje
     return root
 
 
-def _for_grammar(whole: JsonObject) -> tuple[JsonObject, bool, bool]:
-    """The schema to compile, whether it is looser, and whether it has optional keys."""
+def _for_grammar(whole: JsonObject, subject: str) -> Schema:
     root = deepcopy(whole)
     nodes, definitions = _reachable(root), root["$defs"]
     if not any(map(_combines, nodes)):
@@ -90,6 +96,7 @@ def _for_grammar(whole: JsonObject) -> tuple[JsonObject, bool, bool]:
             node["additionalProperties"] = False
     for node in nodes:
         _narrow_bounds(node)
+    unlisted = any(map(allows_unlisted_keys, nodes)) or any(each is True for each in definitions.values())
 
     def resolve(node: object) -> JsonObject:
         if isinstance(node, dict) and isinstance(node.get("$ref"), str):
@@ -108,7 +115,7 @@ def _for_grammar(whole: JsonObject) -> tuple[JsonObject, bool, bool]:
         for node in recursive:
             node["$ref"] = f"#/$defs/{len(definitions)}"
         define({keyword: value for keyword, value in root.items() if keyword != "$defs"})
-    return root, relaxer.loosened, optional
+    return Schema(subject, root | {"x-guidance": OPTIONS}, whole, relaxer.loosened, optional, unlisted)
 
 
 def _copied(value: Any, depth: int) -> Any:

@@ -195,7 +195,8 @@ class _Reader:
             self._plain[id(part)] = (
                 not (isinstance(part, dict) and has_optional_keys(part))
                 and not any("$ref" in child for child in children)
-                and all(map(self._is_plain, [*children, *filter(None, groups)]))
+                and all(map(self._is_plain, children))
+                and all(self._is_plain(group) for group in groups if group)
             )
         return self._plain[id(part)]
 

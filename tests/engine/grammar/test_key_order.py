@@ -90,10 +90,6 @@ TREE = {"type": "object", "properties": {"a": ONE, "b": ONE, "next": {"$ref": "#
         (PAIR | {"patternProperties": {"^[a-c]$": {"type": "integer"}}}, "@"),
         (PAIR | {"minProperties": 1}, "@"),
         ({"prefixItems": [SET, PAIR], "$defs": {"Colour": {"enum": ["red", "tan"]}}}, '[["tan", "red"], @]'),
-        (
-            {"prefixItems": [{"items": {"$ref": "#"}, "enum": [[[]], [1]]}, PAIR], "type": "array"},
-            "[[[]], @]",
-        ),
         ({"prefixItems": [{"patternProperties": {"(?i)^x": {"$ref": "#"}}}, PAIR]}, '[{"X": []}, @]'),
         (PAIR | {"dependentRequired": {"a": ["b"]}}, "@"),
     ],
@@ -203,6 +199,29 @@ async def test_through_the_engine():
     assert (answer.text, answer.finish_reason) == (replies[0], "stop")
     assert (call.tool_calls[0].arguments, call.finish_reason) == (replies[0], "tool_calls")
     assert (long.text, long.finish_reason) == (replies[2], "stop")
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("schema", "around"),
+    [
+        ({"type": "object"}, "@"),
+        ({"type": "array"}, "[@]"),
+        ({"type": "object", "patternProperties": {"^[xy]$": ONE}}, "@"),
+        (PAIR | {"additionalProperties": ONE}, "@"),
+        ({"type": "object", "properties": {"a": True}}, '{"a": @}'),
+        ({"type": "object", "properties": {"a": {"description": "Any"}}}, '{"a": @}'),
+    ],
+)
+async def test_an_answer_that_repeats_an_unlisted_key_does_not_end_with_stop(schema, around):
+    replies = [around.replace("@", written(keys)) for keys in ("xy", "xyx")]
+    async with ScriptedEngine(replies) as engine:
+        ends = [(await engine.chat([USER], json_schema=schema)).finish_reason for _ in replies]
+    assert ends == ["stop", "length"]
+
+
+def test_an_answer_with_only_listed_keys_needs_no_check():
+    assert not compiled(json_schema={"type": "array", "items": TREE}).grammar.checks
 
 
 def without_repeats(pairs):
