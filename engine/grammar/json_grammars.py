@@ -182,20 +182,27 @@ class _Writer:
 
     def _unlisted(self, shape: Object) -> Iterator[str]:
         """The rule `other`, for a member whose key is not listed, and its terminals. Nothing if there is none."""
-        kinds = [
-            (index, value)
-            for index, value in enumerate([*shape.patterned.values(), shape.additional])
-            if value.options
-        ]
-        if not kinds:
-            return
-        yield "other: " + " | ".join(f'KEY_{index} ": " {self._reference(value)}' for index, value in kinds)
-        patterns = [f"/{pattern}/" for pattern in shape.patterned]
-        listed = " | ".join(quoted(_key_text(key)) for key in shape.listed)
-        for index, _ in kinds:
-            key = _ANY_KEY
-            if patterns:
-                tests = "".join(f" & {'~' * (each != index)}{text}" for each, text in enumerate(patterns))
-                key = f"{_QUOTE} (/{_PLAIN_CHARACTER}*/{tests}) {_QUOTE}"
-            # With the quotes inside each operand, llguidance can allow most of the vocabulary at once.
-            yield f"KEY_{index}: ({key})" + (listed and f" & ~({listed})")
+        kinds: list[tuple[str | None, Value]] = [*shape.patterned.items(), (None, shape.additional)]
+        options = []
+        for index, (pattern, value) in enumerate(kinds):
+            if not value.options:
+                continue
+            if pattern in shape.strings:
+                key = self._reference(shape.strings[pattern])
+            else:
+                key = f"KEY_{index}"
+                yield f"{key}: {_unlisted_key(shape, pattern)}"
+            options.append(f'{key} ": " {self._reference(value)}')
+        if options:
+            yield "other: " + " | ".join(options)
+
+
+def _unlisted_key(shape: Object, pattern: str | None) -> str:
+    """The terminal for a key that is not listed, and matches no pattern but this one."""
+    key = _ANY_KEY
+    if shape.patterned:
+        tests = "".join(f" & {'~' * (each != pattern)}/{each}/" for each in shape.patterned)
+        key = f"{_QUOTE} (/{_PLAIN_CHARACTER}*/{tests}) {_QUOTE}"
+    # With the quotes inside each operand, llguidance can allow most of the vocabulary at once.
+    listed = " | ".join(quoted(_key_text(each)) for each in shape.listed)
+    return f"({key}) & ~({listed})" if listed else key

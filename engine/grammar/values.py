@@ -62,6 +62,8 @@ class Object:
     required: frozenset[str]
     patterned: dict[str, Value]
     """By a Lark pattern for the whole key."""
+    strings: dict[str, Leaf]
+    """By the same, the keys of each pattern that matches no listed key. Unlike the pattern, a leaf takes escapes."""
     additional: Value
     least: int
     most: int | None
@@ -285,17 +287,27 @@ class _Reader:
             )
             for pattern in patterns
         }
+        strings = {
+            whole[pattern]: leaf
+            for pattern in patterns
+            if not self._any_matches(pattern, list(keys))
+            for leaf in self._leaf([{"type": "string", "pattern": pattern}])
+            if isinstance(leaf, Leaf)
+        }
         additional = self._value(node.get("additionalProperties") for node in nodes)
         least, most = max(least - len(keys), 0), None if most is None else most - len(keys)
-        return [Object(listed, frozenset(required), patterned, additional, least, most)]
+        return [Object(listed, frozenset(required), patterned, strings, additional, least, most)]
+
+    def _any_matches(self, pattern: str, keys: list[str]) -> bool:
+        """llguidance does the matching, since it cannot backtrack."""
+        return bool(keys and self._leaf([{"enum": keys, "pattern": pattern}]))
 
     def _members(self, node: JsonObject, keys: list[str]) -> dict[str, list[object]]:
         """The subschemas of one node that apply to each key."""
         properties = _dict(node, "properties")
         found: dict[str, list[object]] = {key: [properties[key]] if key in properties else [] for key in keys}
         for pattern, schema in _dict(node, "patternProperties").items():
-            # llguidance does the matching, since it cannot backtrack. Most patterns match no listed key.
-            if keys and self._leaf([{"enum": keys, "pattern": pattern}]):
+            if self._any_matches(pattern, keys):
                 for key in keys:
-                    found[key] += [schema] if self._leaf([{"const": key, "pattern": pattern}]) else []
+                    found[key] += [schema] if self._any_matches(pattern, [key]) else []
         return {key: schemas or [node.get("additionalProperties")] for key, schemas in found.items()}
