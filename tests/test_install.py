@@ -4,6 +4,7 @@ import functools
 import http.server
 import io
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -92,7 +93,7 @@ def make(clone, index, *arguments):
         "PIP_DISABLE_PIP_VERSION_CHECK": "1",
         "no_proxy": "127.0.0.1",
     }
-    command = ["make", f"PYTHON={sys.executable}", *arguments]
+    command = ["make", f"PYTHON={shlex.quote(sys.executable)}", *arguments]
     result = subprocess.run(command, cwd=clone, env=environment, capture_output=True, text=True, timeout=300)
     return result.returncode, result.stdout + result.stderr
 
@@ -120,7 +121,7 @@ def test_the_binding_is_installed_again_whenever_something_else_is_asked_for(clo
 def test_an_old_python_gets_a_message_before_anything_is_made(clone, index):
     (old := clone.parent / "python").write_text('#!/bin/sh\n[ "$1" = -V ] && echo Python 3.9.2\n')
     old.chmod(0o755)
-    code, output = make(clone, index, "serve", f"PYTHON={old}")
+    code, output = make(clone, index, "serve", f"PYTHON={shlex.quote(str(old))}")
     assert code and "needs Python 3.11 or later" in output and "Python 3.9.2" in output
     assert not (clone / ".venv").exists()
 
