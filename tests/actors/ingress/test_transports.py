@@ -51,7 +51,8 @@ async def test_every_kind_of_event_fits_the_schema(doors):
         events = await frontend.until("done") + await frontend.until("done")
     definitions = protocol_schema()["$defs"]
     validator = jsonschema.Draft202012Validator({"$ref": "#/$defs/Event", "$defs": definitions})
-    assert {event["type"] for event in events} == set(definitions["Event"]["discriminator"]["mapping"])
+    kinds = {each["$ref"].rpartition("/")[2].lower() for each in definitions["Event"]["anyOf"]}
+    assert {event["type"] for event in events} == kinds
     for event in events:
         validator.validate(event)
 
