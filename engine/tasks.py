@@ -61,6 +61,7 @@ class Writer(Protocol):
 
     finish_reason: FinishReason | None
     stop_string: str | None
+    constraint_failed: bool
     reasoning_tokens: int
 
     @property

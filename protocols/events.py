@@ -137,7 +137,10 @@ class Delta(Tagged, frozen=True, kw_only=True):
 
 
 class Finished(Tagged, frozen=True, kw_only=True):
-    """The end of one choice, with that choice's own usage."""
+    """The end of one choice, with that choice's own usage.
+
+    `constraint_failed` says that a `length` was for an answer that breaks its constraint, and not for a limit.
+    """
 
     id: str
     index: int
@@ -146,6 +149,7 @@ class Finished(Tagged, frozen=True, kw_only=True):
     stop_string: str | None = None
     embedding: list[float] | None = None
     score: float | None = None
+    constraint_failed: bool = False
 
 
 class Tokenized(Tagged, frozen=True, kw_only=True):

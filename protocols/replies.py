@@ -45,6 +45,7 @@ class Choice(Record, Generic[Parsed], frozen=True, kw_only=True):
     stop_string: str | None = None
     embedding: list[float] | None = None
     score: float | None = None
+    constraint_failed: bool = False
     parsed: Parsed = cast("Any", None)
 
     @property
@@ -204,4 +205,5 @@ class ReplyBuilder:
             stop_string=end.stop_string,
             embedding=end.embedding,
             score=end.score,
+            constraint_failed=end.constraint_failed,
         )

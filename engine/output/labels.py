@@ -66,6 +66,7 @@ class LabelWriter:
         self._entries: list[Logprob] = []
         self.finish_reason: FinishReason | None = None
         self.stop_string: str | None = None
+        self.constraint_failed = False
         self.reasoning_tokens = 0
 
     def score(self, row: int) -> None:

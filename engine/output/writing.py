@@ -106,6 +106,7 @@ class ChoiceWriter:
         self._stop_condition = None if stop_when is None else StopCondition(stop_when)
         self.finish_reason: FinishReason | None = None
         self.stop_string: str | None = None
+        self.constraint_failed = False
         self.reasoning_tokens = 0
 
     @property
@@ -285,6 +286,6 @@ class ChoiceWriter:
     def _stop(self, meets_constraint: bool) -> None:
         if not meets_constraint:
             # "stop" promises output that meets the constraint.
-            self.finish_reason = "length"
+            self.finish_reason, self.constraint_failed = "length", True
         else:
             self.finish_reason = "tool_calls" if self._parser and self._parser.called_tools else "stop"

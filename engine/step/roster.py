@@ -190,6 +190,7 @@ class Roster:
             finish_reason=reason,
             usage=self._usage(sequence),
             stop_string=writer.stop_string if writer else None,
+            constraint_failed=bool(writer and writer.constraint_failed),
             embedding=pooled if isinstance(pooled, list) else None,
             score=None if isinstance(pooled, list) else pooled,
         )

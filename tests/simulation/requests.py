@@ -69,6 +69,7 @@ class Writer:
         self._written = 0
         self._pieces, self._tokens = [], []
         self.finish_reason = self.stop_string = self.check = None
+        self.constraint_failed = False
         self._call("new")
 
     def score(self, row):
