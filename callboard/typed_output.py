@@ -10,8 +10,8 @@ import msgspec
 from msgspec import inspect as kinds
 from msgspec.structs import replace
 
+from callboard.protocols.dialects.constraints import read_format
 from callboard.protocols.dialects.fields import Body, RequestBuilder
-from callboard.protocols.dialects.options import read_format
 from callboard.protocols.errors import InvalidOutputError, InvalidRequestError
 from callboard.protocols.replies import Reply
 from callboard.protocols.requests import Complete, JsonObject
@@ -38,7 +38,7 @@ def shape_of_format(response_format: Any) -> Shape | None:
     """`response_format` is a type, or one of OpenAI's dicts. None stands for plain text."""
     if isinstance(response_format, Mapping):
         builder = RequestBuilder(Complete, "format")
-        read_format(Body({"response_format": dict(response_format)}).child("response_format"), builder)
+        read_format(builder, Body({"response_format": dict(response_format)}).child("response_format"))
         schema = builder.values.get("json_schema")
         return None if schema is None else Shape(schema, msgspec.json.decode)
     try:

@@ -5,36 +5,70 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..errors import InvalidRequestError
-from ..requests import Chat, JsonObject
+from ..events import ModelInfo
+from ..requests import Chat, Count, JsonObject
 from .anthropic_tools import MENTIONS, Toolset, tool_choice
-from .conversation import call_of, picture, read_chat_options, without_billing_header
-from .fields import Body, RequestBuilder
+from .conversation import (
+    call_of,
+    drop_reasoning,
+    picture,
+    read_chat_options,
+    turns_of,
+    without_billing_header,
+)
+from .fields import Body, RequestBuilder, unsupported
 
 _ROLES = ("user", "assistant", "system")
 _MEDIA = ("document", "upload", "image", "audio", "video", "file")
+_STATELESS = "this server stores nothing, so send the whole conversation as `messages`"
 
 
-def read_conversation(body: Body, builder: RequestBuilder[Chat]) -> None:
-    body.refuse({"mcp_servers": ([],), "container": ()})
+def read_conversation(body: Body, builder: RequestBuilder[Chat], model: ModelInfo) -> None:
+    _refuse_server_features(body)
     if not body.need("messages", list):
         raise InvalidRequestError("`messages` must not be empty")
     system = without_billing_header([part for block in _blocks(body, "system") for part in _parts(block)])
     turns = [(0, {"role": "system", "content": system})] if any(system) else []
     tools = Toolset(body)
-    for at, message in enumerate(body.children("messages")):
-        turns += [(at, turn) for turn in _turns(message, tools)]
-    builder.set("messages", [turn for _, turn in turns])
+    effort = body.child("output_config").get("effort", str)
+    messages = body.children("messages")
+    last_user = max((at for at, each in enumerate(messages) if each.raw("role") == "user"), default=0)
+    for at, message in enumerate(messages):
+        effort = message.child("output_config").get("effort", str) or effort
+        expired = message.raw("clear_at") == "next_user_message" and at < last_user
+        turns += [(at, turn) for turn in _turns(message, tools, expired)]
+    native = [turn for _, turn in turns]
+    for edit in body.child("context_management").children("edits"):
+        _clear_thinking(edit, native)
+    builder.set("messages", native)
     builder.origins = [at for at, _ in turns]
     builder.set("tools", tools.functions)
     builder.tool_places = tools.places
     if (choice := body.child("tool_choice")).values:
         builder.set("tool_choice", tool_choice(choice))
         builder.set("parallel_tool_calls", not choice.flag("disable_parallel_tool_use"))
-    thinking = body.child("thinking")
-    mode, effort = _kind(thinking), body.child("output_config").get("effort", str)
-    read_chat_options(body, builder, effort, mode != "disabled" if mode else None)
-    if mode != "disabled":
-        builder.take(thinking, "reasoning_budget", "budget_tokens")
+    read_chat_options(body, builder, model, effort)
+
+
+def _refuse_server_features(body: Body) -> None:
+    body.refuse({"mcp_servers": ([],), "container": (), "compaction": ()})
+    body.child("output_config").refuse({"task_budget": ()})
+    # The request that creates a thread holds the whole conversation. Claude Code sends it again after a refusal.
+    if (thread := body.child("thread")).values and _kind(thread) != "create":
+        raise unsupported("thread", _STATELESS)
+    if body.child("resumption").raw("token") is not None:
+        raise unsupported("resumption.token", _STATELESS)
+
+
+def _clear_thinking(edit: Body, messages: list[JsonObject]) -> None:
+    """Applies an edit of `context_management`. By default, only the last turn that has thinking keeps it."""
+    if not edit.need("type", str).startswith("clear_thinking"):
+        raise edit.wrong_type("only thinking can be cleared. Shorten the conversation, or set `truncate`")
+    if edit.raw("keep") == "all" or _kind(keep := edit.child("keep")) == "all":
+        return
+    turns = [turn for turn in turns_of(messages) if any(each["reasoning_content"] for each in turn)]
+    kept = keep.need("value", Count) if keep.values else 1
+    drop_reasoning(turns[: max(0, len(turns) - kept)])
 
 
 def _kind(holder: Body) -> str:
@@ -48,21 +82,28 @@ def _blocks(holder: Body, key: str) -> list[Body]:
     return [Body({"type": "text", "text": content}, holder.name(key))]
 
 
-def _turns(message: Body, tools: Toolset) -> Iterator[JsonObject]:
-    """Each tool result is a turn of its own, before what the user says with it."""
+def _turns(message: Body, tools: Toolset, expired: bool) -> Iterator[JsonObject]:
+    """Each tool result is a turn of its own, before what the user says with it. An `expired` text is left out."""
     role = message.need("role", str)
     if role not in _ROLES:
         raise InvalidRequestError(f"`{message.name('role')}` must be user or assistant, not {role[:40]!r}")
     if role == "assistant":
         yield _answer(_blocks(message, "content"))
         return
-    message.need("content", Any)
-    blocks = _blocks(message, "content")
+    sets_effort = role == "system" and bool(message.raw("output_config"))
+    if not sets_effort:
+        message.need("content", Any)
+    blocks = [block for block in _blocks(message, "content") if not (expired and _kind(block) == "text")]
+    if not blocks and (sets_effort or expired):
+        return
     results = [_result(block, tools) for block in blocks if _kind(block) == "tool_result"]
     # Claude Code puts a file that a tool has read beside the result, and not in it.
     read = _parts_or_note if results else _parts
     parts: list[object] = []
     for block in blocks:
+        if _kind(block) in ("document", "search_result", "image"):
+            block.child("citations").refuse({"enabled": (False,)})
+            block.child("transformations").refuse({"oversized_image": ("downsize",)})
         if _kind(block) != "tool_result":
             parts += [tools.mention(block)] if _kind(block) in MENTIONS else read(block)
     yield from results
@@ -98,7 +139,8 @@ def _parts(block: Body) -> list[object]:
         return [block.get("title", str) or "", block.get("source", str) or "", *texts]
     if kind == "document" and _kind(source := block.child("source")) in ("text", "content"):
         inside = _blocks(source, source.spelling("data", "content"))
-        return [block.get("title", str) or "", *(part for each in inside for part in _parts(each))]
+        heading = [block.get(key, str) or "" for key in ("title", "context")]
+        return [*heading, *(part for each in inside for part in _parts(each))]
     if any(word in kind for word in _MEDIA):
         raise block.wrong_type("only `text` and `image` are supported, and the server never fetches a file")
     # Agents gain new kinds of block often, and the model may make sense of one.
@@ -121,7 +163,7 @@ def _result(block: Body, tools: Toolset) -> JsonObject:
     listed = given if isinstance(given, list) else [given]
     parts = [part for each in listed for part in _result_parts(each, tools)]
     # No template has a place for the flag, so the model is told in words.
-    content = ["Error: "] * block.flag("is_error") + parts
+    content = ["Error: "] * (block.flag("is_error") or block.raw("status") == "failed") + parts
     return {"role": "tool", "tool_call_id": block.raw("tool_use_id"), "content": content or ""}
 
 

@@ -6,11 +6,12 @@ from ..events import Done, Failed, Finished, Logprob, Tokenized, Usage
 from ..replies import Choice, Reply
 from ..requests import Chat, JsonObject
 from .anthropic_input import read_conversation
+from .constraints import read_format
 from .encoding import Pieces, named_event
 from .errors import STATUSES, anthropic_error
 from .fields import Body, RequestBuilder
 from .llama_tokens import tokenizing
-from .options import only_one_choice, read_format, read_generation
+from .options import only_one_choice, read_generation
 from .parts import Events, Part, PartsTranslation
 from .translation import TokenTranslation
 
@@ -29,11 +30,13 @@ class AnthropicMessage(PartsTranslation):
 
     def read(self, body: Body) -> RequestBuilder[Any]:
         builder = RequestBuilder(Chat, self.context.id)
-        read_conversation(body, builder)
+        read_conversation(body, builder, self.context.model)
         read_generation(body, builder)
         only_one_choice(builder)
         form = body.child("output_config").child("format")
-        read_format(form if form.values else body.child("output_format"), builder)
+        read_format(builder, form, body.child("output_format"), body.child("response_format"))
+        if "timeout" not in builder.values and (minutes := body.get("server_timeout_minutes", float)):
+            builder.set("timeout", minutes * 60, "server_timeout_minutes")
         return builder
 
     def whole(self, reply: Reply) -> JsonObject:
@@ -67,13 +70,24 @@ class AnthropicMessage(PartsTranslation):
         return named_event(anthropic_error(failure, STATUSES[failure.code]))
 
     def _ending(self, end: Choice | Finished) -> JsonObject:
-        reason = _STOP_REASONS.get(end.finish_reason, "max_tokens")
+        reason = self._stop_reason(end)
+        return {
+            "stop_reason": reason,
+            "stop_sequence": end.stop_string if reason == "stop_sequence" else None,
+        }
+
+    def _stop_reason(self, end: Choice | Finished) -> str:
+        if end.constraint_failed:
+            return "schema_enforcement_failed"
+        length = end.usage.prompt_tokens + end.usage.completion_tokens
+        if end.finish_reason == "length" and length >= self.context.model.max_length:
+            return "model_context_window_exceeded"
         # The SDKs make an object of half the arguments, and under `tool_use` a client would run that.
         if any(part.is_broken_call for part in self.parts):
-            reason = "max_tokens"
-        if reason == "end_turn" and end.stop_string is not None:
-            return {"stop_reason": "stop_sequence", "stop_sequence": end.stop_string}
-        return {"stop_reason": reason, "stop_sequence": None}
+            return "max_tokens"
+        if end.finish_reason == "stop" and end.stop_string is not None:
+            return "stop_sequence"
+        return _STOP_REASONS.get(end.finish_reason, "max_tokens")
 
     def _message(self, usage: Usage) -> JsonObject:
         return {
@@ -94,7 +108,7 @@ class AnthropicTokenCount(TokenTranslation):
 
     def read(self, body: Body) -> RequestBuilder[Any]:
         chat = RequestBuilder(Chat, self.context.id)
-        read_conversation(body, chat)
+        read_conversation(body, chat, self.context.model)
         return tokenizing(body, chat)
 
     def whole(self, result: Tokenized) -> JsonObject:

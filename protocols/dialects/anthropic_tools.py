@@ -7,7 +7,7 @@ to the list at the top of the prompt would lose the whole cache.
 import json
 
 from ..requests import JsonObject
-from .conversation import function_tool
+from .conversation import function_tool, refuse_indirect
 from .fields import Body
 
 MENTIONS = ("tool_reference", "tool_addition", "tool_removal")
@@ -46,6 +46,10 @@ class Toolset:
 
     def _add(self, tool: Body, *, deferred: bool) -> None:
         name, description = tool.need("name", str), tool.get("description", str)
+        refuse_indirect(tool)
+        if examples := tool.get("input_examples", list):
+            shown = "\n".join(json.dumps(example, ensure_ascii=False) for example in examples)
+            description = f"{description or ''}\n\nExamples of input:\n{shown}".lstrip()
         schema = tool.get("input_schema", dict)
         native = function_tool(name, description, schema, tool.flag("strict"))
         if deferred:

@@ -25,7 +25,7 @@ class Classification(ReplyTranslation):
 
     def read(self, body: Body) -> RequestBuilder[Any]:
         builder = RequestBuilder(Chat, self.context.id)
-        read_conversation(body, builder)
+        read_conversation(body, builder, self.context.model)
         read_scheduling(body, builder)
         for field in ("cache_prompt", "cache_salt", "adapter"):
             builder.take(body, field)

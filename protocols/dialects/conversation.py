@@ -3,8 +3,10 @@
 import re
 from typing import Any
 
+from ..events import ModelInfo
 from ..requests import Chat, JsonObject
-from .fields import Body, RequestBuilder
+from .fields import Body, RequestBuilder, unsupported
+from .thinking import template_variables
 
 _BILLING_HEADER = re.compile(r"\s*+x-anthropic-billing-header:(?:[ \t]*+(?:[^;\s]*+;|[\w.-]++=\S*+))*+\s*")
 # Ours, llama-server's two, and vLLM's.
@@ -14,19 +16,55 @@ _BUDGET_KEYS = (
     "thinking_budget_tokens",
     "thinking_token_budget",
 )
+# vLLM's and SGLang's.
+_HARMLESS: dict[str, tuple[object, ...]] = {
+    "add_special_tokens": (False,),
+    "chat_template": (),
+    "documents": ([],),
+    "mm_processor_kwargs": ({},),
+    "separate_reasoning": (True,),
+}
 
 
 def read_chat_options(
-    body: Body, builder: RequestBuilder[Chat], effort: str | None, thinking: bool | None = None
+    body: Body, builder: RequestBuilder[Chat], model: ModelInfo, effort: str | None = None
 ) -> None:
-    """How much to reason is the chat template's business, under the two names that templates use."""
-    implied: JsonObject = {"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort}
-    implied = {"enable_thinking": thinking} | implied | (body.get("chat_template_kwargs", dict) or {})
-    builder.set("chat_template_kwargs", {name: value for name, value in implied.items() if value is not None})
+    """The fields of every route for conversations. `effort` is from the dialect's own field."""
+    body.refuse(_HARMLESS)
+    builder.set("chat_template_kwargs", template_variables(body, model.chat_template or "", effort))
     builder.take(body, "continue_final_message")
     builder.take(body, "truncate")
     if body.get(key := body.spelling(*_BUDGET_KEYS), int) != -1:
         builder.take(body, "reasoning_budget", key)
+    if isinstance(body.raw("thinking"), dict) and body.child("thinking").raw("type") != "disabled":
+        builder.take(body.child("thinking"), "reasoning_budget", "budget_tokens")
+
+
+def turns_of(messages: list[JsonObject]) -> list[list[JsonObject]]:
+    """The assistant's messages, grouped by the user's question. A call and its result do not end a turn."""
+    turns: list[list[JsonObject]] = [[]]
+    previous = None
+    for message in messages:
+        if message["role"] == "assistant":
+            turns[-1].append(message)
+        elif message["role"] == "user" and previous != "tool":
+            turns.append([])
+        previous = message["role"]
+    return turns
+
+
+def drop_reasoning(turns: list[list[JsonObject]]) -> None:
+    for turn in turns:
+        for message in turn:
+            message["reasoning_content"] = ""
+
+
+def refuse_indirect(tool: Body) -> None:
+    """A tool may be meant only for code that the provider runs, and then the model must not call it."""
+    if "direct" not in (tool.get("allowed_callers", list[str]) or ["direct"]):
+        raise unsupported(
+            tool.name("allowed_callers"), "this server runs no code, so it must include `direct`"
+        )
 
 
 def without_billing_header(content: Any) -> Any:

@@ -12,12 +12,27 @@ from .fields import Body, RequestBuilder, unsupported
 from .options import read_scheduling
 from .translation import ReplyTranslation
 
+# Fields of llama-server, vLLM, SGLang, TEI, Cohere, Jina and Voyage that would change the vectors.
+_HARMLESS: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("input_type", "task", "prompt_name", "instruction"), (None, "")),
+    **dict.fromkeys(("truncate_prompt_tokens", "lora_path", "embed_overrides"), ()),
+    **dict.fromkeys(("stream", "late_chunking", "return_multivector"), (False,)),
+    **dict.fromkeys(("truncation_side", "truncation_direction"), ("right", "Right")),
+    **dict.fromkeys(("output_dtype", "embedding_type"), ("float",)),
+    "embedding_types": (["float"],),
+    "embed_dtype": ("float32",),
+    "endianness": ("little", "native"),
+    "add_special_tokens": (True,),
+    "embd_normalize": (2, -1),
+    "lora": ([],),
+}
+
 
 class Embeddings(ReplyTranslation):
     id_prefix = "embd-"
 
     def read(self, body: Body) -> RequestBuilder[Any]:
-        body.refuse({"embd_normalize": (2, -1), "truncate_prompt_tokens": (), "stream": (False,)})
+        body.refuse(_HARMLESS)
         builder = RequestBuilder(Embed, self.context.id)
         read_scheduling(body, builder)
         key = body.spelling("input", "content")
@@ -28,9 +43,11 @@ class Embeddings(ReplyTranslation):
             given = [body.need(key, list[int])]
         builder.set("inputs", [given] if isinstance(given, str) else given, key)
         builder.set("normalize", body.raw("embd_normalize") != -1)
+        builder.take(body, "normalize", "normalize", "normalized", "use_activation")
         builder.take(body, "truncate")
-        if body.get("dimensions", int) not in (None, size := self.context.model.embedding_size):
-            raise unsupported("dimensions", f"this model's vectors have {size}")
+        key = body.spelling("dimensions", "output_dimension")
+        if body.get(key, int) not in (None, size := self.context.model.embedding_size):
+            raise unsupported(key, f"this model's vectors have {size}")
         self._format = body.get("encoding_format", str) or "float"
         if self._format not in ("float", "base64"):
             raise InvalidRequestError(f"`encoding_format` must be float or base64, not {self._format[:40]!r}")

@@ -8,10 +8,11 @@ import msgspec
 from ..events import Delta, Done, Failed, Finished, Logprob, Progress
 from ..replies import Choice, Reply
 from ..requests import Complete, Generation, Infill, JsonObject, Name
+from .constraints import read_format
 from .encoding import OneByOne, Pieces, data_event
 from .errors import STATUSES, llama_error
 from .fields import Body, RequestBuilder
-from .options import read_format, read_generation
+from .options import read_generation
 from .server_info import generation_settings
 from .timings import Stopwatch, timings
 from .translation import StreamTranslation
@@ -51,7 +52,7 @@ class LlamaCompletion(StreamTranslation):
     def read(self, body: Body) -> RequestBuilder[Any]:
         builder = self.read_prompt(body)
         read_generation(body, builder, "n_predict")
-        read_format(body.child("response_format"), builder)
+        read_format(builder, body.child("response_format"))
         builder.set("logprobs", body.get("n_probs", int) or None, "n_probs")
         self._shows_tokens = body.flag("return_tokens")
         self._fields = body.get("response_fields", _ResponseFields)

@@ -49,7 +49,7 @@ class Detokenization(TokenTranslation):
 class TemplateApplication(TokenTranslation):
     def read(self, body: Body) -> RequestBuilder[Any]:
         chat = RequestBuilder(Chat, self.context.id)
-        read_conversation(body, chat)
+        read_conversation(body, chat, self.context.model)
         return tokenizing(body, chat, "max_completion_tokens")
 
     def whole(self, result: Tokenized) -> JsonObject:

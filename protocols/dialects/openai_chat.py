@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..errors import InvalidRequestError
-from ..events import Delta, Logprob, ToolCall
+from ..events import Delta, Logprob, ModelInfo, ToolCall
 from ..replies import Choice
 from ..requests import Chat, JsonObject
 from .conversation import read_chat_options, without_billing_header
@@ -18,13 +18,12 @@ _HARMLESS: dict[str, tuple[object, ...]] = {
     "audio": (),
     "web_search_options": (),
     "moderation": (),
-    "chat_template": (),
     "echo": (False,),
     "reasoning_format": ("auto", "deepseek"),
 }
 
 
-def read_conversation(body: Body, builder: RequestBuilder[Chat]) -> None:
+def read_conversation(body: Body, builder: RequestBuilder[Chat], model: ModelInfo) -> None:
     """The fields that decide the prompt. Messages and tools already have the native shape."""
     body.refuse(_HARMLESS)
     builder.require(body, "messages")
@@ -33,7 +32,7 @@ def read_conversation(body: Body, builder: RequestBuilder[Chat]) -> None:
         messages[0] = messages[0] | {"content": without_billing_header(messages[0].get("content"))}
     for field in ("tools", "tool_choice", "parallel_tool_calls"):
         builder.take(body, field)
-    read_chat_options(body, builder, body.get("reasoning_effort", str))
+    read_chat_options(body, builder, model)
     if body.get("add_generation_prompt", bool) is False and not body.flag("continue_final_message"):
         raise unsupported("add_generation_prompt", "it may be false only with `continue_final_message`")
 
@@ -50,7 +49,7 @@ class ChatCompletion(OpenAIChoices):
 
     def read(self, body: Body) -> RequestBuilder[Any]:
         builder = RequestBuilder(Chat, self.context.id)
-        read_conversation(body, builder)
+        read_conversation(body, builder, self.context.model)
         self.read_options(body, builder)
         alternatives = body.get("top_logprobs", int) or 0
         self._shows_logprobs = body.flag("logprobs")

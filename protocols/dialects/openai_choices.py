@@ -6,10 +6,11 @@ from typing import Any, ClassVar
 from ..events import Accepted, Delta, Done, Failed, Finished, FinishReason, Progress, Usage
 from ..replies import Choice, Reply
 from ..requests import JsonObject
+from .constraints import read_format
 from .encoding import OneByOne, Pieces, data_event
 from .errors import STATUSES, openai_error
 from .fields import Body, RequestBuilder, unsupported
-from .options import read_format, read_generation
+from .options import read_generation
 from .server_info import fingerprint
 from .timings import Stopwatch, timings
 from .translation import StreamTranslation
@@ -44,7 +45,7 @@ class OpenAIChoices(StreamTranslation):
 
     def read_options(self, body: Body, builder: RequestBuilder[Any]) -> None:
         read_generation(body, builder, "max_completion_tokens")
-        read_format(body.child("response_format"), builder)
+        read_format(builder, body.child("response_format"))
         if body.get("best_of", int) not in (None, 1, builder.values.get("n")):
             raise unsupported("best_of", "leave it out, or make it equal to `n`")
         self._shows_usage = body.child("stream_options").flag("include_usage")

@@ -29,6 +29,9 @@ class Completion(OpenAIChoices):
         builder = RequestBuilder(Complete, self.context.id)
         builder.require(body, "prompt")
         builder.take(body, "echo")
+        prompt = builder.values["prompt"]
+        if isinstance(prompt, str) or str in map(type, prompt):
+            body.refuse({"add_special_tokens": (True,)})
         return builder
 
     def _infill(self, body: Body) -> RequestBuilder[Any]:

@@ -8,31 +8,27 @@ from msgspec import Raw, json
 from ..events import Done, Failed, Finished, FinishReason, Logprob, Tokenized, Usage
 from ..replies import Reply
 from ..requests import Chat, JsonObject
+from .constraints import read_format
 from .encoding import OneByOne, Pieces, named_event
 from .errors import STATUSES, openai_error
 from .fields import Body, RequestBuilder
 from .llama_tokens import tokenizing
 from .openai_chat import token_logprob
-from .options import only_one_choice, read_format, read_generation
+from .options import only_fills_cache, only_one_choice, read_generation
 from .parts import Events, Part, PartsTranslation
 from .responses_input import read_conversation
+from .responses_settings import settings_used
 from .translation import TokenTranslation
 
 _ITEM_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _STREAMS = {
-    "reasoning": "response.reasoning_text",
+    # OpenAI and Open Responses name the events of raw reasoning differently, and agree on those of a summary.
+    "reasoning": "response.reasoning_summary_text",
     "text": "response.output_text",
     "call": "response.function_call_arguments",
 }
-_ECHOED: JsonObject = {
-    **dict.fromkeys(("instructions", "max_output_tokens", "temperature", "top_p", "reasoning")),
-    "metadata": {},
-    "parallel_tool_calls": True,
-    "text": {"format": {"type": "text"}},
-    "tool_choice": "auto",
-    "tools": [],
-    "truncation": "disabled",
-}
+_PART_EVENTS = {"reasoning": "response.reasoning_summary_part", "text": "response.content_part"}
+_PART_INDEXES = {"reasoning": "summary_index", "text": "content_index"}
 
 
 class OpenAIResponse(PartsTranslation):
@@ -41,16 +37,15 @@ class OpenAIResponse(PartsTranslation):
 
     def read(self, body: Body) -> RequestBuilder[Any]:
         builder = RequestBuilder(Chat, self.context.id)
-        self._tools = read_conversation(body, builder)
+        read = read_conversation(body, builder, self.context.model)
+        self._tools = read.tools
         read_generation(body, builder, "max_output_tokens")
         only_one_choice(builder)
-        read_format(body.child("text").child("format"), builder)
+        read_format(builder, read.form)
         alternatives = body.get("top_logprobs", int) or 0
         if alternatives or "message.output_text.logprobs" in (body.get("include", list[str]) or ()):
             builder.set("logprobs", alternatives, "top_logprobs")
-        self._echo = {
-            key: default if body.raw(key) is None else body.raw(key) for key, default in _ECHOED.items()
-        }
+        self._echo = settings_used(body, read, builder.values, self.context.model)
         # The request shares the text of `instructions`. The rest takes far less memory as JSON.
         for key, value in self._echo.items():
             if not (key == "instructions" and isinstance(value, str)):
@@ -58,11 +53,13 @@ class OpenAIResponse(PartsTranslation):
                 self.kept_bytes += len(encoded)
         self._numbers = count()
         self._status = "in_progress"
+        self._only_fills_cache = only_fills_cache(body)
+        self._began = self.context.clock()
         return builder
 
     def whole(self, reply: Reply) -> JsonObject:
         self.add_whole(reply.choices[0])
-        self._status = _status(reply.finish_reason)
+        self._status = self._status_after(reply.finish_reason)
         return self._response(self._status, reply.usage)
 
     def encoded(self, event: JsonObject) -> Pieces:
@@ -77,7 +74,7 @@ class OpenAIResponse(PartsTranslation):
         yield {"type": "response.output_item.added", "output_index": part.position, "item": item}
         if part.kind != "call":
             yield {
-                "type": "response.content_part.added",
+                "type": f"{_PART_EVENTS[part.kind]}.added",
                 **self._place(part),
                 "part": _content(part.kind, "", []),
             }
@@ -98,13 +95,13 @@ class OpenAIResponse(PartsTranslation):
         elif part.kind == "call":
             yield {**done, "name": item["name"], "arguments": item["arguments"]}
         else:
-            content = item["content"][0]
+            content = item["summary" if part.kind == "reasoning" else "content"][0]
             yield {**done, **{key: content[key] for key in ("text", "logprobs") if key in content}}
-            yield {"type": "response.content_part.done", **place, "part": content}
+            yield {"type": f"{_PART_EVENTS[part.kind]}.done", **place, "part": content}
         yield {"type": "response.output_item.done", "output_index": part.position, "item": item}
 
     def on_finished(self, end: Finished) -> Pieces:
-        self._status = _status(end.finish_reason)
+        self._status = self._status_after(end.finish_reason)
         return self.emit(self.close_last_part())
 
     def on_done(self, done: Done) -> Pieces:
@@ -125,18 +122,23 @@ class OpenAIResponse(PartsTranslation):
         ]
         return self.emit(iter(events))
 
+    def _status_after(self, reason: FinishReason) -> str:
+        whole = reason in ("stop", "tool_calls") or (self._only_fills_cache and reason == "length")
+        return "completed" if whole else "incomplete"
+
     def _response(self, status: str, usage: Usage | None = None) -> JsonObject:
+        now = self.context.created + int(self.context.clock() - self._began)
         return {
             "id": self.context.id,
             "object": "response",
             "created_at": self.context.created,
+            "completed_at": now if status == "completed" else None,
             "model": self.context.model.name,
             "status": status,
             "error": None,
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
             "output": [self._finished_item(part) for part in self.parts] if usage else [],
             "usage": _usage(usage) if usage else None,
-            "store": False,
             **self._echo,
             **self.dropped,
         }
@@ -146,7 +148,7 @@ class OpenAIResponse(PartsTranslation):
 
     def _place(self, part: Part) -> JsonObject:
         place = {"item_id": self._item_id(part), "output_index": part.position}
-        return place if part.kind == "call" else {**place, "content_index": 0}
+        return place if part.kind == "call" else {**place, _PART_INDEXES[part.kind]: 0}
 
     def _finished_item(self, part: Part) -> JsonObject:
         cut_short = part.is_broken_call or (self._status == "incomplete" and part is self.parts[-1])
@@ -158,7 +160,8 @@ class OpenAIResponse(PartsTranslation):
         if part.kind == "call":
             return {**item, **self._call(part, arguments)}
         if part.kind == "reasoning":
-            return {**item, "type": "reasoning", "summary": [], "content": content}
+            raw = [{**each, "type": "reasoning_text"} for each in content]
+            return {**item, "type": "reasoning", "summary": content, "content": raw}
         return {**item, "type": "message", "role": "assistant", "content": content}
 
     def _is_custom(self, part: Part) -> bool:
@@ -180,20 +183,16 @@ class ResponseTokenCount(TokenTranslation):
 
     def read(self, body: Body) -> RequestBuilder[Any]:
         chat = RequestBuilder(Chat, self.context.id)
-        read_conversation(body, chat)
+        read_conversation(body, chat, self.context.model)
         return tokenizing(body, chat, "max_output_tokens")
 
     def whole(self, result: Tokenized) -> JsonObject:
         return {"object": "response.input_tokens", "input_tokens": len(result.tokens)}
 
 
-def _status(reason: FinishReason) -> str:
-    return "completed" if reason in ("stop", "tool_calls") else "incomplete"
-
-
 def _content(kind: str, text: str, logprobs: list[Logprob]) -> JsonObject:
     if kind == "reasoning":
-        return {"type": "reasoning_text", "text": text}
+        return {"type": "summary_text", "text": text}
     return {"type": "output_text", "text": text, "annotations": [], "logprobs": _logprobs(logprobs)}
 
 

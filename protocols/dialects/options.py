@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from ..errors import InvalidRequestError
 from ..requests import Generation, JsonObject, Offset
+from .constraints import CONSTRAINT_FIELDS, read_constraints
 from .fields import Body, RequestBuilder, checked, unsupported
 
 _BANNED = -1e6
@@ -18,11 +18,11 @@ _READ_APART = {
     "max_tokens",
     "max_generation_time",
     "id_slot",
-    "grammar",
     "stop",
     "logit_bias",
+    *CONSTRAINT_FIELDS,
 }
-_OTHER_NAMES = {"n": ["n_cmpl"], "repeat_penalty": ["repetition_penalty"]}
+_OTHER_NAMES = {"n": ["n_cmpl"], "repeat_penalty": ["repetition_penalty"], "cache_salt": ["extra_key"]}
 # In the order that they run, each with the settings that turn it off.
 _SAMPLERS: dict[str, JsonObject] = {
     "penalties": {"repeat_last_n": 0},
@@ -48,9 +48,27 @@ _HARMLESS: dict[str, tuple[object, ...]] = {
     "include_stop_str_in_output": (False,),
     "truncate_prompt_tokens": (),
     "prompt_logprobs": (),
-    **dict.fromkeys(
-        ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()
-    ),
+    # vLLM's.
+    "allowed_token_ids": (),
+    "bad_words": ([],),
+    "logits_processors": ([],),
+    "logprob_token_ids": ([],),
+    "prompt_embeds": (),
+    "repetition_detection": (),
+    "return_token_ids": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "skip_special_tokens": (True,),
+    "vllm_xargs": ({},),
+    "watermarking": (False,),
+    # SGLang's.
+    "custom_logit_processor": (),
+    "input_ids": (),
+    "lora_path": (),
+    "no_stop_trim": (False,),
+    "return_hidden_states": (False,),
+    "session_params": ({},),
+    "stop_regex": ([], ""),
+    "watermark": (False,),
 }
 
 
@@ -65,8 +83,10 @@ def read_generation(body: Body, builder: RequestBuilder[Any], *length_keys: str)
     for field in Generation.__struct_fields__:
         if field not in _READ_APART:
             builder.take(body, field, field, *_OTHER_NAMES.get(field, ()))
-    builder.set("grammar", body.get("grammar", str) or None)
+    read_constraints(body, builder)
     read_length(body, builder, *length_keys)
+    if only_fills_cache(body):
+        builder.values.update(max_tokens=0, min_tokens=0)
     # To llama-server, slot -1 is any slot.
     if (slot := body.get("id_slot", int)) != -1:
         builder.set("id_slot", slot)
@@ -79,25 +99,15 @@ def read_generation(body: Body, builder: RequestBuilder[Any], *length_keys: str)
     _read_samplers(body, builder)
 
 
+def only_fills_cache(body: Body) -> bool:
+    return body.child("prompt_cache_options").flag("prewarm")
+
+
 def read_length(body: Body, builder: RequestBuilder[Any], *keys: str) -> None:
     """To llama-server, a negative length is no limit."""
     key = body.spelling(*keys, "max_tokens", "n_predict")
     if (length := body.get(key, int)) not in (-1, -2):
         builder.set("max_tokens", length, key)
-
-
-def read_format(form: Body, builder: RequestBuilder[Any]) -> None:
-    """OpenAI's `response_format`, also with the schema beside `type`, as the other dialects have it."""
-    kind = form.need("type", str) if form.values else "text"
-    if kind == "text":
-        return
-    if kind not in ("json_object", "json_schema"):
-        raise form.wrong_type("only text, json_object and json_schema are supported")
-    if "json_schema" in builder.values:
-        raise InvalidRequestError(f"give `{form.place}` or `json_schema`, not both")
-    holder = form if form.raw("json_schema") is None else form.child("json_schema")
-    schema = holder.need("schema", dict) if kind == "json_schema" else holder.get("schema", dict)
-    builder.set("json_schema", {"type": "object"} if schema is None else schema, form.place)
 
 
 def only_one_choice(builder: RequestBuilder[Any]) -> None:

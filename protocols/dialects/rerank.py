@@ -1,5 +1,6 @@
 """`/v1/rerank` as llama-server has it: Jina's shape for `documents`, and a bare list for `texts`."""
 
+import math
 from typing import Any
 
 from ..errors import InvalidRequestError
@@ -9,13 +10,23 @@ from .fields import Body, RequestBuilder
 from .options import read_scheduling
 from .translation import ReplyTranslation
 
+# Fields of vLLM, SGLang, TEI and Cohere that would change the scores.
+_HARMLESS: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("instruct", "instruction"), (None, "")),
+    **dict.fromkeys(("max_tokens_per_doc", "max_tokens_per_query"), (None, 0)),
+    **dict.fromkeys(("truncation_side", "truncation_direction"), ("right", "Right")),
+    "truncate_prompt_tokens": (),
+    "chat_template_kwargs": ({},),
+    "rank_fields": ([], ["text"]),
+}
+
 
 class Reranking(ReplyTranslation):
     id_prefix = "rerank-"
     request: Rerank
 
     def read(self, body: Body) -> RequestBuilder[Any]:
-        body.refuse({"rank_fields": ([], ["text"]), "max_tokens_per_doc": (), "truncate_prompt_tokens": ()})
+        body.refuse(_HARMLESS)
         builder = RequestBuilder(Rerank, self.context.id)
         read_scheduling(body, builder)
         builder.set("query", _text(body.need("query", str | JsonObject), "query"))
@@ -27,7 +38,8 @@ class Reranking(ReplyTranslation):
         )
         builder.take(body, "truncate")
         self._bare = key == "texts"
-        self._top_n = body.get("top_n", Count)
+        self._top_n = body.get(body.spelling("top_n", "top_k"), Count)
+        self._sigmoid = body.flag("use_activation") or body.get("raw_scores", bool) is False
         self._shows_text = body.flag(body.spelling("return_documents", "return_text"))
         return builder
 
@@ -46,6 +58,9 @@ class Reranking(ReplyTranslation):
         }
 
     def _result(self, index: int, score: float | None) -> JsonObject:
+        if self._sigmoid and score is not None:
+            # The logistic function, in a form that cannot overflow.
+            score = (1 + math.tanh(score / 2)) / 2
         text = {"text": self.request.documents[index]} if self._shows_text else {}
         if self._bare:
             return {"index": index, "score": score, **text}

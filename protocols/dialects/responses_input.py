@@ -1,10 +1,19 @@
 """The input items of OpenAI's responses, put in the native shape."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from ..errors import InvalidRequestError
+from ..events import ModelInfo
 from ..requests import Chat, JsonObject
-from .conversation import call_of, picture, read_chat_options, without_billing_header
+from .conversation import (
+    call_of,
+    drop_reasoning,
+    picture,
+    read_chat_options,
+    turns_of,
+    without_billing_header,
+)
 from .fields import Body, RequestBuilder, unsupported
 from .responses_tools import Callee, Toolset
 
@@ -14,7 +23,22 @@ _TEXT_KEYS["refusal"] = "refusal"
 _STATELESS = "this server stores nothing, so send the whole conversation as `input`"
 
 
-def read_conversation(body: Body, builder: RequestBuilder[Chat]) -> Toolset:
+@dataclass(slots=True)
+class Conversation:
+    """The settings that an input item may change, as they stand after the last item."""
+
+    tools: Toolset
+    effort: str | None
+    form: Body
+
+    def update(self, item: Body) -> None:
+        item.child("reasoning").refuse({"experimental": ({},)})
+        self.effort = item.child("reasoning").get("effort", str) or self.effort
+        if (form := item.child("text").child("format")).values:
+            self.form = form
+
+
+def read_conversation(body: Body, builder: RequestBuilder[Chat], model: ModelInfo) -> Conversation:
     for key in ("previous_response_id", "conversation", "prompt"):
         if body.raw(key):
             raise unsupported(key, _STATELESS)
@@ -24,15 +48,25 @@ def read_conversation(body: Body, builder: RequestBuilder[Chat]) -> Toolset:
             "truncation": ("auto", "disabled"),
             "context_management": ([],),
             "moderation": (),
+            "personality": (),
         }
     )
+    reasoning = body.child("reasoning")
+    reasoning.refuse({"mode": ("standard",)})
     instructions = without_billing_header(body.get("instructions", str))
     messages: list[JsonObject] = [{"role": "system", "content": instructions}] if instructions else []
     builder.origins = [0] * len(messages)
     tools = Toolset(body)
+    read = Conversation(tools, None, body.child("response_format"))
+    read.update(body)
     for number, item in enumerate(_items(body)):
+        if item.raw("type") == "configuration_update":
+            read.update(item)
+            tools.update(item.child("tools"))
         _add_item(item, messages, tools)
         builder.origins += [number] * (len(messages) - len(builder.origins))
+    if reasoning.raw("context") == "current_turn":
+        drop_reasoning(turns_of(messages)[:-1])
     builder.set("messages", messages, "input")
     builder.set("tools", tools.functions)
     builder.tool_places = tools.places
@@ -41,10 +75,10 @@ def read_conversation(body: Body, builder: RequestBuilder[Chat]) -> Toolset:
         "tool_choice", tools.choice(body.child("tool_choice")) if isinstance(choice, dict) else choice
     )
     builder.take(body, "parallel_tool_calls")
-    read_chat_options(body, builder, body.child("reasoning").get("effort", str))
+    read_chat_options(body, builder, model, read.effort)
     if body.raw("truncation") == "auto":
         builder.set("truncate", True)
-    return tools
+    return read
 
 
 def _items(body: Body) -> list[Body]:
@@ -72,6 +106,10 @@ def _add_item(item: Body, messages: list[JsonObject], tools: Toolset) -> None:
         messages.append({"role": "tool", "tool_call_id": item.raw("call_id"), "content": _result(item)})
     elif kind == "item_reference":
         raise item.wrong_type(_STATELESS)
+    elif kind in ("compaction", "compaction_trigger"):
+        raise item.wrong_type(
+            "this server neither writes nor reads encrypted summaries, so send the messages"
+        )
     elif kind in _TEXT_KEYS or kind.startswith("input_"):
         raise item.wrong_type("that is a part, which belongs in the `content` of a message")
     elif texts := _texts(item.raw("content")):

@@ -2,12 +2,27 @@
 
 from typing import NamedTuple
 
+from ..errors import InvalidRequestError
 from ..requests import JsonObject
-from .conversation import function_tool
+from .conversation import function_tool, refuse_indirect
 from .fields import Body
 
+_MAX_LOOKUPS = 2_000_000
 _OWN = ("function", "custom")
-_TEXT_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+# No agent sends these unasked, and an answer without them would miss the caller's files or actions.
+_ASKED_FOR = (
+    "file_search",
+    "mcp",
+    "code_interpreter",
+    "computer",
+    "computer_use_preview",
+    "shell",
+    "apply_patch",
+)
+
+
+def _text_input(**keywords: str) -> JsonObject:
+    return {"type": "object", "properties": {"input": {"type": "string", **keywords}}, "required": ["input"]}
 
 
 class Callee(NamedTuple):
@@ -25,21 +40,64 @@ class Callee(NamedTuple):
         return f"{str(self.namespace).removesuffix('__')}__{self.name}"
 
 
+class _Offer(NamedTuple):
+    function: JsonObject
+    place: str
+
+
 class Toolset:
-    """Tools that OpenAI's own servers define are skipped, because agents send them unasked."""
+    """Other tools that OpenAI defines, such as `web_search`, are skipped, because agents send them unasked."""
 
     def __init__(self, body: Body) -> None:
-        self.functions: list[JsonObject] = []
-        self.places: list[str] = []
+        self._offers: list[_Offer] = []
         self._callees: dict[str, Callee] = {}
+        self._removed: set[str] = set()
+        self._lookups = 0
         self.add(body)
+
+    @property
+    def functions(self) -> list[JsonObject]:
+        return [offer.function for offer in self._active()]
+
+    @property
+    def places(self) -> list[str]:
+        return [offer.place for offer in self._active()]
 
     def add(self, holder: Body, *, only_new: bool = False) -> None:
         for tool in holder.children("tools"):
-            group = tool if tool.need("type", str) == "namespace" else None
-            for member in group.children("tools") if group else [tool]:
-                if member.need("type", str) in _OWN:
-                    self._add_member(member, group, only_new)
+            self._add_tool(tool, only_new)
+
+    def update(self, change: Body) -> None:
+        """Applies the `tools` of a `configuration_update` item."""
+        # Each entry may look at every tool, and the body's size bounds only their sum.
+        entries = sum(len(change.get(key, list) or ()) for key in ("replace", "add", "remove"))
+        self._lookups += (entries + 1) * (len(self._offers) + entries)
+        if self._lookups > _MAX_LOOKUPS:
+            raise InvalidRequestError(
+                "`input` changes its tools too often: send them as `tools`", "too_large"
+            )
+        if change.raw("replace") is not None:
+            self._removed.update(self._callees)
+        for reference in change.children("remove"):
+            self._removed.update(self._meant(reference))
+        for entry in change.children("replace") + change.children("add"):
+            if entry.raw("definition") is None:
+                self._removed.difference_update(self._meant(entry.child("reference")))
+            else:
+                self._add_tool(entry.child("definition"), only_new=False)
+        # A later definition takes the place of an earlier one.
+        self._offers = list({offer.function["function"]["name"]: offer for offer in self._offers}.values())
+
+    def _active(self) -> list[_Offer]:
+        return [offer for offer in self._offers if offer.function["function"]["name"] not in self._removed]
+
+    def _add_tool(self, tool: Body, only_new: bool) -> None:
+        group = tool if tool.need("type", str) == "namespace" else None
+        for member in group.children("tools") if group else [tool]:
+            if (kind := member.need("type", str)) in _OWN:
+                self._add_member(member, group, only_new)
+            elif kind in _ASKED_FOR:
+                raise member.wrong_type("this server has no such tool, so declare it as a function")
 
     def callee(self, flat_name: str) -> Callee:
         return self._callees.get(flat_name, Callee(flat_name))
@@ -58,16 +116,22 @@ class Toolset:
         callee = Callee(tool.need("name", str), namespace, tool.raw("type") == "custom")
         if only_new and callee.flat_name in self._callees:
             return
+        refuse_indirect(tool)
         # A namespace describes itself once, with its first tool.
-        is_first = group and not (self.places and self.places[-1].startswith(f"{group.place}."))
+        is_first = group and not (self._offers and self._offers[-1].place.startswith(f"{group.place}."))
         notes = [group.get("description", str) if group and is_first else None, tool.get("description", str)]
+        parameters = _text_input() if callee.custom else tool.get("parameters", dict)
+        strict = tool.flag("strict")
         if grammar := tool.child("format").get("definition", str):
             notes.append(f"The input must follow this grammar:\n{grammar}")
-        parameters = _TEXT_INPUT if callee.custom else tool.get("parameters", dict)
+            if callee.custom and tool.child("format").raw("syntax") == "regex":
+                parameters, strict = _text_input(pattern=f"^(?:{grammar})$"), True
         description = "\n\n".join(filter(None, notes))
-        self.functions.append(function_tool(callee.flat_name, description, parameters, tool.flag("strict")))
-        self.places.append(tool.place)
+        self._offers.append(
+            _Offer(function_tool(callee.flat_name, description, parameters, strict), tool.place)
+        )
         self._callees[callee.flat_name] = callee
+        self._removed.discard(callee.flat_name)
 
     def _meant(self, entry: Body) -> list[str]:
         kind = entry.need("type", str)

@@ -9,7 +9,7 @@ import httpx
 from anthropic import AsyncAnthropic
 from openai import AsyncOpenAI
 
-from callboard import Engine
+from callboard import Engine, create_app
 from tests.support.serving import serving
 
 PATIENCE = 120
@@ -75,6 +75,14 @@ async def clients_of(engine, **options):
         AsyncAnthropic(base_url=served.url, **sdk) as anthropic,
     ):
         yield Clients(engine, served.port, http, openai, anthropic)
+
+
+@asynccontextmanager
+async def app_of(engine):
+    """Plain requests to the app in process, which runs on asyncio and on trio."""
+    transport = httpx.ASGITransport(create_app(engine))
+    async with engine, httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as http:
+        yield Clients(engine, 0, http, None, None)
 
 
 def conforms(parsed):

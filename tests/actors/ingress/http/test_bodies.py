@@ -95,7 +95,7 @@ async def test_a_bad_field_is_a_400_under_the_clients_name_for_it(api):
         (COMPLETIONS, {"repetition_penalty": 0}, "`repetition_penalty`"),
         (COMPLETIONS, {"best_of": 3}, "`best_of`"),
         (COMPLETIONS, {"logit_bias": {"Hello": "up"}}, "`logit_bias`"),
-        (COMPLETIONS, {"guided_json": {}}, "`guided_json`"),
+        (COMPLETIONS, {"guided_json": "{"}, "`guided_json` is not valid JSON"),
         (COMPLETIONS, {"timeout": 0}, "`timeout`"),
         (COMPLETIONS, {"priority": "high"}, "`priority`"),
         (COMPLETIONS, {"sse_ping_interval": 10**400}, "`sse_ping_interval`"),
