@@ -7,13 +7,15 @@ from ..requests import JsonObject
 from .fields import Body
 from .responses_input import Conversation
 
-_SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
+# Each with the value that has no effect, for a model that reports no default.
+_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 
 
 def settings_used(body: Body, read: Conversation, request: JsonObject, model: ModelInfo) -> JsonObject:
     """`request` holds the native fields. A setting that the client left out has the value that applied."""
+    sampling = _SAMPLING | model.sampling_defaults | request
     return {
-        **{name: request.get(name, model.sampling_defaults[name]) for name in _SAMPLING},
+        **{name: sampling[name] for name in _SAMPLING},
         "instructions": body.raw("instructions"),
         "max_output_tokens": body.get("max_output_tokens", int),
         "max_tool_calls": body.get("max_tool_calls", int),

@@ -26,10 +26,7 @@ TEMPLATES = {
 
 def native(dialect, template="", **body):
     sizes = dict.fromkeys(("slots", "ctx_size", "max_length", "vocab_size", "embedding_size"), 1)
-    sampling = dict.fromkeys(("temperature", "top_p", "presence_penalty", "frequency_penalty"), 0.0)
-    model = ModelInfo(
-        name="m", tasks=[], memory="none", chat_template=template, sampling_defaults=sampling, **sizes
-    )
+    model = ModelInfo(name="m", tasks=[], memory="none", chat_template=template, **sizes)
     body = {"messages": [QUESTION], "input": [QUESTION]} | body
     return dialect(Body(body), Context("id", model, 0, float)).request
 

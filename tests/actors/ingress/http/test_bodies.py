@@ -213,7 +213,9 @@ WORDS = st.sampled_from(
     """messages input prompt system content role type text tools tool_choice name stop logit_bias samplers n suffix
     response_format json_schema schema format output_config thinking reasoning documents query input_extra logprobs
     user assistant function tool_use tool_result function_call include stream_options n_predict
-    namespace custom allowed_tools image input_image document source output function_call_output""".split()  # noqa: SIM905
+    namespace custom allowed_tools image input_image document source output function_call_output
+    structured_outputs json ebnf prompt_cache_options prewarm context_management edits keep clear_thinking thread
+    configuration_update add remove replace definition reference effort clear_at allowed_callers""".split()  # noqa: SIM905
 )
 MODEL = ModelInfo(
     name="m", tasks=[], memory="none", slots=1, ctx_size=8, max_length=8, vocab_size=8, embedding_size=8
@@ -230,7 +232,7 @@ def test_any_body_is_translated_or_refused(fields):
         "input": "a",
         "content": "a",
         "query": "a",
-        "documents": ["a"],
+        "texts": ["a"],
         "tokens": [1],
         "labels": ["a"],
     }
