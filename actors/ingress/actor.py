@@ -1,5 +1,6 @@
 """The ingress: where HTTP, sockets and the Python API meet. It prepares requests, fans them out and gathers."""
 
+import os
 import time
 from collections.abc import Callable
 
@@ -36,6 +37,7 @@ class Ingress(Actor[IngressMessage]):
     ) -> None:
         super().__init__(inbox)
         self.workers = workers
+        self.source = os.path.abspath(settings.model)
         self._preparer = preparer
         self._leave_cores = leave_cores
         self._metrics = metrics

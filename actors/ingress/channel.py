@@ -7,7 +7,6 @@ from typing import Self
 
 import anyio
 import anyio.lowlevel
-from msgspec.structs import replace
 
 from callboard.engine.messages import Watch
 from callboard.engine.tasks import Callbacks
@@ -30,7 +29,7 @@ from callboard.protocols.requests import (
 from .actor import Ingress
 from .admission import OpenRequest
 from .ledger import Ledger
-from .naming import is_name_of, unknown_name
+from .naming import is_name_of, unknown_name, with_adapter
 
 DEADLOCK_SECONDS = 1.0
 _POLL_SECONDS = 0.005
@@ -188,14 +187,22 @@ class Channel:
             self._ledger.open[request.id] = answer
 
     def _admit(self, request: Request, callbacks: Callbacks) -> OpenRequest | Failed:
-        info, name = self._info, request.model
-        # A door has read the name already. Here it can only be the model's own or an adapter's.
-        if not self._for_door and info.adapters and isinstance(request, Generation) and not request.adapter:
-            if name in info.adapters:
-                request = replace(request, adapter=name)
-            elif name and isinstance(name, str) and not is_name_of(name, info.name):
-                return failure_from(unknown_name(name, [info.name, *info.adapters]), request.id)
+        try:
+            request = request if self._for_door else self._addressed(request)
+        except InvalidRequestError as error:
+            return failure_from(error, request.id)
         return self._ingress.admit(request, callbacks, self._mailbox, self._ledger.see_end, self._owner)
+
+    def _addressed(self, request: Request) -> Request:
+        """Reads `model` as a door does. Here it can name only the model or one of its adapters."""
+        info, name = self._info, request.model
+        if not (info.adapters and isinstance(request, Generation) and name and isinstance(name, str)):
+            return request
+        if name in info.adapters:
+            return with_adapter(request, name)
+        if request.adapter or is_name_of(name, info.name) or is_name_of(name, self._ingress.source):
+            return request
+        raise unknown_name(name, [info.name, *info.adapters])
 
     def _complain(self, message: str) -> None:
         self._mailbox.put(Failed(id=None, code="invalid_request", message=message))

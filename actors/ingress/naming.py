@@ -1,23 +1,33 @@
 """The ways in which callers write a model's name."""
 
+from msgspec.structs import replace
+
 from callboard.protocols.errors import InvalidRequestError
+from callboard.protocols.requests import Request
 
 
 def is_name_of(given: str, name: str) -> bool:
     """Whether `given` is `name` in any case, with or without its organisation or folder, `.gguf` and `:quant`.
 
-    A part that is given has to agree: another organisation's model, or another quantisation, is another model.
+    A part that is given has to agree: another organisation, folder or quantisation means another model.
     """
     short, full = (_plain(each) for each in (given, name))
     if ":" not in short.rpartition("/")[2]:
         folder, slash, last = full.rpartition("/")
         full = folder + slash + last.partition(":")[0].removesuffix(".gguf")
-    return f"/{full}".endswith(f"/{short}") or f"/{short}".endswith(f"/{full}")
+    return f"/{full}".endswith(f"/{short}")
 
 
 def unknown_name(given: str, names: list[str]) -> InvalidRequestError:
     listed = ", ".join(map(repr, dict.fromkeys(names)))
     return InvalidRequestError(f"`model` is {given!r:.200}, and has to name one of: {listed}", "not_found")
+
+
+def with_adapter(request: Request, named: str) -> Request:
+    """For a request whose `model` names an adapter."""
+    if (given := getattr(request, "adapter", None)) not in (None, named):
+        raise InvalidRequestError(f"`model` names the adapter {named!r}, but `adapter` is {given!r:.200}")
+    return replace(request, adapter=named)
 
 
 def _plain(name: str) -> str:

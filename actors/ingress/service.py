@@ -16,7 +16,7 @@ from callboard.protocols.events import Event, ModelInfo, ModelTask, Status
 from callboard.protocols.requests import Embed, Generation, Infill, Message, Request, Rerank, Tokenize
 
 from .intake import Intake
-from .naming import is_name_of, unknown_name
+from .naming import is_name_of, unknown_name, with_adapter
 
 log = get_logger(__name__)
 
@@ -95,8 +95,8 @@ class Target(NamedTuple):
     adapter: str | None = None
 
     def addressed(self, request: Request) -> Request:
-        if self.adapter and isinstance(request, Generation) and not request.adapter:
-            return replace(request, model=self.model.name, adapter=self.adapter)
+        if self.adapter and isinstance(request, Generation):
+            request = with_adapter(request, self.adapter)
         return replace(request, model=self.model.name)
 
 
@@ -209,6 +209,10 @@ def _named(name: str, models: list[Model]) -> list[Target]:
     return (
         [Target(model) for model in models if name == model.name]
         or [Target(model, name) for model in models if name in model.adapters]
-        or [Target(model) for model in models if is_name_of(name, model.source)]
+        or [
+            Target(model)
+            for model in models
+            if is_name_of(name, model.source) or os.path.abspath(name) == model.source
+        ]
         or [Target(model) for model in models if is_name_of(name, model.name)]
     )

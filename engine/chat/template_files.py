@@ -5,19 +5,24 @@ import re
 
 from callboard.protocols.errors import ModelError
 
-_WEB_PAGE = re.compile(r"\s*(<!--.*?-->\s*)?<(!doctype html|html)", re.IGNORECASE | re.DOTALL)
+_DOCUMENT = re.compile(
+    r"\s*(?:<!--.*?-->\s*)?(?:<!doctype html|<html|<\?xml|\{\\rtf|```)", re.IGNORECASE | re.DOTALL
+)
+_JSON_KEY = re.compile(r"""["']chat_template["']\s*:""")
 
 
 def template_in(text: str) -> str:
     """Jinja source is returned as it is. A repository keeps it in `chat_template.json` or `tokenizer_config.json`."""
     text = text.removeprefix("\ufeff")
-    if _WEB_PAGE.match(text):
+    if _DOCUMENT.match(text):
         raise ModelError(
-            "The chat template is a web page. Save the raw file, and not the page that shows it."
+            "The chat template is inside a web page, a document or a code fence. Save the raw text alone."
         )
     try:
         found = json.loads(text)
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError) as error:
+        if _JSON_KEY.search(text):
+            raise ModelError(f"The chat template is in JSON that cannot be read: {error}") from None
         return text
     if isinstance(found, dict):
         found = found.get("chat_template")

@@ -173,7 +173,7 @@ class _Writer:
         other_rules = "".join(f"\n{rule}" for rule in self._unlisted(shape))
         other = "other" if other_rules else ""
         if not all(member.required for member in members):
-            self._frees_a_key |= bool(other) or not all(member.required for member in members[:-1])
+            self._frees_a_key |= bool(other) or len(members) > 1
             return [lark + other_rules for lark in unordered_rules(members, other)]
         body = f" {COMMA} ".join(member.rule for member in members)
         if other:

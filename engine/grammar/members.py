@@ -1,7 +1,7 @@
 """Writes the Lark rules for an object's members: required keys in order, and optional ones in any order, once each.
 
-Optional keys are offered wherever the schema has one, and wherever one has been skipped. Elsewhere the next required
-key is the only way on, so its tokens are forced.
+An optional key may stand anywhere. A model that was made to write a required key first would give it the value that it
+had in mind for the optional one.
 
 The rule `next` has a 64-bit parameter, with a bit for each optional key and a count of the required keys so far. An
 object with more keys than bits gets several variants of its rules. Each variant keeps one group of the keys from
@@ -25,11 +25,10 @@ class Member:
 
 def unordered_rules(members: list[Member], unlisted: str) -> list[str]:
     """The variants of a grammar. `unlisted` is the Lark for a member with any other key, or empty."""
-    first = next(index for index, member in enumerate(members) if not member.required)
     optional = [member.key for member in members if not member.required]
-    room = _BITS - _width(len(members) - first - len(optional))
+    room = _BITS - _width(len(members) - len(optional))
     groups = [optional] if len(optional) <= room else _groups(optional, room - _width(len(optional)))
-    return [_Variant(members[:first], members[first:], unlisted, group).lark() for group in groups]
+    return [_Variant(members, unlisted, group).lark() for group in groups]
 
 
 def _width(count: int) -> int:
@@ -53,14 +52,12 @@ def _groups(keys: list[str], size: int) -> list[list[str]]:
 
 
 class _Variant:
-    """`leading` are the required members before the first optional one. `group` are the keys that get a bit."""
+    """`group` are the keys that get a bit."""
 
-    def __init__(self, leading: list[Member], rest: list[Member], unlisted: str, group: list[str]) -> None:
-        self._leading = leading
-        self._rest = rest
+    def __init__(self, members: list[Member], unlisted: str, group: list[str]) -> None:
         self._unlisted = unlisted
-        self._required = [member for member in rest if member.required]
-        self._optional = [member for member in rest if not member.required]
+        self._required = [member for member in members if member.required]
+        self._optional = [member for member in members if not member.required]
         self._bits = {key: bit for bit, key in enumerate(group)}
         self._is_whole = len(group) == len(self._optional)
         # The parameter's top bits count required keys. Below them, a partial variant counts optional keys.
@@ -75,12 +72,10 @@ class _Variant:
         if self._unlisted:
             # Unlisted members repeat on the left, since each step of a right recursion costs more than the last.
             rules["unlisted"] = [f"({COMMA} {self._unlisted})*"]
-            rules["last::_"] = ['"}"', self._offer(len(self._required), len(self._optional))]
+            rules["last::_"] = self._last()
         return "\n".join(f"{name}: " + "\n | ".join(options) for name, options in rules.items())
 
     def _start(self) -> list[str]:
-        if self._leading:
-            return ['"{" ' + f" {COMMA} ".join(member.rule for member in self._leading) + " next::0x0"]
         options = []
         for member in self._optional:
             bit = 1 << self._bits[member.key] if member.key in self._bits else 0
@@ -92,20 +87,21 @@ class _Variant:
         return [f'"{{" {option}' for option in options]
 
     def _next(self) -> list[str]:
-        options: list[str] = []
-        position = passed = 0
-        follows_optional = False
-        for member in self._rest:
-            if member.required:
-                options.append(f"{COMMA} {member.rule} next::incr({self._position}) %if {self._at(position)}")
-                options.append(self._offer(position, len(self._optional) if follows_optional else passed))
-                position += 1
-            else:
-                passed += 1
-            follows_optional = not member.required
+        count = len(self._required)
+        options = [
+            f"{COMMA} {member.rule} next::incr({self._position}) %if {self._at(position)}"
+            for position, member in enumerate(self._required)
+        ]
+        if count:
+            options.append(self._offer(f"lt({self._position}, {count})"))
         if self._unlisted:
-            return [*options, f"unlisted last::_ %if {self._at(position)}"]
-        return [*options, f'"}}" %if {self._at(position)}', self._offer(position, passed)]
+            return [*options, f"unlisted last::_ %if {self._at(count)}"]
+        return [*options, *self._last()]
+
+    def _last(self) -> list[str]:
+        """The ways on after the last required key."""
+        at_end = self._at(len(self._required))
+        return [f'"}}" %if {at_end}', self._offer(at_end)]
 
     def _any_optional(self) -> list[str]:
         return [
@@ -117,9 +113,9 @@ class _Variant:
     def _at(self, position: int) -> str:
         return f"eq({self._position}, {position})"
 
-    def _offer(self, position: int, count: int) -> str:
-        """Any optional key, if one of the first `count` is unwritten. A partial variant can only ask that of all."""
+    def _offer(self, where: str) -> str:
+        """Any optional key, if one is unwritten. A partial variant knows that only from its count."""
+        count = len(self._optional)
         if self._is_whole:
-            return f"optional::_ %if and({self._at(position)}, not(is_ones([0:{count}])))"
-        any_left = f"lt({self._written}, {len(self._optional)})"
-        return f"optional::incr({self._written}) %if and({self._at(position)}, {any_left})"
+            return f"optional::_ %if and({where}, not(is_ones([0:{count}])))"
+        return f"optional::incr({self._written}) %if and({where}, lt({self._written}, {count}))"

@@ -117,7 +117,7 @@ class Preparer:
         if request.adapter is not None and request.adapter not in info.adapters:
             known = ", ".join(map(repr, info.adapters)) or "none"
             raise InvalidRequestError(
-                f"there is no adapter named {request.adapter!r:.80}. This engine has: {known}"
+                f"there is no adapter named {request.adapter!r:.80}. This engine has: {known}", "not_found"
             )
         prompts = yield from self._tokenise(items, tokens_of, info.max_length - (request.max_tokens != 0))
         writers_for = self._writers.for_request(request, chat, arrival.callbacks)
@@ -135,7 +135,7 @@ class Preparer:
                 max_generation_time=request.max_generation_time,
                 slot=request.id_slot,
                 cache_prompt=request.cache_prompt,
-                cache_salt=request.cache_salt,
+                cache_salt=request.cache_salt or request.tenant,
                 owner=arrival.owner,
                 adapter=request.adapter,
                 slices=slices,

@@ -35,12 +35,12 @@ class Prompts:
         if isinstance(item, str) and not truncate:
             # Most embedding vocabularies drop white space, however much there is.
             self._checks.refuse_hopeless(len(item) - sum(map(item.count, " \t\r\n")))
-        tokens = self._joined([item], truncate)
-        if isinstance(item, list) and tokens and not self._are_own(tokens):
+        if isinstance(item, list) and item and not self._are_own(item):
             raise InvalidRequestError(
                 "these token ids are not from this model's tokenizer, or lack its special tokens. Send text, or "
                 "tokenise with `add_special`. LangChain sends OpenAI's ids unless check_embedding_ctx_length=False"
             )
+        tokens = self._joined([item], truncate)
         if not truncate or len(tokens) <= self._length:
             return tokens
         closing = tokens[-1:] if tokens[-1] in self._vocabulary.control else []
@@ -62,6 +62,8 @@ class Prompts:
     def _are_own(self, tokens: list[int]) -> bool:
         """Another model's ids can all be in range, and would give a vector that has nothing to do with the text."""
         vocabulary = self._vocabulary
+        if min(tokens) < 0 or max(tokens) >= len(vocabulary.pieces):
+            return False
         marks = vocabulary.tokenize("", add_special=True)
         opening, closing = (marks[:1], marks[1:]) if "bos" in vocabulary.adds else ([], marks)
         inner = tokens[len(opening) : len(tokens) - len(closing)]

@@ -38,7 +38,7 @@ class Visitor:
     def __init__(self, socket: WebSocket, channel: Channel) -> None:
         self.socket = socket
         self.channel = channel
-        # The engine shares its time fairly between tenants, and no cached prompt between salts.
+        # The engine shares its time fairly between tenants, and keeps their cached prompts apart.
         # With accounts, use the account's id.
         self.name = secrets.token_hex(8)
         self.history: list[dict[str, str]] = []
@@ -71,7 +71,6 @@ class Visitor:
                 max_tokens=MAX_TOKENS,
                 truncate=True,
                 tenant=self.name,
-                cache_salt=self.name,
             )
         )
 

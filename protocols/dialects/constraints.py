@@ -53,7 +53,7 @@ def read_format(builder: RequestBuilder[Any], *forms: Body) -> None:
 
 
 def _set_once(builder: RequestBuilder[Any], field: str, value: object, name: str) -> None:
-    if field in builder.values:
+    if builder.values.get(field, value) != value:
         raise InvalidRequestError(f"give `{name}` or `{builder.names.get(field, field)}`, not both")
     builder.set(field, value, name)
 

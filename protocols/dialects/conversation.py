@@ -36,8 +36,11 @@ def read_chat_options(
     builder.take(body, "truncate")
     if body.get(key := body.spelling(*_BUDGET_KEYS), int) != -1:
         builder.take(body, "reasoning_budget", key)
-    if isinstance(body.raw("thinking"), dict) and body.child("thinking").raw("type") != "disabled":
-        builder.take(body.child("thinking"), "reasoning_budget", "budget_tokens")
+    # Anthropic's and OpenRouter's.
+    for name, key in (("thinking", "budget_tokens"), ("reasoning", "max_tokens")):
+        holder = body.child(name) if isinstance(body.raw(name), dict) else Body({})
+        if holder.raw("type") != "disabled" and holder.raw(key) != -1:
+            builder.take(holder, "reasoning_budget", key)
 
 
 def turns_of(messages: list[JsonObject]) -> list[list[JsonObject]]:

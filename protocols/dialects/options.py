@@ -22,7 +22,12 @@ _READ_APART = {
     "logit_bias",
     *CONSTRAINT_FIELDS,
 }
-_OTHER_NAMES = {"n": ["n_cmpl"], "repeat_penalty": ["repetition_penalty"], "cache_salt": ["extra_key"]}
+_OTHER_NAMES = {
+    "n": ["n_cmpl"],
+    "repeat_penalty": ["repetition_penalty"],
+    "cache_salt": ["extra_key"],
+    "min_tokens": ["min_new_tokens"],
+}
 # In the order that they run, each with the settings that turn it off.
 _SAMPLERS: dict[str, JsonObject] = {
     "penalties": {"repeat_last_n": 0},
@@ -49,7 +54,7 @@ _HARMLESS: dict[str, tuple[object, ...]] = {
     "truncate_prompt_tokens": (),
     "prompt_logprobs": (),
     # vLLM's.
-    "allowed_token_ids": (),
+    "allowed_token_ids": (None, []),
     "bad_words": ([],),
     "logits_processors": ([],),
     "logprob_token_ids": ([],),
@@ -62,13 +67,16 @@ _HARMLESS: dict[str, tuple[object, ...]] = {
     "watermarking": (False,),
     # SGLang's.
     "custom_logit_processor": (),
+    "custom_params": ({},),
     "input_ids": (),
-    "lora_path": (),
+    "lora_path": (None, ""),
     "no_stop_trim": (False,),
     "return_hidden_states": (False,),
     "session_params": ({},),
     "stop_regex": ([], ""),
     "watermark": (False,),
+    # NVIDIA's, which holds constraints too.
+    "nvext": ({},),
 }
 
 

@@ -24,7 +24,7 @@ _OWN_SWITCHES: tuple[tuple[str, str, object, object], ...] = (
     (r"\breasoning_effort\b", "reasoning_effort", None, "low"),
 )
 # Under `between_tools` a model does not think before it answers, and a template can only leave it all out.
-_OFF = ("disabled", "between_tools")
+_OFF = ("disabled", "off", "none", "between_tools")
 
 
 def template_variables(body: Body, template: str, effort: str | None) -> JsonObject:
@@ -52,8 +52,8 @@ def _switch(body: Body) -> bool | None:
     """Anthropic's and DeepSeek's `thinking`, OpenRouter's `reasoning.enabled`, or Alibaba's `enable_thinking`."""
     if isinstance(thinking := body.raw("thinking"), bool):
         return thinking
-    if kind := body.child("thinking").get("type", str):
-        return kind not in _OFF
+    if kind := thinking if isinstance(thinking, str) else body.child("thinking").get("type", str):
+        return None if kind == "auto" else kind not in _OFF
     enabled = _reasoning(body).get("enabled", bool)
     return body.get("enable_thinking", bool) if enabled is None else enabled
 

@@ -58,8 +58,9 @@ FOREIGN_IDS = [791, 4062, 14198, 927, 279, 16053, 5679]
 @pytest.mark.slow
 async def test_another_models_token_ids_are_refused():
     async with Engine(EMBEDDING_MODEL, threads=1) as engine:
-        with pytest.raises(InvalidRequestError, match="check_embedding_ctx_length=False"):
-            await engine.embed([FOREIGN_IDS])
+        for ids in (FOREIGN_IDS, [*FOREIGN_IDS, 99_999]):
+            with pytest.raises(InvalidRequestError, match="check_embedding_ctx_length=False"):
+                await engine.embed([ids])
         own = await engine.tokenize("The quick brown fox", add_special=True)
         assert await engine.embed([own]) == await engine.embed(["The quick brown fox"])
         with pytest.raises(InvalidRequestError, match="add_special"):

@@ -48,7 +48,9 @@ def test_the_rules_catch_cells_shared_across_adapters(monkeypatch):
 
 
 def test_the_rules_catch_one_slice_taken_for_another(monkeypatch):
-    monkeypatch.setattr(encoding, "_key", lambda task, part: encoding.SliceKey("", part.picture.digest, 0))
+    monkeypatch.setattr(
+        encoding, "_key", lambda task, part: encoding.SliceKey("", "", part.picture.digest, 0)
+    )
     with pytest.raises(Violation, match="vectors"):
         run_seeds()
 

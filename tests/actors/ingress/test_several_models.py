@@ -51,7 +51,7 @@ async def test_a_request_goes_to_the_model_it_names_else_the_last_that_can():
         for name, expected in [
             ("org/First", "first"),
             ("first", "first"),
-            ("/models/second.gguf", "second"),
+            ("SECOND", "second"),
             (None, "second"),
         ]:
             reply = (await http.post("/v1/completions", json={**HI, "model": name})).json()
@@ -78,6 +78,7 @@ async def test_an_unknown_name_is_refused_wherever_more_than_one_could_answer():
             ("/v1/embeddings", {"input": "a", "model": "all-MiniLM-L6-v2:Q4_0"}, "'embedder'"),
             ("/v1/chat/completions", {**HI, "model": "gpt-4"}, "'org/First', 'second.gguf'"),
             ("/v1/messages", {**HI, "model": "other-org/First", "stream": True}, "'org/First'"),
+            ("/completion", {**HI, "model": "elsewhere/second.gguf"}, "'second.gguf'"),
             ("/tokenize", {"content": "a", "model": "embeder"}, "'embedder'"),
         ]:
             response = await http.post(path, json=body)
@@ -110,6 +111,8 @@ async def test_a_misspelt_adapter_is_refused_in_process_too():
         for caller in (engine, client):
             with pytest.raises(InvalidRequestError, match="'scripted', 'sql'"):
                 await caller.complete("Hi", model="SQL")
+            with pytest.raises(InvalidRequestError, match="but `adapter` is"):
+                await caller.complete("Hi", model="sql", adapter="other")
             await gather(*(caller.complete("Hi", model=name) for name in ("sql", "scripted")))
     assert [request.adapter for request in seen.requests].count("sql") == 2 == len(seen.requests) - 2
 

@@ -47,7 +47,17 @@ async def test_no_door_salt_or_hook_lets_a_tenant_see_anothers_prompt(tiny):
             first = [await cached(address, key, **options) for key in ("red-key", "blue-key", "operator")]
             assert first == [0, 0, 0]
             assert await cached(doors.unix, "red-key", **options) > 90
-        assert (await engine.complete(SECRET, max_tokens=1, tenant="anyone")).usage.cached_tokens > 90
+
+
+async def test_named_tenants_share_a_cache_only_under_one_salt(tiny):
+    async with exact_engine(tiny()) as engine:
+        found = [
+            (await engine.complete(SECRET, max_tokens=1, tenant=tenant, cache_salt=salt)).usage.cached_tokens
+            > 0
+            for salt in ("", "common")
+            for tenant in ("red", "blue", "red")
+        ]
+    assert found == [False, False, True, False, True, True]
 
 
 async def test_tenants_stay_apart_on_disk_and_across_an_unload(tiny, tmp_path):

@@ -144,7 +144,9 @@ def test_the_language_is_exactly_the_one_given(options, good, bad):
 @pytest.mark.parametrize("adds_space", [False, True])
 def test_forced_tokens_are_spelt_as_the_tokenizer_would(adds_space):
     compiler = ConstraintCompiler(SmallVocabulary(adds_space=adds_space))
-    constraint = compiler.compile(request(json_schema=PLACE), None)()
+    constraint = compiler.compile(
+        request(json_schema=PLACE | {"required": list(PLACE["properties"])}), None
+    )()
     # The quote that follows is forced too, but the model may want it as part of a longer token.
     assert [VOCABULARY.pieces[token] for token in constraint.forced()] == [b'{"', b"city", b'":']
     for token in constraint.forced():

@@ -42,17 +42,8 @@ def next_bytes(schema, text):
     return {VOCABULARY.pieces[token][:1] for token in allowed(after(schema, text))}
 
 
-def is_in_order(keys, declared, required):
-    """The rule, said another way: an optional key may only pass a required one where there was a choice anyway."""
-    if len(set(keys)) < len(keys) or [key for key in keys if key in required] != list(required):
-        return False
-    for index, key in enumerate(keys):
-        due = next((each for each in required if each not in keys[:index]), None)
-        if key not in required and due:
-            before = declared[: declared.index(due)]
-            if set(before) <= set(keys[:index]) and (not before or before[-1] in required):
-                return False
-    return True
+def is_in_order(keys, required):
+    return len(set(keys)) == len(keys) and [key for key in keys if key in required] == list(required)
 
 
 @pytest.mark.parametrize("required", ["", "a", "b", "d", "ab", "ac", "bc", "bd", "cd", "bcd", "abc", "abcd"])
@@ -60,7 +51,7 @@ def test_the_orders_of_four_keys(required):
     orders = [keys for count in range(5) for keys in permutations("abcd", count)]
     orders += [(*keys, keys[0]) for keys in orders[1:]]
     taken = takes(shape("abcd", required), *map(written, orders))
-    assert taken == [is_in_order(keys, "abcd", required) for keys in orders]
+    assert taken == [is_in_order(keys, required) for keys in orders]
 
 
 PAIR = shape("ab")
@@ -118,16 +109,13 @@ def test_nothing_that_cannot_be_ended_is_begun():
     assert next_bytes(schema, written("eda")[:-1]) == {b"}"}
 
 
-def test_required_keys_are_forced_unless_a_key_was_skipped():
-    def forced(text):
-        return VOCABULARY.detokenize(after(shape("abcdef", "abde"), text).forced())
-
-    assert forced("").startswith('{"a": 1, "b": 1')
-    assert forced('{"a": 1, "b": 1, "c": 1, "d": 1').startswith(', "e": 1')
-    assert next_bytes(shape("abcdef", "abde"), '{"a": 1, "b": 1, "d": 1, "') == {b"c", b"e", b"f"}
+def test_required_keys_are_forced_once_no_optional_one_is_left():
+    schema = shape("abcd", "abd")
+    assert next_bytes(schema, '{"') == {b"a", b"c"}
+    assert VOCABULARY.detokenize(after(schema, '{"c": 1').forced()).startswith(', "a": 1, "b": 1, "d": 1')
 
 
-@pytest.mark.parametrize("schema", [shape("ab", "ab"), shape("ab", "a"), {"items": shape("ab", "ab")}])
+@pytest.mark.parametrize("schema", [shape("ab", "ab"), shape("a"), {"items": shape("ab", "ab")}])
 def test_a_schema_with_one_order_is_left_to_llguidance(schema):
     (source,) = compiled(json_schema=schema).grammar.sources
     (grammar,) = json.loads(source)["grammars"]

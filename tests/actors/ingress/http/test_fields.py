@@ -37,6 +37,7 @@ async def test_each_spelling_of_a_constraint_is_enforced(path):
     schema, grammar = {"enum": [7]}, 'root ::= "7"'
     spellings = [
         {"ebnf": grammar},
+        {"ebnf": grammar, "grammar": grammar},
         {"json_schema": json.dumps(schema)},
         {"guided_json": schema},
         {"guided_grammar": grammar},
@@ -51,7 +52,7 @@ async def test_each_spelling_of_a_constraint_is_enforced(path):
     async with app_of(ScriptedEngine("7")) as api:
         for fields in spellings:
             assert '"7"' in json.dumps(await api.post(path, **ASKING[path], **fields))
-        assert "not both" in await api.refusal(path, **ASKING[path], grammar=grammar, ebnf=grammar)
+        assert "not both" in await api.refusal(path, **ASKING[path], grammar=grammar, ebnf='root ::= "8"')
     async with app_of(ScriptedEngine("x")) as api:
         for fields in [*spellings, {"structured_outputs": {"json_object": True}}]:
             text = (await api.http.post(path, json=ASKING[path] | fields)).text

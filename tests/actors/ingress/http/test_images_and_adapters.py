@@ -84,4 +84,5 @@ async def test_every_dialect_takes_an_adapter(tmp_path):
         adapted = await text(CHAT, model="sql")
         assert adapted != await text(CHAT)
         assert [await text(path, adapter="sql") for path in (CHAT, MESSAGES, RESPONSES)] == [adapted] * 3
-        assert "poems" in await api.refusal("/completion", prompt="a", adapter="poems")
+        refused = await api.http.post("/completion", json={"prompt": "a", "adapter": "poems"})
+        assert refused.status_code == 404 and "'poems'" in refused.text and "'sql'" in refused.text
