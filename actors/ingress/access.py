@@ -73,7 +73,7 @@ async def _tenant_of(key: str, authenticate: Authenticate) -> str | None:
     except Exception:
         log.exception("authenticate failed")
         raise CallboardError("the server could not check the key") from None
-    return tenant or None
+    return tenant
 
 
 def _digest(key: str) -> bytes:
