@@ -25,7 +25,7 @@ from .protocols.errors import (
 from .protocols.limits import Limits
 from .protocols.replies import Choice, Reply
 from .streams import Stream
-from .sync import SyncClient, SyncEngine
+from .sync.calls import SyncClient, SyncEngine
 
 __version__ = "0.2.0"
 

@@ -4,8 +4,8 @@ from collections.abc import Collection, Sequence
 
 from starlette.types import ASGIApp
 
-from callboard.actors.ingress.access import Access, Authenticate
-from callboard.actors.ingress.service import Service
+from callboard.actors.ingress.serving.access import Access, Authenticate
+from callboard.actors.ingress.serving.models import Service
 
 from .local import Engine
 

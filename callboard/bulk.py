@@ -9,10 +9,10 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar, cast
 import anyio
 from anyio.abc import TaskGroup
 
+from callboard.protocols.changes import Changes
 from callboard.protocols.errors import RequestTimeoutError
 from callboard.protocols.limits import Limits
 
-from .changes import Changes
 from .streams import seconds_of
 
 Result = TypeVar("Result")

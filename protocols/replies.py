@@ -22,7 +22,7 @@ from .events import (
     ToolCall,
     Usage,
 )
-from .weights import logprob_bytes
+from .sizes import logprob_bytes
 
 Parsed = TypeVar("Parsed", default=Any)
 

@@ -37,7 +37,7 @@ from callboard.protocols.events import Accepted, Done, Failed, Finished, Request
 from callboard.protocols.limits import Limits
 from callboard.protocols.mailbox import Mailbox
 from callboard.protocols.requests import Request, Scheduled
-from callboard.protocols.weights import CHOICE_BYTES, request_bytes
+from callboard.protocols.sizes import CHOICE_BYTES, request_bytes
 
 from .budget import Budget, Holding
 from .rota import Rota, Standing

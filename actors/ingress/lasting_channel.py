@@ -17,9 +17,9 @@ from callboard.protocols.events import Accepted, Acknowledged, Done, Event, Fail
 from callboard.protocols.limits import Limits
 from callboard.protocols.mailbox import MAX_UNREAD_EVENTS
 from callboard.protocols.requests import Cancel, Message, Request, Scheduled, Subscribe
-from callboard.protocols.weights import request_bytes
+from callboard.protocols.sizes import request_bytes
 
-from .service import EngineChannel, ServedEngine
+from .serving.models import EngineChannel, ServedEngine
 
 
 @dataclass

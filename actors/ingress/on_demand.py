@@ -15,7 +15,7 @@ from callboard.protocols.events import ModelInfo, Status
 from callboard.protocols.loop import HostLoop
 
 from .lasting_channel import Demand, LastingChannel
-from .service import EngineChannel, ServedEngine
+from .serving.models import EngineChannel, ServedEngine
 
 log = get_logger(__name__)
 

@@ -20,7 +20,7 @@ from callboard.engine.tasks import Task
 from callboard.engine.usage import total_usage
 from callboard.protocols.events import Delta, Finished, Progress, Usage
 from callboard.protocols.mailbox import Mailbox
-from callboard.protocols.weights import event_bytes
+from callboard.protocols.sizes import event_bytes
 
 # The ingress hears of results in steps of this size, and not of every token.
 REPORT_BYTES = 64 * 1024

@@ -4,7 +4,7 @@ import threading
 from collections import deque
 
 from callboard.engine.messages import Posted
-from callboard.protocols.weights import event_bytes
+from callboard.protocols.sizes import event_bytes
 
 # Only a loop that the host has blocked or stopped falls this far behind.
 MAX_BYTES = 32 * 2**20

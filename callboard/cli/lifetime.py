@@ -8,8 +8,8 @@ from functools import partial
 
 import anyio
 
-from callboard.actors.ingress.server import Server
-from callboard.actors.ingress.service import Service
+from callboard.actors.ingress.serving.models import Service
+from callboard.cli.server import Server
 from callboard.protocols.loop import HostLoop
 
 from .logs import log

@@ -10,15 +10,15 @@ from typing import Any
 import anyio
 import click
 
-from callboard.actors.ingress.access import Access, Authenticate
 from callboard.actors.ingress.http.app import build_app
 from callboard.actors.ingress.http.guards import is_loopback
 from callboard.actors.ingress.on_demand import OnDemand
-from callboard.actors.ingress.seats import MAX_CLOSING
-from callboard.actors.ingress.server import Server
-from callboard.actors.ingress.service import Service
-from callboard.actors.ingress.sockets.listeners import listen_on_tcp, listen_on_unix
+from callboard.actors.ingress.serving.access import Access, Authenticate
+from callboard.actors.ingress.serving.connections import MAX_CLOSING
+from callboard.actors.ingress.serving.listening import listen_on_tcp, listen_on_unix
+from callboard.actors.ingress.serving.models import Service
 from callboard.asgi import DEFAULT_PING_INTERVAL
+from callboard.cli.server import Server
 from callboard.local import Engine
 from callboard.page import page_routes
 from callboard.protocols.errors import CallboardError

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 from tqdm import tqdm
 
-from callboard.engine.disk.summary import summarize
+from callboard.engine.cache.disk.summary import summarize
 from callboard.engine.llama.quantising import quantise
 from callboard.engine.models import store
 from callboard.engine.models.gguf_files import shards_of

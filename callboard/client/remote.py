@@ -11,7 +11,7 @@ import anyio
 import anyio.to_thread
 import msgspec
 
-from callboard.changes import Changes
+from callboard.protocols.changes import Changes
 from callboard.protocols.errors import CallboardError, InvalidRequestError, UnavailableError, error_from
 from callboard.protocols.events import Acknowledged, Done, Event, Failed, Welcome
 from callboard.protocols.loop import HostLoop

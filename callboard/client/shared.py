@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from callboard.changes import Changes
+from callboard.protocols.changes import Changes
 from callboard.protocols.errors import InvalidRequestError, UnavailableError, error_from
 from callboard.protocols.events import Done, Event, Failed, RequestEvent, Status, Welcome
 from callboard.protocols.requests import Cancel, Request, Subscribe

@@ -13,7 +13,7 @@ from callboard.protocols.events import CacheStatus
 from ..backend import Backend
 from ..costs import StepCosts
 from ..tasks import CacheKey
-from .disk import DiskCache, Store
+from .disk.tier import DiskCache, Store
 from .host import HostCache
 from .prefix_tree import Match, PrefixTree
 from .restore import Restore

@@ -1,7 +1,7 @@
 """From a conversation to a prompt, and from the model's output to text, reasoning and tool calls."""
 
-from .formatter import ChatFormatter, ChatPrompt
-from .parser import OutputParser, Parsed
-from .pictures import See
+from .answer.parser import OutputParser, Parsed
+from .prompt.formatter import ChatFormatter, ChatPrompt
+from .prompt.pictures import See
 
 __all__ = ["ChatFormatter", "ChatPrompt", "OutputParser", "Parsed", "See"]

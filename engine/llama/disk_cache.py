@@ -12,9 +12,9 @@ import llama_cpp
 
 from callboard.protocols.errors import ModelError
 
-from ..disk.folder import Folder, folder_in
-from ..disk.identity import Files
-from ..disk.store import DiskStore
+from ..cache.disk.folder import Folder, folder_in
+from ..cache.disk.identity import Files
+from ..cache.disk.store import DiskStore
 from ..log import get_logger
 from ..settings import Settings
 from ..step.generating import GeneratingStepper

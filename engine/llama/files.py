@@ -5,7 +5,7 @@ from pathlib import Path
 
 from callboard.protocols.errors import ModelError
 
-from ..disk.identity import Files
+from ..cache.disk.identity import Files
 from ..log import get_logger
 from ..models.gguf_files import shards_of
 from ..models.header import read_outline

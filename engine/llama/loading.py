@@ -11,8 +11,8 @@ from callboard.protocols.events import ModelInfo, ModelTask
 
 from ..backend import Row
 from ..chat import ChatFormatter
-from ..chat.formatter import extra_variables
-from ..chat.template_files import template_in
+from ..chat.prompt.formatter import extra_variables
+from ..chat.prompt.template_files import template_in
 from ..cores.turns import CoreTurn
 from ..log import get_logger, warn
 from ..prepare.layouts import FIM_ROLES

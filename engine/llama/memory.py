@@ -2,7 +2,7 @@
 
 from callboard.protocols.errors import ModelError
 
-from ..disk.identity import Files
+from ..cache.disk.identity import Files
 from ..machine import obtainable_memory
 from ..models.header import read_outline
 

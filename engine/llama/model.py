@@ -12,7 +12,7 @@ import msgspec
 from callboard.protocols.errors import ModelError
 from callboard.protocols.requests import Generation
 
-from ..disk.identity import Files
+from ..cache.disk.identity import Files
 from ..machine import available_memory
 from ..models.header import read_outline, read_value
 from ..output.sampling import SamplingSettings

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from callboard.protocols.errors import ModelError
 
-from ..disk.identity import Files
+from ..cache.disk.identity import Files
 from ..machine import can_start_threads
 from ..settings import ProgressCallback, Settings
 from . import sizing

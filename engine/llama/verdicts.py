@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from ..disk.identity import Files
+from ..cache.disk.identity import Files
 from ..machine import processor
 from ..models.cache import cache_root
 from . import binding

@@ -11,7 +11,7 @@ from callboard.protocols.events import ModelInfo
 from callboard.protocols.requests import Chat, JsonObject
 
 from ..chat import ChatFormatter, ChatPrompt, See
-from ..chat.truncation import History
+from ..chat.prompt.truncation import History
 from ..vocabulary import Vocabulary
 from .checks import PromptChecks
 

@@ -20,7 +20,7 @@ from callboard.protocols.requests import (
     Scheduled,
     Tokenize,
 )
-from callboard.protocols.weights import PROMPT_TOKEN_BYTES, TASK_BYTES, event_bytes, logprob_bytes
+from callboard.protocols.sizes import PROMPT_TOKEN_BYTES, TASK_BYTES, event_bytes, logprob_bytes
 
 from ..chat import ChatPrompt
 from ..output.sampling import Samplers

@@ -6,7 +6,7 @@ from typing import Literal
 from callboard.protocols.events import ModelInfo
 
 from ..backend import Traits
-from ..chat.template import CHATML
+from ..chat.prompt.template import CHATML
 from ..output.sampling import SamplingSettings
 from ..prepare.layouts import RerankLayout
 from ..prepare.preparer import Preparer

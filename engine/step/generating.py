@@ -5,7 +5,7 @@ from collections.abc import Callable
 from callboard.protocols.events import CacheStatus, FinishReason, Progress
 
 from ..backend import Backend
-from ..cache.disk import Store
+from ..cache.disk.tier import Store
 from ..cache.pool import Pool
 from ..messages import Posted
 from ..tasks import Task, Writer

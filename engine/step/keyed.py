@@ -10,7 +10,7 @@ from collections.abc import Callable
 from callboard.protocols.events import Step, StepPart
 
 from ..backend import Adapters, Backend, Encoder, Outcome, Row
-from ..cache.disk import Store
+from ..cache.disk.tier import Store
 from ..tasks import Task
 from .batching import Part
 from .encoding import Encodings

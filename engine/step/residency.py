@@ -11,7 +11,7 @@ from bisect import insort
 from collections.abc import Callable, Iterable
 
 from ..backend import Traits
-from ..cache.disk import PIECE_TOKENS
+from ..cache.disk.tier import PIECE_TOKENS
 from ..cache.pool import Pool
 from ..cache.prefix_tree import common_length
 from ..policy import Policy

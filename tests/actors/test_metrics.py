@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from callboard import InvalidRequestError, create_app
 from callboard.protocols import Complete
-from callboard.protocols.weights import PROMPT_TOKEN_BYTES
+from callboard.protocols.sizes import PROMPT_TOKEN_BYTES
 from tests.conftest import ROOT
 from tests.support.probes import (
     Stop,

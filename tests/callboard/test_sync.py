@@ -14,7 +14,7 @@ import pytest
 
 from callboard import Client, Engine, Hooks, ModelError, SyncClient, SyncEngine, UnavailableError
 from callboard.protocols import Complete, Done
-from callboard.sync import EngineArguments
+from callboard.sync.calls import EngineArguments
 from callboard.testing import ScriptedEngine, tool_call
 from tests.support.probes import wait_until
 from tests.support.sites import site

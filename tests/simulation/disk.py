@@ -6,8 +6,8 @@ from functools import partial
 from random import Random
 from unittest import mock
 
-from callboard.engine.cache import disk
-from callboard.engine.cache.disk import Added, Checked, Removed, Written
+from callboard.engine.cache.disk import tier as disk
+from callboard.engine.cache.disk.tier import Added, Checked, Removed, Written
 from callboard.engine.step import residency
 from callboard.engine.step.gate import Gate
 from callboard.engine.step.generating import GeneratingStepper

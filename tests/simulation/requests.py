@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from callboard.protocols.events import Delta, Logprob
-from callboard.protocols.weights import logprob_bytes
+from callboard.protocols.sizes import logprob_bytes
 
 from .library import POISON, digest_of
 

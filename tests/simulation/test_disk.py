@@ -6,7 +6,7 @@ from random import Random
 
 import pytest
 
-from callboard.engine.cache import disk
+from callboard.engine.cache.disk import tier as disk
 from callboard.engine.cache.pool import MIN_PATIENCE_SECONDS
 from tests.simulation.disk import DiskWorld, scenario
 from tests.simulation.library import BYTES_PER_CELL, KINDS, POISON

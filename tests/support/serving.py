@@ -18,11 +18,11 @@ import anyio
 import sniffio
 
 from callboard import create_app
-from callboard.actors.ingress.access import Access
 from callboard.actors.ingress.http.app import build_app
-from callboard.actors.ingress.server import Server
-from callboard.actors.ingress.service import Service
-from callboard.actors.ingress.sockets.listeners import listen_on_tcp, listen_on_unix
+from callboard.actors.ingress.serving.access import Access
+from callboard.actors.ingress.serving.listening import listen_on_tcp, listen_on_unix
+from callboard.actors.ingress.serving.models import Service
+from callboard.cli.server import Server
 from tests.conftest import CHAT_MODEL
 
 # Long enough to download and convert a model.

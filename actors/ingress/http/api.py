@@ -25,8 +25,8 @@ from callboard.protocols.dialects.translation import Translation
 from callboard.protocols.errors import CallboardError, failure_from
 from callboard.protocols.events import Failed
 
-from ..intake import Share
-from ..service import Service
+from ..serving.arriving import Share
+from ..serving.models import Service
 from .bodies import JSON, Header, read_body, send_early, send_whole
 from .guards import caller_of
 from .relay import Relay, error_headers

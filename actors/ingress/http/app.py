@@ -7,8 +7,8 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import BaseRoute, WebSocketRoute
 
-from ..access import Access
-from ..service import Service
+from ..serving.access import Access
+from ..serving.models import Service
 from .api import api_routes
 from .guards import Guard
 from .websocket import WebSocketDoor

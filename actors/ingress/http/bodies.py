@@ -11,8 +11,8 @@ from callboard.protocols.dialects.encoding import Pieces
 from callboard.protocols.errors import InvalidRequestError
 from callboard.protocols.limits import Limits
 
-from ..intake import Share
-from ..offload import compute
+from ..serving.arriving import Share
+from ..serving.parsing import compute
 
 Header = tuple[bytes, bytes]
 

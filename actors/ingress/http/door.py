@@ -19,7 +19,7 @@ from uvicorn.protocols.websockets.wsproto_impl import WSProtocol
 
 from callboard.protocols.limits import Limits
 
-from ..seats import REFUSAL_SECONDS, Seats
+from ..serving.connections import REFUSAL_SECONDS, Seats
 from .guards import refuse
 from .websocket import UNFINISHED
 

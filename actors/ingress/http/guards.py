@@ -11,7 +11,7 @@ from callboard.protocols.dialects.errors import error_response_for
 from callboard.protocols.errors import CallboardError, failure_from
 from callboard.protocols.events import Failed
 
-from ..access import Access, Caller
+from ..serving.access import Access, Caller
 from .bodies import Header, send_early
 
 # Nobody can register these, so no outside name server can point one at this machine.

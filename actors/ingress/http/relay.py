@@ -49,9 +49,9 @@ from callboard.protocols.events import (
 from callboard.protocols.replies import ReplyBuilder
 from callboard.protocols.requests import Request
 
-from ..intake import Share
-from ..offload import parse
-from ..service import EngineChannel, Service, Target
+from ..serving.arriving import Share
+from ..serving.models import EngineChannel, Service, Target
+from ..serving.parsing import parse
 from .bodies import Batches, Header, read_body, send_batches, send_early, send_whole
 from .guards import caller_of
 from .sse import EventStream

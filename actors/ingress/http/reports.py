@@ -14,7 +14,7 @@ from starlette.datastructures import QueryParams
 from callboard.protocols.dialects import server_info
 from callboard.protocols.errors import OverloadedError, UnavailableError
 
-from ..service import Model, Service
+from ..serving.models import Model, Service
 
 
 class Query(NamedTuple):

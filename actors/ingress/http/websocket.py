@@ -10,9 +10,9 @@ from callboard.protocols.events import Event
 from callboard.protocols.framing import HEAD_BYTES, Encoding, Frame, Oversized, encode
 from callboard.protocols.raw_stream import DISCONNECTED
 
-from ..access import Access
-from ..service import Service
-from ..session import converse
+from ..serving.access import Access
+from ..serving.models import Service
+from ..sockets.session import converse
 from .guards import caller_of
 
 UNFINISHED = "callboard.unfinished"

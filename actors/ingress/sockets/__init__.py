@@ -1,1 +1,1 @@
-"""The Unix socket and TCP doors."""
+"""The message protocol's door: a session, and the Unix and TCP sockets that carry it."""

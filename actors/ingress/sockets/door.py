@@ -9,7 +9,7 @@ from callboard.protocols.events import Event, Failed
 from callboard.protocols.framing import Encoding, Frame, Splitter, encode, framed
 from callboard.protocols.raw_stream import DISCONNECTED
 
-from ..session import MAX_HELLO_BYTES
+from .session import MAX_HELLO_BYTES
 
 
 class SocketLink:

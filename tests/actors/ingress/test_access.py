@@ -14,7 +14,7 @@ from fastapi import FastAPI
 from websockets.exceptions import InvalidStatus
 
 from callboard import Client, Limits, create_app
-from callboard.actors.ingress.sockets.listeners import listen_on_unix
+from callboard.actors.ingress.serving.listening import listen_on_unix
 from callboard.testing import ScriptedEngine
 from tests.support.peers import dial, eventually, is_idle, peer, read_to_end
 from tests.support.serving import serving

@@ -9,13 +9,13 @@ import pytest
 
 from callboard import ContextOverflowError, Limits, OverloadedError
 from callboard.actors.ingress import budget
-from callboard.actors.ingress.intake import ALWAYS_ROOM_BYTES
 from callboard.actors.ingress.rota import Rota, Standing
+from callboard.actors.ingress.serving.arriving import ALWAYS_ROOM_BYTES
 from callboard.actors.result_queue.delivery import MAX_HELD_ONE_BY_ONE
 from callboard.engine.grammar.matching import PAUSED_CONSTRAINT_BYTES
 from callboard.protocols import Complete, Delta, Done
 from callboard.protocols.dialects.encoding import OneByOne, json_pieces
-from callboard.protocols.weights import logprob_bytes
+from callboard.protocols.sizes import logprob_bytes
 from callboard.testing import ScriptedEngine
 from tests.actors.ingress.test_limits import http_client
 from tests.actors.ingress.test_preparation import admission_of

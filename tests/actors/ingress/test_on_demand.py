@@ -8,10 +8,10 @@ import httpx
 import pytest
 
 from callboard import Limits, ModelError
-from callboard.actors.ingress.access import Access
 from callboard.actors.ingress.http.app import build_app
 from callboard.actors.ingress.on_demand import OnDemand
-from callboard.actors.ingress.service import Service
+from callboard.actors.ingress.serving.access import Access
+from callboard.actors.ingress.serving.models import Service
 from callboard.testing import ScriptedEngine
 from tests.support.peers import PATIENCE, dial, eventually, peer
 from tests.support.serving import serving

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 from callboard import CallboardError, Client, Engine, Hooks, InvalidRequestError, OverloadedError, create_app
-from callboard.actors.ingress.service import Service
+from callboard.actors.ingress.serving.models import Service
 from callboard.testing import ScriptedEngine
 from tests.support.peers import PATIENCE, peer
 from tests.support.probes import gather

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from callboard import Client, Hooks, InvalidRequestError, Limits
 from callboard.actors.ingress.on_demand import OnDemand
-from callboard.actors.ingress.service import Service
-from callboard.engine.disk.folder import Folder
-from callboard.engine.disk.store import DiskStore
+from callboard.actors.ingress.serving.models import Service
+from callboard.engine.cache.disk.folder import Folder
+from callboard.engine.cache.disk.store import DiskStore
 from callboard.engine.llama.projector import Projector
 from callboard.engine.tasks import CacheKey
 from callboard.testing import ScriptedEngine

@@ -16,9 +16,9 @@ from callboard import (
     RequestTimeoutError,
     UnavailableError,
 )
-from callboard.actors.ingress.server import Server
-from callboard.actors.ingress.service import Service
-from callboard.actors.ingress.sockets.listeners import listen_on_tcp
+from callboard.actors.ingress.serving.listening import listen_on_tcp
+from callboard.actors.ingress.serving.models import Service
+from callboard.cli.server import Server
 from callboard.protocols import Accepted, Acknowledged, Cancel, Complete, Done, Failed, Finished
 from callboard.testing import ScriptedEngine
 from tests.conftest import EMBEDDING_MODEL

@@ -11,9 +11,9 @@ import anyio
 import pytest
 
 from callboard import Client, RequestTimeoutError, UnavailableError
-from callboard.actors.ingress.server import Server
-from callboard.actors.ingress.service import Service
-from callboard.actors.ingress.sockets.listeners import listen_on_tcp
+from callboard.actors.ingress.serving.listening import listen_on_tcp
+from callboard.actors.ingress.serving.models import Service
+from callboard.cli.server import Server
 from callboard.client import remote
 from callboard.protocols import Acknowledged, Cancel
 from callboard.testing import ScriptedEngine

@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from callboard.engine.chat import ChatFormatter, sandbox
-from callboard.engine.chat.template import Template
+from callboard.engine.chat import ChatFormatter
+from callboard.engine.chat.prompt import sandbox
+from callboard.engine.chat.prompt.template import Template
 from callboard.protocols.errors import InvalidRequestError, ModelError
 from tests.support.chat_fixtures import (
     CONTROL,

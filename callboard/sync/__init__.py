@@ -1,0 +1,1 @@
+"""`SyncEngine` and `SyncClient`, for callers that block."""

@@ -1,0 +1,257 @@
+"""`SyncEngine` and `SyncClient`: each call is handed to the async one, on a loop in a thread of its own."""
+
+import functools
+import inspect
+import os
+import threading
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import (
+    Any,
+    Concatenate,
+    Generic,
+    Literal,
+    NoReturn,
+    ParamSpec,
+    Self,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    overload,
+)
+
+from callboard.bulk import Result, Window
+from callboard.calls import Calls, Inputs, Item, Messages, Prompt, unpicklable
+from callboard.client import DEFAULT_ADDRESS, Client
+from callboard.engine.hooks import Hooks
+from callboard.engine.policy import Policy
+from callboard.engine.settings import DEFAULT_MODEL, CacheType, ModelSource, ProgressCallback
+from callboard.local import Engine
+from callboard.options import ChatOptions, CompletionOptions, InfillOptions, SchedulingOptions, StreamOptions
+from callboard.pieces import listed, refuse_table
+from callboard.protocols.errors import UnavailableError
+from callboard.protocols.events import ModelInfo, Status
+from callboard.protocols.limits import Limits
+from callboard.protocols.replies import Parsed
+
+from .loop import BackgroundLoop
+from .results import SyncChannel, SyncReply, SyncResults, SyncStream, sync_reply
+
+Arguments = ParamSpec("Arguments")
+Target = TypeVar("Target", bound=Engine | Client)
+
+
+def _blocking(
+    call: Callable[Concatenate[Any, Arguments], Awaitable[Result]],
+) -> Callable[Concatenate[Any, Arguments], Result]:
+    @functools.wraps(call)
+    def method(self: "SyncCalls[Any]", /, *arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        return self._loop.run(lambda: call(self._target, *arguments, **options))
+
+    return method
+
+
+class SyncCalls(Generic[Target]):
+    """Any number of threads may call at once, also where an event loop is running. Ctrl-C cancels the request."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._running: BackgroundLoop | None = None
+        self._starting = threading.Lock()
+
+    def start(self) -> None:
+        """For where `with` does not fit. Also after a close."""
+        with self._starting:
+            if (earlier := self._running) and not earlier.is_inherited:
+                if not earlier.is_closed:
+                    raise RuntimeError(f"the {type(self).__name__} has already started")
+                # Another thread may still be closing it.
+                earlier.close()
+            self._running = loop = BackgroundLoop()
+        try:
+            loop.run(self._target.start)
+        except BaseException:
+            self._running = None
+            loop.close()
+            raise
+
+    def close(self) -> None:
+        """Ends open requests with `UnavailableError`. Any thread may call it, and so may a signal handler."""
+        if (loop := self._running) and loop.is_inherited:
+            self._running = loop = BackgroundLoop()
+        if loop:
+            loop.close(self._target.aclose)
+
+    def __getstate__(self) -> NoReturn:
+        raise unpicklable(self)
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def model(self) -> ModelInfo:
+        return self._target.model
+
+    @property
+    def models(self) -> list[ModelInfo]:
+        return self._target.models
+
+    def chat(self, messages: Messages, **options: Unpack[ChatOptions[Parsed]]) -> SyncReply[Parsed]:
+        loop = self._loop
+        return sync_reply(loop.run(lambda: self._target.chat(messages, **options)), loop)
+
+    def complete(self, prompt: Prompt, **options: Unpack[CompletionOptions[Parsed]]) -> SyncReply[Parsed]:
+        loop = self._loop
+        return sync_reply(loop.run(lambda: self._target.complete(prompt, **options)), loop)
+
+    def infill(self, prefix: str, suffix: str, **options: Unpack[InfillOptions[Parsed]]) -> SyncReply[Parsed]:
+        loop = self._loop
+        return sync_reply(loop.run(lambda: self._target.infill(prefix, suffix, **options)), loop)
+
+    def stream(
+        self,
+        *,
+        messages: Messages | None = None,
+        prompt: "Prompt | None" = None,
+        suffix: str | None = None,
+        **options: Unpack[StreamOptions[Parsed]],
+    ) -> SyncStream[Parsed]:
+        stream = self._target.stream(messages=messages, prompt=prompt, suffix=suffix, **options)
+        return SyncStream(stream, self._loop)
+
+    @overload
+    def embed(  # type: ignore[overload-overlap]
+        self,
+        inputs: str,
+        *,
+        normalize: bool = ...,
+        truncate: bool = ...,
+        **options: Unpack[SchedulingOptions],
+    ) -> list[float]: ...
+
+    @overload
+    def embed(
+        self,
+        inputs: Inputs,
+        *,
+        normalize: bool = ...,
+        truncate: bool = ...,
+        **options: Unpack[SchedulingOptions],
+    ) -> list[list[float]]: ...
+
+    def embed(self, inputs: "str | Inputs", **options: Any) -> Any:
+        many = inputs if isinstance(inputs, str | bytes) else listed(inputs, "inputs")
+        return self._loop.run(lambda: self._target.embed(many, **options))
+
+    @overload
+    def map(
+        self,
+        work: Callable[[Item], Result],
+        items: Iterable[Item],
+        *,
+        ordered: bool = True,
+        return_exceptions: Literal[False] = False,
+    ) -> SyncResults[Result]: ...
+
+    @overload
+    def map(
+        self,
+        work: Callable[[Item], Result],
+        items: Iterable[Item],
+        *,
+        ordered: bool = True,
+        return_exceptions: bool,
+    ) -> SyncResults[Result | Exception]: ...
+
+    def map(
+        self,
+        work: Callable[[Item], Any],
+        items: Iterable[Item],
+        *,
+        ordered: bool = True,
+        return_exceptions: bool = False,
+    ) -> SyncResults[Any]:
+        """Calls `work(item)` for each item, on as many threads as keep the slots full. Reads `items` lazily."""
+        if inspect.iscoroutinefunction(work):
+            raise TypeError("a blocking `map` takes a plain function, not an async one")
+        refuse_table(items, "items")
+        share = self._target._share()
+        return SyncResults(work, items, Window(share.items, ordered, return_exceptions), share)
+
+    def connect(self) -> SyncChannel:
+        async def connect() -> Any:
+            return self._target.connect()
+
+        return SyncChannel(self._loop.run(connect), self._loop)
+
+    classify = _blocking(Calls.classify)
+    rerank = _blocking(Calls.rerank)
+    tokenize = _blocking(Calls.tokenize)
+    detokenize = _blocking(Calls.detokenize)
+    apply_template = _blocking(Calls.apply_template)
+    count_tokens = _blocking(Calls.count_tokens)
+
+    @property
+    def _loop(self) -> BackgroundLoop:
+        if (loop := self._running) is None:
+            raise UnavailableError(
+                f"the {type(self).__name__} has not started: use `with`, or call `start()`"
+            )
+        if loop.is_closed:
+            raise UnavailableError(f"the {type(self).__name__} is closed")
+        return loop
+
+
+class EngineArguments(TypedDict, total=False):
+    slots: int | None
+    ctx_size: int | None
+    threads: int | None
+    gpu_layers: int | None
+    cache_type: CacheType
+    cache_ram: int | None
+    step_budget: float
+    policy: Policy | None
+    chat_template: str | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    speculation: bool
+    draft_model: ModelSource | None
+    flash_attention: bool | None
+    repack: bool | None
+    mmap: bool | None
+    cache_dir: str | os.PathLike[str] | None
+    cache_disk: int | None
+    projector: ModelSource | None
+    adapters: Mapping[str, ModelSource] | None
+    hooks: Hooks | None
+    limits: Limits | None
+    progress: bool
+    on_progress: ProgressCallback | None
+
+
+class SyncEngine(SyncCalls[Engine]):
+    """An `Engine` whose calls block. It takes that class's arguments, or an engine such as a `ScriptedEngine`."""
+
+    def __init__(
+        self, model: ModelSource | Engine = DEFAULT_MODEL, **arguments: Unpack[EngineArguments]
+    ) -> None:
+        if isinstance(model, Engine) and arguments:
+            raise TypeError("give the arguments to the engine itself")
+        super().__init__(model if isinstance(model, Engine) else Engine(model, **arguments))
+
+    def status(self) -> Status:
+        return self._target.status()
+
+
+class SyncClient(SyncCalls[Client]):
+    """A `Client` whose calls block."""
+
+    def __init__(
+        self, address: str | os.PathLike[str] = DEFAULT_ADDRESS, *, api_key: str | None = None
+    ) -> None:
+        super().__init__(Client(address, api_key=api_key))
+
+    def status(self, model: str = "") -> Status:
+        return self._target.status(model)

@@ -1,0 +1,172 @@
+"""What the blocking calls return: replies, streams, channels and the results of `map`."""
+
+import queue
+from collections.abc import Callable, Iterable
+from contextvars import copy_context
+from functools import partial
+from typing import Any, Generic, Self, cast
+
+from msgspec.structs import asdict
+
+from callboard.actors.ingress.channel import Channel
+from callboard.actors.threads import Threads
+from callboard.bulk import Outcome, Result, Share, Window, current_share
+from callboard.client.remote import RemoteChannel
+from callboard.protocols.errors import OverloadedError, UnavailableError
+from callboard.protocols.events import Delta, Event
+from callboard.protocols.replies import Parsed, Reply
+from callboard.protocols.requests import Message
+from callboard.streams import Stream
+from callboard.tools import Toolbox
+
+from .loop import BackgroundLoop, Latch, given_up
+
+
+class SyncReply(Reply[Parsed], frozen=True, kw_only=True):
+    def call_tools(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        """Runs the functions that the model called, on this thread, and returns a message with each result."""
+        if not self.tool_calls:
+            return []
+        toolbox, loop = cast("Toolbox", self._toolbox()), vars(self)["loop"]
+        return toolbox.run_blocking(self.tool_calls, lambda result: loop.run(lambda: result))
+
+
+def sync_reply(reply: Reply[Parsed], loop: BackgroundLoop) -> SyncReply[Parsed]:
+    blocking: SyncReply[Parsed] = SyncReply(**asdict(reply))
+    vars(blocking).update(vars(reply), loop=loop)
+    return blocking
+
+
+class SyncStream(Generic[Parsed]):
+    """A `Stream`, for `with` and `for`."""
+
+    def __init__(self, stream: Stream[Parsed], loop: BackgroundLoop) -> None:
+        self._stream = stream
+        self._loop = loop
+
+    def __enter__(self) -> Self:
+        try:
+            self._loop.run(self._stream.__aenter__)
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Delta:
+        if (delta := self._loop.run(lambda: anext(self._stream, None))) is None:
+            raise StopIteration
+        return delta
+
+    def cancel(self) -> None:
+        self._stream.cancel()
+
+    def close(self) -> None:
+        self._stream.close()
+
+    def reply(self) -> SyncReply[Parsed]:
+        return sync_reply(self._loop.run(self._stream.reply), self._loop)
+
+
+class SyncChannel:
+    """A `Channel`, for `with` and `for`."""
+
+    def __init__(self, channel: Channel | RemoteChannel, loop: BackgroundLoop) -> None:
+        self._channel = channel
+        self._loop = loop
+
+    def __enter__(self) -> Self:
+        self._loop.run(self._channel.__aenter__)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Event:
+        try:
+            return self.receive()
+        except UnavailableError:
+            raise StopIteration from None
+
+    def send(self, message: Message) -> None:
+        self._loop.run(lambda: self._channel.send(message))
+
+    def receive(self) -> Event:
+        return self._loop.run(self._channel.receive)
+
+    def cancel(self, request_id: str) -> bool:
+        return self._channel.cancel(request_id)
+
+    def close(self) -> None:
+        self._channel.close()
+
+
+class SyncResults(Generic[Result]):
+    """The work runs on threads. The items are read on the caller's, as a database cursor needs."""
+
+    def __init__(
+        self, work: Callable[[Any], Result], items: Iterable[Any], window: Window, share: Share
+    ) -> None:
+        self._work = work
+        self._items = iter(items)
+        self._window = window
+        self._share = share
+        self._outcomes = queue.SimpleQueue[tuple[int, Outcome]]()
+        self._left = Latch()
+        self._threads: Threads | None = None
+
+    def __enter__(self) -> Self:
+        self._threads = Threads(self._window.width, "callboard-map")
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        threads, self._threads = self._threads, None
+        assert threads
+        self._left.set()
+        threads.join()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Result:
+        if (threads := self._threads) is None:
+            raise RuntimeError("use the results in `with`")
+        window = self._window
+        while True:
+            while not self._outcomes.empty():
+                window.finish(*self._outcomes.get())
+            self._feed(threads)
+            if window.has_result or window.is_over:
+                return cast("Result", window.take(StopIteration))
+            window.finish(*self._outcomes.get())
+
+    def _feed(self, threads: Threads) -> None:
+        while self._window.has_room:
+            try:
+                item = next(self._items)
+            except Exception as error:
+                self._window.end(None if isinstance(error, StopIteration) else error)
+            else:
+                self._submit(threads, item, self._window.start())
+
+    def _submit(self, threads: Threads, item: Any, number: int) -> None:
+        try:
+            threads.submit(partial(copy_context().run, self._run, item, number))
+        except OverloadedError as error:
+            self._outcomes.put((number, Outcome(error=error)))
+
+    def _run(self, item: Any, number: int) -> None:
+        current_share.set(self._share)
+        given_up.set(self._left)
+        try:
+            self._outcomes.put((number, Outcome(self._work(item))))
+        except BaseException as error:
+            self._outcomes.put((number, Outcome(error=error)))

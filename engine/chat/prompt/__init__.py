@@ -1,0 +1,1 @@
+"""Writes a prompt: from a conversation, through its template, to tokens."""
