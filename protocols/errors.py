@@ -1,5 +1,7 @@
 """The exceptions, and how they map to and from `Failed` events."""
 
+from collections.abc import Mapping
+
 from msgspec.structs import replace
 
 from .events import ErrorCode, Failed, Usage
@@ -7,12 +9,19 @@ from .replies import Reply
 
 
 class CallboardError(Exception):
-    """The base of every error that Callboard raises. `code` is what the protocol calls it."""
+    """The base of every error that Callboard raises.
+
+    Attributes:
+        code: What the protocol calls this kind of error.
+        path: The part of the request that is at fault, such as `messages[0].content`, or "" for the whole.
+            The error's text begins with it.
+    """
 
     code: ErrorCode = "internal"
 
-    def __init__(self, message: str, code: ErrorCode | None = None) -> None:
-        super().__init__(message)
+    def __init__(self, message: str, code: ErrorCode | None = None, *, path: str = "") -> None:
+        super().__init__(_subject(path) + message)
+        self.path = path
         if code is not None:
             self.code = code
 
@@ -39,9 +48,15 @@ class ContextOverflowError(InvalidRequestError):
     code: ErrorCode = "context_overflow"
 
     def __init__(
-        self, message: str, code: ErrorCode | None = None, *, prompt_tokens: int = 0, max_length: int = 0
+        self,
+        message: str,
+        code: ErrorCode | None = None,
+        *,
+        path: str = "",
+        prompt_tokens: int = 0,
+        max_length: int = 0,
     ) -> None:
-        super().__init__(message, code)
+        super().__init__(message, code, path=path)
         self.prompt_tokens = prompt_tokens
         self.max_length = max_length
 
@@ -91,6 +106,7 @@ _BY_CODE: dict[ErrorCode, type[CallboardError]] = {
 
 def error_from(failure: Failed, partial: Reply | None = None) -> CallboardError:
     error = _BY_CODE.get(failure.code, CallboardError)(failure.message, failure.code)
+    error.path = failure.path
     if isinstance(error, RequestTimeoutError) and partial is not None:
         error.partial = partial
     if isinstance(error, ContextOverflowError):
@@ -99,10 +115,25 @@ def error_from(failure: Failed, partial: Reply | None = None) -> CallboardError:
 
 
 def failure_from(error: CallboardError, request_id: str | None) -> Failed:
-    failure = Failed(id=request_id, code=error.code, message=str(error))
+    failure = Failed(id=request_id, code=error.code, message=str(error), path=error.path)
     if isinstance(error, ContextOverflowError):
         return replace(failure, usage=Usage(prompt_tokens=error.prompt_tokens), max_length=error.max_length)
     return failure
+
+
+def renamed(failure: Failed, names: Mapping[str, str]) -> Failed:
+    """The failure in the caller's own terms. `names` maps paths in the native request to the caller's."""
+    old = failure.path
+    starts = [name for name in names if f"{old}.".startswith((f"{name}.", f"{name}["))]
+    if not starts:
+        return failure
+    start = max(starts, key=len)
+    path = names[start] + old.removeprefix(start)
+    return replace(failure, path=path, message=_subject(path) + failure.message.removeprefix(_subject(old)))
+
+
+def _subject(path: str) -> str:
+    return path and f"`{path}` "
 
 
 def without_frames(error: CallboardError) -> CallboardError:

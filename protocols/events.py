@@ -178,6 +178,8 @@ class Failed(Tagged, frozen=True, kw_only=True):
     usage: Usage = Usage()
     max_length: int | None = None
     """Of a `context_overflow`, whose `usage` has the prompt's length."""
+    path: str = ""
+    """The part of the request that is at fault, such as `messages[0].content`. `message` begins with it."""
 
 
 class Acknowledged(Tagged, frozen=True, kw_only=True):
