@@ -31,6 +31,7 @@ class Origin(msgspec.Struct):
 
 
 def cache_root() -> Path:
+    """Our cache's folder. platformdirs would move it: it follows XDG_CACHE_HOME on macOS, and ignores LOCALAPPDATA."""
     if chosen := os.environ.get("CALLBOARD_CACHE"):
         return Path(chosen).expanduser().absolute()
     if sys.platform == "win32":

@@ -1,5 +1,6 @@
 """Digests of a model's files. Each file is read once, and again when the file system says that it has changed."""
 
+import hashlib
 import os
 import sys
 import time
@@ -11,7 +12,6 @@ import xxhash
 
 from .folder import Folder
 
-_CHUNK_BYTES = 2**20
 # Timestamps are coarse, so a file that has just changed can change again and keep them.
 SETTLING_SECONDS = 2.0
 
@@ -64,8 +64,5 @@ def _digest(path: Path, stamp: str, folder: Folder) -> str:
 
 
 def _read_digest(path: Path) -> str:
-    digest = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while chunk := file.read(_CHUNK_BYTES):
-            digest.update(chunk)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]

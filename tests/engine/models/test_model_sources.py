@@ -3,11 +3,14 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants
 
 from callboard.engine.models import store
+from callboard.engine.models.cache import cache_root
 from callboard.engine.models.projectors import resolve_projector
 from callboard.engine.models.resolve import resolve_model
 from callboard.protocols.errors import ModelError
@@ -278,3 +281,20 @@ def test_a_cache_that_cannot_be_written_is_named(cache, tmp_path):
     write_llama(tmp_path / "tiny")
     with pytest.raises(ModelError, match=r"Could not get the model.*cache"):
         resolve_model(tmp_path / "tiny")
+
+
+@pytest.mark.parametrize(
+    ("platform", "variables", "parent"),
+    [
+        ("linux", {}, "~/.cache"),
+        ("linux", {"XDG_CACHE_HOME": "~/xdg"}, "~/xdg"),
+        ("darwin", {"XDG_CACHE_HOME": "/xdg"}, "~/Library/Caches"),
+        ("win32", {}, "~/AppData/Local"),
+        ("win32", {"LOCALAPPDATA": "~/local"}, "~/local"),
+    ],
+)
+def test_the_cache_stays_where_users_have_their_models(monkeypatch, platform, variables, parent):
+    monkeypatch.setattr("callboard.engine.models.cache.sys", SimpleNamespace(platform=platform))
+    for name in ("CALLBOARD_CACHE", "XDG_CACHE_HOME", "LOCALAPPDATA"):
+        monkeypatch.setenv(name, variables.get(name, ""))
+    assert cache_root() == Path(parent).expanduser() / "callboard"
