@@ -11,7 +11,7 @@ from . import cache
 from .gguf_files import choose_quant, first_shard, models_among, projectors_among, quant_of, shards_of
 from .hub import Repository
 from .quants import Quantisation, Quantiser, quantisation
-from .resolve import not_a_model
+from .sources import require_config
 
 if TYPE_CHECKING:
     from .convert.checkpoint import Checkpoint
@@ -53,8 +53,7 @@ def remember_gguf(repository: Repository, quant: str | None, chosen: str, model:
 
 
 def fetch_converted(repository: Repository, quant: Quantisation | None, progress: Progress) -> Path:
-    if "config.json" not in repository.files:
-        raise not_a_model(repository.name, repository.files)
+    require_config(repository.name, repository.files)
     return cache.get_or_build(
         cache.converted_entry(repository.name, quant.name if quant else None),
         lambda staging: convert_repository(repository, staging, quant, progress),

@@ -11,7 +11,7 @@ from ..progress import Progress
 from . import cache
 from .gguf_files import choose_quant, first_shard, models_among
 from .quants import Quantiser, no_quantiser, quantisation
-from .sources import File, Folder, Remote, Source, getting, parse
+from .sources import File, Folder, Remote, Source, getting, parse, require_config
 
 
 def resolve_model(
@@ -45,8 +45,7 @@ def gguf_in(folder: Folder) -> Path | None:
 
 
 def converted(folder: Folder, progress: Progress, quantise: Quantiser = no_quantiser) -> Path:
-    if not (folder.path / "config.json").is_file():
-        raise not_a_model(str(folder.path), folder.names())
+    require_config(str(folder.path), folder.names())
     path, quant = folder.path.resolve(), quantisation(str(folder.path), folder.quant, quantise)
 
     def build(staging: Path) -> None:
@@ -56,9 +55,3 @@ def converted(folder: Folder, progress: Progress, quantise: Quantiser = no_quant
         convert(Checkpoint.in_folder(path), staging, progress, quant)
 
     return cache.latest_conversion(cache.folder_entry(path, folder.quant), path, build, progress)
-
-
-def not_a_model(source: str, names: list[str]) -> ModelError:
-    if "adapter_config.json" in names:
-        return ModelError(f"{source} is an adapter. Give it with `adapters` or --adapter, beside its model.")
-    return ModelError(f"{source} holds neither a GGUF file nor a config.json with safetensors weights.")

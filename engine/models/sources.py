@@ -58,6 +58,15 @@ def parse(source: Source, what: str = "model") -> File | Folder | Remote:
     )
 
 
+def require_config(source: str, names: list[str]) -> None:
+    """Raises unless the files of `source`, which holds no GGUF model, are those of a model to convert."""
+    if "config.json" in names:
+        return
+    if "adapter_config.json" in names:
+        raise ModelError(f"{source} is an adapter. Give it with `adapters` or --adapter, beside its model.")
+    raise ModelError(f"{source} holds neither a GGUF file nor a config.json with safetensors weights.")
+
+
 @contextmanager
 def getting(what: str, source: Source, progress: Progress | None) -> Iterator[Progress]:
     """What `progress` raises comes out as itself, and a disk's error as a `ModelError`."""

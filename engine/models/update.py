@@ -13,7 +13,7 @@ from .gguf_files import first_shard, models_among, projectors_among, quant_of
 from .hub import Repository
 from .projectors import projector_in
 from .quants import Quantiser, quantisation
-from .resolve import not_a_model
+from .sources import require_config
 
 
 def update(repository: Repository, quant: str | None, progress: Progress, quantise: Quantiser) -> bool:
@@ -62,8 +62,7 @@ def _update_conversion(
     repository: Repository, quant: str | None, entry: Path | None, progress: Progress, quantise: Quantiser
 ) -> bool:
     repo = repository.name
-    if "config.json" not in repository.files:
-        raise not_a_model(repo, repository.files)
+    require_config(repo, repository.files)
     # `repo:Q8_0` leads to the usual conversion, if that is its type.
     wanted = quantisation(repo, None if entry == cache.converted_entry(repo) else quant, quantise)
     return cache.refresh(
