@@ -1,6 +1,7 @@
 """The files that an engine loads, found before the library is."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from callboard.protocols.errors import ModelError
@@ -8,7 +9,7 @@ from callboard.protocols.errors import ModelError
 from ..cache.disk.identity import Files
 from ..log import get_logger
 from ..models.gguf_files import shards_of
-from ..models.header import read_outline
+from ..models.header import Outline, read_outline
 from ..models.projectors import resolve_projector
 from ..models.resolve import resolve_model
 from ..settings import ModelSource, ProgressCallback, Settings
@@ -17,10 +18,18 @@ from .quantising import quantise
 log = get_logger(__name__)
 
 
+class GgufFiles(Files):
+    """The shards of one GGUF, in order."""
+
+    @cached_property
+    def outline(self) -> Outline:
+        return read_outline(self.path)
+
+
 @dataclass(frozen=True, slots=True)
 class ModelFiles:
-    weights: Files
-    draft: Files | None = None
+    weights: GgufFiles
+    draft: GgufFiles | None = None
     projector: Files | None = None
     adapters: dict[str, Files] = field(default_factory=dict)
 
@@ -29,8 +38,8 @@ class ModelFiles:
 
     def check_unchanged(self) -> None:
         """What was tried has to be what is loaded, and a file that changes as it is read gives a mixture."""
-        for path in (path for files in self.all() for path in files.changed()):
-            raise ModelError(f"{path} changed while it was being loaded. Start again once it is whole.")
+        if changed := [path for files in self.all() for path in files.changed()]:
+            raise ModelError(f"{changed[0]} changed while it was being loaded. Start again once it is whole.")
 
 
 def find_model(source: ModelSource, progress: ProgressCallback) -> Path:
@@ -40,19 +49,18 @@ def find_model(source: ModelSource, progress: ProgressCallback) -> Path:
 def find_files(settings: Settings, progress: ProgressCallback) -> ModelFiles:
     """Downloads and converts whatever is not on this machine yet."""
     weights = files_of(find_model(settings.model, progress))
-    outline = read_outline(weights.path)
-    if outline.pools:
+    if weights.outline.pools:
         refuse_additions(weights.path, settings)
     draft = None if settings.draft_model is None else files_of(find_model(settings.draft_model, progress))
     adapters = {name: _find_adapter(each, weights.path, progress) for name, each in settings.adapters.items()}
     # The model's own is not downloaded if it could not be used.
-    is_wanted = settings.projector is not None or not (outline.pools or outline.uses_mrope)
+    is_wanted = settings.projector is not None or not (weights.outline.pools or weights.outline.uses_mrope)
     projector = _find_projector(settings, progress) if is_wanted else None
     return ModelFiles(weights, draft, files_of(projector) if projector else None, adapters)
 
 
-def files_of(path: Path) -> Files:
-    return Files(path.with_name(name) for name in shards_of(path.name))
+def files_of(path: Path) -> GgufFiles:
+    return GgufFiles(path.with_name(name) for name in shards_of(path.name))
 
 
 def refuse_additions(model: Path, settings: Settings) -> None:

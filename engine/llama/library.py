@@ -60,10 +60,6 @@ class GgmlInitParams(ctypes.Structure):
     _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
 
 
-class GgufInitParams(ctypes.Structure):
-    _fields_ = (("no_alloc", c_bool), ("ctx", c_void_p))
-
-
 class ThreadpoolParams(ctypes.Structure):
     _fields_ = (
         ("cpumask", c_bool * 512),
@@ -87,9 +83,6 @@ set_abort_callback = _quick("llama_set_abort_callback", None, c_void_p, c_void_p
 ggml_init = _quick("ggml_init", c_void_p, GgmlInitParams)
 ggml_free = _quick("ggml_free", None, c_void_p)
 ggml_set_no_alloc = _quick("ggml_set_no_alloc", None, c_void_p, c_bool)
-gguf_open = bind("gguf_init_from_file", c_void_p, c_char_p, GgufInitParams)
-gguf_find_tensor = _quick("gguf_find_tensor", ctypes.c_int64, c_void_p, c_char_p)
-gguf_free = bind("gguf_free", None, c_void_p)
 threadpool_params_init = _quick("ggml_threadpool_params_init", None, POINTER(ThreadpoolParams), c_int)
 attach_threadpool = _quick("llama_attach_threadpool", None, c_void_p, c_void_p, c_void_p)
 

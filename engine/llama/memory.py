@@ -2,9 +2,8 @@
 
 from callboard.protocols.errors import ModelError
 
-from ..cache.disk.identity import Files
 from ..machine import obtainable_memory
-from ..models.header import read_outline
+from .files import GgufFiles
 
 # What has to be left for the first requests.
 _HEADROOM_BYTES = 16 * 2**20
@@ -22,6 +21,6 @@ def require_memory(size: int, what: str, advice: str = "") -> None:
         )
 
 
-def model_overhead(weights: Files) -> int:
+def model_overhead(weights: GgufFiles) -> int:
     """The bytes that loading this model takes, apart from its weights and its context."""
-    return _BYTES_PER_MODEL + _BYTES_PER_TOKEN * read_outline(weights.path).vocab_size
+    return _BYTES_PER_MODEL + _BYTES_PER_TOKEN * weights.outline.vocab_size

@@ -12,15 +12,14 @@ import msgspec
 from callboard.protocols.errors import ModelError
 from callboard.protocols.requests import Generation
 
-from ..cache.disk.identity import Files
 from ..machine import available_memory
-from ..models.header import read_outline, read_value
+from ..models.header import read_header, read_value
 from ..output.sampling import SamplingSettings
 from ..prepare.layouts import RerankLayout
 from ..settings import ProgressCallback
 from ..vocabulary import DOCUMENT_OFFSET_KEY
-from . import library
 from .devices import gpus
+from .files import GgufFiles
 from .library import llama
 from .log import capture_log, flush_log, has_repacked, start_library
 from .mapping import Lease, lease_all
@@ -96,14 +95,7 @@ class Model:
         return RerankLayout(self.template("rerank"), int(offset) if offset.isdigit() else 0)
 
     def has_classifier(self) -> bool:
-        file = library.gguf_open(os.fsencode(self.path), library.GgufInitParams(no_alloc=True))
-        if not file:
-            return False
-        found = any(
-            library.gguf_find_tensor(file, name) >= 0 for name in (b"cls.weight", b"cls.output.weight")
-        )
-        library.gguf_free(file)
-        return found
+        return not {"cls.weight", "cls.output.weight"}.isdisjoint(read_header(self.path).tensors)
 
 
 def mapped_weights() -> int:
@@ -113,7 +105,7 @@ def mapped_weights() -> int:
 
 @contextmanager
 def open_model(
-    files: Files,
+    files: GgufFiles,
     gpu_layers: int | None,
     progress: ProgressCallback,
     *,
@@ -122,7 +114,7 @@ def open_model(
 ) -> Iterator[Model]:
     """By default the files are mapped only if they can be leased, so that overwriting them does no harm."""
     start_library()
-    path, host_share = files.path, _host_share(files.path, gpu_layers)
+    path, host_share = files.path, _host_share(files, gpu_layers)
     with ExitStack() as cleanup:
         leases = [] if mmap is False else lease_all(files.stamps, cleanup)
         mapped = bool(mmap or leases)
@@ -144,16 +136,16 @@ def open_model(
         yield Model(pointer, path, host_share, has_repacked(), leases)
 
 
-def _host_share(path: Path, gpu_layers: int | None) -> float:
+def _host_share(files: GgufFiles, gpu_layers: int | None) -> float:
     """The part of the layers that stays in host memory."""
     if gpu_layers == 0 or not gpus():
         return 1.0
     if gpu_layers is None or gpu_layers < 0:
         return 0.0
-    return max(0.0, 1 - gpu_layers / max(1, read_outline(path).layers))
+    return max(0.0, 1 - gpu_layers / max(1, files.outline.layers))
 
 
-def _require_memory(files: Files, host_share: float, mapped: bool, repack: bool) -> None:
+def _require_memory(files: GgufFiles, host_share: float, mapped: bool, repack: bool) -> None:
     """The system can drop mapped weights and read them again, so only copies have to fit."""
     copied = int(files.size * host_share) if repack or not mapped else 0
     advice = (

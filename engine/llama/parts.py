@@ -16,7 +16,7 @@ from . import sizing
 from .adapters import LlamaAdapters
 from .context import ContextPlan, LlamaContext, open_context
 from .draft import check_vocabularies
-from .files import ModelFiles, do_without_projector, refuse_additions
+from .files import GgufFiles, ModelFiles, do_without_projector, refuse_additions
 from .library import llama
 from .memory import require_memory
 from .model import Model, open_model
@@ -59,7 +59,7 @@ def open_parts(
 ) -> Parts:
     """`announce` hears of each stage before it begins."""
 
-    def open_weights(weights: Files) -> _Examined:
+    def open_weights(weights: GgufFiles) -> _Examined:
         announce(f"loading {weights.path.name}")
         files.check_unchanged()
         repack = settings.repack is not False

@@ -8,7 +8,6 @@ decode has the gains of both layouts. Which weights gain is measured when the mo
 
 import ctypes
 import math
-import os
 import time
 from contextlib import ExitStack
 from ctypes import c_char, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
@@ -18,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..machine import available_memory
+from ..models.header import read_header
 from . import library
 from .library import llama
 from .log import capture_log, flush_log
@@ -34,8 +34,6 @@ _HOLDS_WEIGHTS = 1
 _buffer_name = library.bind("ggml_backend_buffer_name", c_char_p, c_void_p)
 _buffer_usage = library.bind("ggml_backend_buffer_get_usage", c_int, c_void_p)
 _operation_name = library.bind("ggml_op_name", c_char_p, c_int)
-_data_offset = library.bind("gguf_get_data_offset", c_size_t, c_void_p)
-_tensor_offset = library.bind("gguf_get_tensor_offset", c_size_t, c_void_p, c_int64)
 _new_matrix = library.bind("ggml_new_tensor_2d", c_void_p, c_void_p, c_int, c_int64, c_int64)
 _multiply = library.bind("ggml_mul_mat", c_void_p, c_void_p, c_void_p, c_void_p)
 _new_graph = library.bind("ggml_new_graph", c_void_p, c_void_p)
@@ -107,7 +105,7 @@ def _repacked_weights(model: Model) -> list[_Weight]:
         tensor for tensor in multiplied if tensor.extra and _buffer_name(tensor.buffer) == b"CPU_REPACK"
     ]
     mapped = [tensor for tensor in multiplied + others if _buffer_name(tensor.buffer) == b"CPU_Mapped"]
-    offsets = _file_offsets(model, [tensor.name for tensor in repacked + mapped]) if repacked else {}
+    offsets = _file_offsets(model) if repacked else {}
     known = {tensor.data: offsets[tensor.name] for tensor in mapped if tensor.name in offsets}
     starts = {address - offset for address, offset in known.items()}
     if len(starts) != 1:
@@ -161,16 +159,9 @@ def _weights_in_use(model: Model) -> tuple[list[_Tensor], list[_Tensor]]:
         return weights(multiplied - others), weights(others)
 
 
-def _file_offsets(model: Model, names: list[bytes]) -> dict[bytes, int]:
-    if not (file := library.gguf_open(os.fsencode(model.path), library.GgufInitParams(no_alloc=True))):
-        return {}
-    try:
-        numbers = {name: library.gguf_find_tensor(file, name) for name in names}
-        return {
-            name: _data_offset(file) + _tensor_offset(file, at) for name, at in numbers.items() if at >= 0
-        }
-    finally:
-        library.gguf_free(file)
+def _file_offsets(model: Model) -> dict[bytes, int]:
+    header = read_header(model.path)
+    return {name.encode(): header.data_start + tensor.offset for name, tensor in header.tensors.items()}
 
 
 def _gains(weights: list[_Weight], tokens: int) -> bool:
