@@ -9,10 +9,10 @@ from random import Random
 from PIL import Image, ImageDraw
 
 from . import texts
-from .client import BenchError, Trace
+from .client import Trace
 from .prompts import Prompts, words
 from .session import Metrics, Session
-from .synthetic import abandoned
+from .synthetic import abandoned, beside_a_stream
 
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # That model cuts a strip into four slices and an overview. A photo would have up to seventeen.
@@ -50,14 +50,8 @@ async def picture(session: Session) -> Metrics:
 
 
 async def picture_stall(session: Session) -> Metrics:
-    running = Trace()
-    async with abandoned(session.complete(16, 6000, running)):
-        await running.next_text()
-        await asyncio.sleep(0.2)
+    async with beside_a_stream(session, "the picture was answered") as running:
         trace = await _ask(session)
-        await running.next_text()  # Its worst gap may still be open.
-        if running.ended:
-            raise BenchError("the running stream ended before the picture was answered")
     return {"picture-stall.gap": max(running.gaps), "picture-stall.picture": trace.ttft}
 
 

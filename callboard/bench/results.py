@@ -2,13 +2,14 @@
 
 import os
 import platform
-from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 import psutil
 from msgspec import Struct, field
+
+from callboard.engine.machine import processor
 
 from .client import BenchError
 
@@ -84,17 +85,9 @@ def save(results: Results, path: Path) -> None:
 
 def this_hardware() -> Hardware:
     return Hardware(
-        cpu=_cpu_name(),
+        cpu=processor().name,
         cores=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
         memory_gb=round(psutil.virtual_memory().total / 1e9, 1),
         system=f"{platform.system()} {platform.machine()}",
         load_at_start=round(psutil.getloadavg()[0], 2),
     )
-
-
-def _cpu_name() -> str:
-    with suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()

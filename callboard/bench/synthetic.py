@@ -25,6 +25,19 @@ async def abandoned(*requests: Coroutine[Any, Any, Trace]) -> AsyncIterator[None
             task.cancel()
 
 
+@asynccontextmanager
+async def beside_a_stream(session: Session, end_of_block: str) -> AsyncIterator[Trace]:
+    """Keeps a stream running from before the block until after it, so that the stream's gaps show any stall."""
+    running = Trace()
+    async with abandoned(session.complete(16, 6000, running)):
+        await running.next_text()
+        await asyncio.sleep(0.2)
+        yield running
+        await running.next_text()  # The worst gap may still be open.
+        if running.ended:
+            raise BenchError(f"the running stream ended before {end_of_block}")
+
+
 async def _short_request(session: Session, delay: float = 0.0, **options: Any) -> Trace:
     await asyncio.sleep(delay)
     return await session.complete(8, 4, **options)
@@ -76,14 +89,8 @@ async def turns(session: Session) -> Metrics:
 
 
 async def stall(session: Session) -> Metrics:
-    running = Trace()
-    async with abandoned(session.complete(16, 6000, running)):
-        await running.next_text()
-        await asyncio.sleep(0.2)
+    async with beside_a_stream(session, "the long prompt did") as running:
         long, short = await together([session.complete(1500, 1), _short_request(session, delay=0.05)])
-        await running.next_text()  # Its worst gap may still be open.
-        if running.ended:
-            raise BenchError("the running stream ended before the long prompt did")
     return {"stall.gap": max(running.gaps), "stall.short": short.ttft, "stall.long": long.ttft}
 
 

@@ -9,9 +9,9 @@ import click
 from tqdm import tqdm
 
 from callboard.engine.cache.disk.summary import summarize
+from callboard.engine.llama.files import files_of
 from callboard.engine.llama.quantising import quantise
 from callboard.engine.models import store
-from callboard.engine.models.gguf_files import shards_of
 from callboard.protocols.errors import CallboardError
 
 from .logs import LoadingProgress, configure_logging
@@ -25,7 +25,7 @@ def pull(models: Sequence[str]) -> None:
     for model in models:
         with _explained(), LoadingProgress() as progress:
             path, is_updated, is_unchecked = store.pull(model, progress, quantise)
-            size = sum(path.with_name(name).stat().st_size for name in shards_of(path.name))
+            size = files_of(path).size
         if is_unchecked:
             click.echo(f"Warning: the hub did not offer {model}, so this copy may be out of date.", err=True)
         click.echo(f"{model} ({_size(size)}) {'was updated, and ' if is_updated else ''}is at {path}")

@@ -45,9 +45,7 @@ class LlamaAdapters:
         return self._time_decode(name), self._time_decode(name)
 
     def _time_decode(self, name: str) -> float:
-        outcome, seconds = self._context.decode([Row(0, 0, [0], 1)])
-        if outcome != "ok":
-            raise ModelError(f"the model does not run with the adapter {name!r}: {self._context.last_error}")
+        seconds = self._context.try_decoding([Row(0, 0, [0], 1)], f"does not run with the adapter {name!r}")
         self._context.clear()
         return seconds
 

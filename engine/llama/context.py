@@ -126,11 +126,11 @@ class LlamaContext:
             )
         return outcome, seconds
 
-    def try_decoding(self, rows: Sequence[Row]) -> float:
-        """For while the model loads, when a failure means that it does not run. Returns the seconds taken."""
+    def try_decoding(self, rows: Sequence[Row], problem: str = "does not run") -> float:
+        """Decodes while the model loads, when a failure is a `ModelError`. Returns the seconds taken."""
         outcome, seconds = self.decode(rows)
         if outcome != "ok":
-            raise ModelError(f"{self.model.path} does not run: {self.last_error}")
+            raise ModelError(f"{self.model.path} {problem}: {self.last_error}")
         return seconds
 
     def _any_nan(self, rows: Sequence[Row]) -> bool:

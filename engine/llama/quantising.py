@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections import deque
 from pathlib import Path
 
 from callboard.protocols.errors import ModelError
@@ -19,25 +18,22 @@ _TENSOR = re.compile(r"\[ *(\d+)/ *(\d+)\]")
 def quantise(source: Path, target: Path, file_type: int, progress: Progress) -> None:
     """Whatever `progress` raises stops the work."""
     stage, size, done = f"Quantising {target.stem}", source.stat().st_size, 0
-    last_lines: deque[str] = deque(maxlen=2)
 
     def follow(line: str) -> None:
         nonlocal done
-        last_lines.extend(filter(None, [line]))
         if match := _TENSOR.match(line):
             done = size * int(match[1]) // int(match[2])
         progress(stage, done, size)
 
     follow("")
     try:
-        if call_in_child("quantising:run_quantiser", [str(source), str(target), int(file_type)], follow):
-            raise ModelError(" ".join(last_lines))
+        call_in_child("quantising:run_quantiser", [str(source), str(target), int(file_type)], follow)
     except ModelError as error:
         raise ModelError(f"Could not make {target.name}: {error}") from None
 
 
-def run_quantiser(arguments: tuple[str, str, int]) -> int:
-    """The child's part. Returns 0 on success."""
+def run_quantiser(arguments: tuple[str, str, int]) -> None:
+    """The child's part. A failure ends the child, because only the library's last lines say why it failed."""
     from .library import llama
 
     source, target, file_type = arguments
@@ -45,4 +41,5 @@ def run_quantiser(arguments: tuple[str, str, int]) -> int:
     llama.llama_backend_init()
     params = llama.llama_model_quantize_default_params()
     params.ftype, params.nthread, params.max_buf_size = file_type, available_cores(), _BUFFER_BYTES
-    return int(llama.llama_model_quantize(os.fsencode(source), os.fsencode(target), params))
+    if status := llama.llama_model_quantize(os.fsencode(source), os.fsencode(target), params):
+        os._exit(status)

@@ -88,13 +88,17 @@ def write_note(repo: str, key: str | None, path: Path | None) -> None:
     """Notes which file of the Hugging Face cache `key` stands for, or that the repository has none."""
     note, content = _note(repo, key, ".path"), os.fspath(path or _NOTHING)
     if _read(note) != content:
-        note.parent.mkdir(parents=True, exist_ok=True)
-        draft = note.with_name(f"{os.urandom(8).hex()}.partial")
-        draft.write_bytes(os.fsencode(content))
-        draft.replace(note)
+        write_atomically(note, content)
     # Version 0.1.0's kind of note would win over this one.
     if (earlier := _note(repo, key, ".ref")).exists():
         earlier.unlink()
+
+
+def write_atomically(path: Path, content: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f"{os.urandom(8).hex()}.partial")
+    temporary.write_bytes(os.fsencode(content))
+    temporary.replace(path)
 
 
 def notes(repo: str) -> dict[str | None, Path]:

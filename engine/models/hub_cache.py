@@ -1,9 +1,10 @@
 """Where things lie in the Hugging Face cache, which we share with the user's other programs."""
 
-import os
 from pathlib import Path
 
 from huggingface_hub import constants
+
+from .cache import write_atomically
 
 
 def root() -> Path:
@@ -38,8 +39,4 @@ def claim_main(repo: str, revision: str) -> None:
 
 
 def set_main(repo: str, revision: str) -> None:
-    reference = folder_of(repo) / "refs" / "main"
-    reference.parent.mkdir(exist_ok=True)
-    draft = reference.with_name(f"main.{os.urandom(4).hex()}.tmp")
-    draft.write_text(revision, encoding="utf-8")
-    draft.replace(reference)
+    write_atomically(folder_of(repo) / "refs" / "main", revision)
