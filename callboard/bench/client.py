@@ -183,7 +183,7 @@ class Client:
 
 
 class _Exchange(asyncio.BufferedProtocol):
-    """Gives a good answer's body to `sink`. A `StreamReader` would double the loop's turns."""
+    """Gives a good answer's body to `sink`. A `StreamReader` would double the loop's iterations."""
 
     def __init__(self, sink: Callable[[bytes], None]) -> None:
         self.connection = h11.Connection(h11.CLIENT)

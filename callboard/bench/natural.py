@@ -11,7 +11,7 @@ from .session import Metrics, Session, throughput, together
 
 
 def fidelity(passage: str, answer: str) -> float:
-    """Words in common, in order, as a share of the longer text: gaps and loops both lower it."""
+    """Words in common, in order, as a fraction of the longer text: gaps and loops both lower it."""
     wanted, given = passage.split(), answer.split()
     blocks = SequenceMatcher(None, wanted, given, autojunk=False).get_matching_blocks()
     return sum(block.size for block in blocks) / max(len(wanted), len(given))

@@ -28,8 +28,8 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Turn:
-    """One side's go at one group, on a fresh server unless it is behind a URL."""
+class Job:
+    """One side's run of one group, on a fresh server unless it is behind a URL."""
 
     pair: int
     group: Group
@@ -37,12 +37,12 @@ class Turn:
     workloads: tuple[Workload, ...]
 
 
-def plan(options: Options) -> list[Turn]:
+def plan(options: Options) -> list[Job]:
     """The sides alternate, so that a change in the machine's speed falls on both halves of a pair."""
     _check(options)
     chosen = list(_choose(options))
     return [
-        Turn(pair, group, side, own)
+        Job(pair, group, side, own)
         for pair in range(options.pairs)
         for group, workloads in chosen
         if pair < (group.max_pairs or options.pairs)

@@ -18,7 +18,7 @@ Side = Literal["subject", "peer", "tuned", "ngram"]
 
 
 class Run(Struct, kw_only=True):
-    """One side's turn at one group of workloads. `errors` says why a workload has no metrics."""
+    """What one side measured on one group of workloads. `errors` says why a workload has no metrics."""
 
     pair: int
     group: str

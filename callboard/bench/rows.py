@@ -49,7 +49,7 @@ ROWS = (
     Row("pressure", "Finished when the pool fills", "of 4"),
     Row("edit", "Edit a function", "tok/s", proof="edit.fidelity"),
     Row("edit.seconds", "With its prompt", "s", proof="edit.fidelity", charted=False),
-    Row("edit.fidelity", "Share of it reproduced", "", charted=False),
+    Row("edit.fidelity", "Fraction of it reproduced", "", charted=False),
     Row("extract", "Extract 8 JSON fields", "s"),
     Row("extract.tokens", "Length of the answer", "tokens", charted=False),
     Row("chat", "Open-ended chat", "tok/s"),

@@ -1,4 +1,4 @@
-"""Carries out a plan's turns. A workload that fails is recorded, and the rest go on."""
+"""Carries out a plan's jobs. A workload that fails is recorded, and the rest go on."""
 
 import asyncio
 import json
@@ -18,17 +18,17 @@ from time import perf_counter
 from . import pictures, servers
 from .catalog import Workload
 from .client import BenchError, Client
-from .plan import DEFAULT_MODEL, Options, Turn
+from .plan import DEFAULT_MODEL, Job, Options
 from .results import Results, Run, this_hardware
 from .session import Session
 
-Announce = Callable[[Turn, Workload], None]
+Announce = Callable[[Job, Workload], None]
 
 
 class Runner:
     """Finds the models and checks the URL and the peer at once, so that a mistake costs no time."""
 
-    def __init__(self, options: Options, turns: list[Turn]) -> None:
+    def __init__(self, options: Options, jobs: list[Job]) -> None:
         self._options = options
         self._remote = Client(options.url, options.api_key) if options.url else None
         # A server behind a URL remembers earlier benchmarks, so it must get prompts that it has not seen.
@@ -38,7 +38,7 @@ class Runner:
         if options.peer:
             versions["llama-server"] = servers.peer_version(options.peer)
         name = options.model or DEFAULT_MODEL
-        models = {turn.group.name: turn.group.model(name) for turn in turns if not self._is_remote(turn)}
+        models = {job.group.name: job.group.model(name) for job in jobs if not self._is_remote(job)}
         self._files = {group: _resolve(model) for group, model in models.items()}
         self._model = asyncio.run(self._remote_model(self._remote)) if self._remote else name
         self.results = Results(
@@ -52,27 +52,27 @@ class Runner:
             clients=options.clients,
         )
 
-    def take(self, turn: Turn, announce: Announce) -> Run:
-        seed = hash((self._seed, turn.pair, sum(turn.group.name.encode()))) % 2**31
-        run = Run(pair=turn.pair, group=turn.group.name, side=turn.side, seed=seed)
+    def execute(self, job: Job, announce: Announce) -> Run:
+        seed = hash((self._seed, job.pair, sum(job.group.name.encode()))) % 2**31
+        run = Run(pair=job.pair, group=job.group.name, side=job.side, seed=seed)
         started = perf_counter()
         try:
-            if self._remote and self._is_remote(turn):
-                asyncio.run(self._drive(turn, run, announce, self._remote, self._model, None))
-            elif all(workload.run for workload in turn.workloads):
-                self._on_own_server(turn, run, announce)
+            if self._remote and self._is_remote(job):
+                asyncio.run(self._drive(job, run, announce, self._remote, self._model, None))
+            elif all(workload.run for workload in job.workloads):
+                self._on_own_server(job, run, announce)
             else:
-                self._in_process(turn, run, announce)
+                self._in_process(job, run, announce)
         except BenchError as error:
-            for workload in turn.workloads:
+            for workload in job.workloads:
                 if not any(metric.partition(".")[0] == workload.name for metric in run.metrics):
                     run.errors.setdefault(workload.name, str(error))
         run.seconds = round(perf_counter() - started, 2)
         self.results.runs.append(run)
         return run
 
-    def _is_remote(self, turn: Turn) -> bool:
-        return self._remote is not None and turn.side == "subject"
+    def _is_remote(self, job: Job) -> bool:
+        return self._remote is not None and job.side == "subject"
 
     async def _remote_model(self, client: Client) -> str:
         # With a peer, --model names the peer's file, and the server says what it calls its own.
@@ -80,48 +80,48 @@ class Runner:
         async with bounded(min(30, self._options.workload_seconds)):
             return (await Session.open(client, model, self._seed)).model
 
-    def _on_own_server(self, turn: Turn, run: Run, announce: Announce) -> None:
-        model, threads = self._files[turn.group.name], self._options.threads
-        if self._options.peer and turn.side != "subject":
-            command = servers.peer_command(self._options.peer, turn.side, turn.group, model, threads)
+    def _on_own_server(self, job: Job, run: Run, announce: Announce) -> None:
+        model, threads = self._files[job.group.name], self._options.threads
+        if self._options.peer and job.side != "subject":
+            command = servers.peer_command(self._options.peer, job.side, job.group, model, threads)
         else:
-            command = servers.own_command(turn.group, model, threads)
-        if turn.group.vision:
+            command = servers.own_command(job.group, model, threads)
+        if job.group.vision:
             command += ["--mmproj", str(_projector())]
         with TemporaryDirectory() as cache:
-            if earlier := turn.group.earlier:
-                command += ["--cache-dir", cache] if turn.side == "subject" else []
-                workloads = tuple(replace(workload, run=earlier) for workload in turn.workloads)
-                self._serve(command, replace(turn, workloads=workloads), run, announce)
+            if earlier := job.group.earlier:
+                command += ["--cache-dir", cache] if job.side == "subject" else []
+                workloads = tuple(replace(workload, run=earlier) for workload in job.workloads)
+                self._serve(command, replace(job, workloads=workloads), run, announce)
             run.command = [_portable(argument) for argument in command]
-            self._serve(command, turn, run, announce)
+            self._serve(command, job, run, announce)
 
-    def _serve(self, command: list[str], turn: Turn, run: Run, announce: Announce) -> None:
+    def _serve(self, command: list[str], job: Job, run: Run, announce: Announce) -> None:
         with servers.serving(command) as server:
-            asyncio.run(self._drive(turn, run, announce, server.client, None, server.resident_mb))
+            asyncio.run(self._drive(job, run, announce, server.client, None, server.resident_mb))
             with suppress(BenchError):
                 run.resident_mb = round(server.resident_mb(), 1)
 
     async def _drive(
         self,
-        turn: Turn,
+        job: Job,
         run: Run,
         announce: Announce,
         client: Client,
         model: str | None,
         resident_mb: Callable[[], float] | None,
     ) -> None:
-        limit, generates = self._options.workload_seconds, not turn.group.embedding
+        limit, generates = self._options.workload_seconds, not job.group.embedding
         async with bounded(limit):
             session = await Session.open(client, model, run.seed, resident_mb)
-            if turn.group.vision:
+            if job.group.vision:
                 session = pictures.with_text_prompts(session, run.seed)
             if generates:
                 await session.warm_up()
-        run.exact_tokens = session.tokenizes or turn.group.vision
-        for workload in turn.workloads:
+        run.exact_tokens = session.tokenizes or job.group.vision
+        for workload in job.workloads:
             assert workload.run
-            announce(turn, workload)
+            announce(job, workload)
             if generates:
                 async with bounded(limit):
                     await session.settle()
@@ -131,16 +131,16 @@ class Runner:
             except BenchError as error:
                 run.errors[workload.name] = str(error)
 
-    def _in_process(self, turn: Turn, run: Run, announce: Announce) -> None:
+    def _in_process(self, job: Job, run: Run, announce: Announce) -> None:
         limit = self._options.workload_seconds
-        for workload in turn.workloads:
-            announce(turn, workload)
+        for workload in job.workloads:
+            announce(job, workload)
             command = [
                 sys.executable,
                 "-m",
                 "callboard.bench.inprocess",
                 workload.name,
-                str(self._files[turn.group.name]),
+                str(self._files[job.group.name]),
             ]
             try:
                 done = subprocess.run(command, capture_output=True, text=True, timeout=limit, check=True)
@@ -153,7 +153,7 @@ class Runner:
 
 @asynccontextmanager
 async def bounded(seconds: float) -> AsyncIterator[None]:
-    """Turns a hang, or the failures of several requests at once, into one `BenchError`."""
+    """Raises a hang, or the failures of several requests at once, as one `BenchError`."""
     try:
         async with asyncio.timeout(seconds):
             yield

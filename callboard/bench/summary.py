@@ -1,4 +1,4 @@
-"""Turns runs into medians and ratios."""
+"""Reduces runs to medians and ratios."""
 
 from dataclasses import dataclass
 from statistics import median

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from callboard.bench.catalog import NAMES, Workload
 from callboard.bench.chart import render_chart
 from callboard.bench.client import BenchError
-from callboard.bench.plan import DEFAULT_MODEL, Options, Turn, plan
+from callboard.bench.plan import DEFAULT_MODEL, Job, Options, plan
 from callboard.bench.results import Results, load, save
 from callboard.bench.runner import Runner
 from callboard.bench.table import render_table
@@ -44,7 +44,7 @@ def bench(
     saved: Path | None,
     **settings: Any,
 ) -> None:
-    """Measure Callboard or another server, alone or in turns with llama-server.
+    """Measure Callboard or another server, alone or alternating with llama-server.
 
     Exits with 1 if a workload could not be measured.
     """
@@ -67,29 +67,29 @@ def bench(
 
 
 def _measure(options: Options, json_path: Path | None) -> Results:
-    turns = plan(options)
-    runner = Runner(options, turns)
+    jobs = plan(options)
+    runner = Runner(options, jobs)
     # Being terminated must unwind as Ctrl-C does, or the server under test would be left running.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        _take_turns(runner, turns, json_path)
+        _run_jobs(runner, jobs, json_path)
     finally:
         signal.signal(signal.SIGTERM, previous)
     return runner.results
 
 
-def _take_turns(runner: Runner, turns: list[Turn], json_path: Path | None) -> None:
-    """Shows a bar on a terminal, and a line for each turn anywhere. What is done so far is always saved."""
+def _run_jobs(runner: Runner, jobs: list[Job], json_path: Path | None) -> None:
+    """Shows a bar on a terminal, and a line for each job anywhere. What is done so far is always saved."""
     results = runner.results
-    with tqdm(turns, unit="run", leave=False, disable=None, smoothing=0) as bar:
+    with tqdm(jobs, unit="run", leave=False, disable=None, smoothing=0) as bar:
 
-        def announce(turn: Turn, workload: Workload) -> None:
-            bar.set_description(f"{results.label(turn.side)}: {workload.name}")
+        def announce(job: Job, workload: Workload) -> None:
+            bar.set_description(f"{results.label(job.side)}: {workload.name}")
 
-        for turn in bar:
-            run = runner.take(turn, announce)
+        for job in bar:
+            run = runner.execute(job, announce)
             outcome = "".join(f"\n  {name} failed: {message}" for name, message in run.errors.items())
-            heading = f"pair {turn.pair + 1}/{results.pairs}, {turn.group.name}, {results.label(turn.side)}"
+            heading = f"pair {job.pair + 1}/{results.pairs}, {job.group.name}, {results.label(job.side)}"
             bar.write(f"{heading}: {run.seconds:.1f} s{outcome}", file=sys.stderr)
             if json_path:
                 save(results, json_path)

@@ -57,7 +57,7 @@ def chat(
                 raise click.ClickException(f"{engine.model.name} cannot generate text")
             _Conversation(portal, engine, system, options).run()
     except CallboardError as error:
-        raise click.ClickException(_harmless(str(error))) from None
+        raise click.ClickException(_printable(str(error))) from None
 
 
 def _engine(
@@ -90,7 +90,7 @@ class _Conversation:
             _remark(f"{self._engine.model.name}\n{_HELP}")
         while True:
             try:
-                if not self._obey(self._read()):
+                if not self._handle_line(self._read()):
                     return
             except KeyboardInterrupt:
                 if not self._interactive:
@@ -100,7 +100,7 @@ class _Conversation:
                 if not self._interactive:
                     raise
                 advice = " /new starts again." if isinstance(error, ContextOverflowError) else ""
-                click.secho(f"{_CLEAR_LINE}{_harmless(str(error))}{advice}", fg="red", err=True)
+                click.secho(f"{_CLEAR_LINE}{_printable(str(error))}{advice}", fg="red", err=True)
 
     def _read(self) -> str:
         try:
@@ -112,7 +112,7 @@ class _Conversation:
             return "/exit"
         return "\n".join(lines).strip()
 
-    def _obey(self, line: str) -> bool:
+    def _handle_line(self, line: str) -> bool:
         if line == "/new":
             self._turns = []
             _remark("The conversation is forgotten.")
@@ -154,8 +154,8 @@ class _Conversation:
                 click.secho(f"{erase}Reading {event.processed} of {event.total} tokens", dim=True, nl=False)
             elif isinstance(event, Delta):
                 pieces.append(event.text)
-                thought = click.style(_harmless(event.reasoning), dim=True) if event.reasoning else ""
-                click.echo(erase + (thought if self._interactive else "") + _harmless(event.text), nl=False)
+                thought = click.style(_printable(event.reasoning), dim=True) if event.reasoning else ""
+                click.echo(erase + (thought if self._interactive else "") + _printable(event.text), nl=False)
                 erase = ""
             elif isinstance(event, Finished):
                 click.echo()
@@ -170,8 +170,8 @@ def _figures(end: Finished) -> str:
 
 
 def _remark(text: str) -> None:
-    click.secho(_harmless(text), dim=True, err=True)
+    click.secho(_printable(text), dim=True, err=True)
 
 
-def _harmless(text: str) -> str:
+def _printable(text: str) -> str:
     return _CONTROL.sub("", text)

@@ -111,8 +111,8 @@ class LlamaContext:
             rows = _with_last_logits(rows, self.traits.max_outputs)
         capture_log()
         started = time.perf_counter()
-        apart = vectors is None and self._better_apart(rows)
-        code = self._two_passes(rows) if apart else self._pass(rows, vectors)
+        split = vectors is None and self._should_split(rows)
+        code = self._two_passes(rows) if split else self._pass(rows, vectors)
         seconds = time.perf_counter() - started
         outcome = _OUTCOMES.get(code, "failed")
         reason = flush_log(expected=outcome == "aborted")
@@ -145,7 +145,7 @@ class LlamaContext:
     def _pass(self, rows: Sequence[Row], vectors: Vectors | None = None) -> int:
         self._batch.fill(rows)
         batch = self._batch.native if vectors is None else self._batch.with_vectors(vectors)
-        self.layouts.suit(batch.n_tokens)
+        self.layouts.select_for(batch.n_tokens)
         code: int = self._compute(self.pointer, batch)
         if self.model.on_gpu:
             # Otherwise the first getter would wait for the GPU, holding the GIL.
@@ -155,7 +155,7 @@ class LlamaContext:
                 self.truncate(row.seq, row.start + len(row.tokens))
         return code
 
-    def _better_apart(self, rows: Sequence[Row]) -> bool:
+    def _should_split(self, rows: Sequence[Row]) -> bool:
         """Beside a chunk, the CPU's tiled attention reads every stream's cells for a whole tile of tokens.
 
         That costs far more than a second pass over the weights: 63 streams with 2 prompt tokens take three times

@@ -5,7 +5,8 @@ SIGBUS. Linux can lease a file to a reader. Whoever then opens that file for wri
 reader is told. In that time we copy the mapped pages into our own memory, move the copy to the same addresses, and
 end the lease. The library notices nothing, not even in the middle of a decode.
 
-Only a file's owner gets a lease, and not on every file system. Without one, a model is by default read and not mapped.
+Only the user that a file belongs to gets a lease, and not on every file system. Without a lease, a model is by
+default read and not mapped.
 """
 
 import ctypes

@@ -143,12 +143,12 @@ def _open_contexts(
     cleanup: ExitStack,
 ) -> tuple[ContextPlan, list[LlamaContext]]:
     """By the first plan that fits. A size that we chose may also be too much for a GPU."""
-    promised = adapter_bytes + _compute_bytes([], projector)
+    reserved = adapter_bytes + _compute_bytes([], projector)
     both = main.kind._replace(
         bytes_per_token=sum(each.kind.bytes_per_token for each in (main, draft) if each)
     )
     failure = ""
-    for plan in sizing.plans(main.model, both, settings, slots, promised):
+    for plan in sizing.plans(main.model, both, settings, slots, reserved):
         planned = [(main, plan)]
         if draft:
             planned.append((draft, sizing.plan_draft(draft.model, draft.kind, settings, plan, slots)))
@@ -156,7 +156,7 @@ def _open_contexts(
         with ExitStack() as attempt:
             try:
                 size = sum(sizing.context_bytes(each.model, each.kind, its) for each, its in planned)
-                require_memory(promised + size, what, _SMALLER_CONTEXT)
+                require_memory(reserved + size, what, _SMALLER_CONTEXT)
                 contexts = [attempt.enter_context(open_context(each.model, its)) for each, its in planned]
                 require_memory(
                     adapter_bytes + _compute_bytes(contexts, projector),

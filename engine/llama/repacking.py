@@ -79,7 +79,7 @@ class WeightLayouts:
         self._min_tokens = min_tokens
         self._plain = False
 
-    def suit(self, tokens: int) -> None:
+    def select_for(self, tokens: int) -> None:
         if (plain := tokens >= self._min_tokens) != self._plain:
             self._plain = plain
             for weight in self._weights:
@@ -90,8 +90,8 @@ def weight_layouts(model: Model, tokens: int) -> WeightLayouts:
     """Finds the repacked weights that are quicker as they were, on batches of `tokens` or more."""
     by_type: dict[int, list[_Weight]] = {}
     # Both copies are then in use, so the file's has to stay in the page cache.
-    roomy = available_memory() > 1.5 * llama.llama_model_size(model.pointer) + _MEASURING_BYTES
-    if model.is_repacked and roomy and not model.on_gpu and library.has("ggml_graph_compute_with_ctx"):
+    has_room = available_memory() > 1.5 * llama.llama_model_size(model.pointer) + _MEASURING_BYTES
+    if model.is_repacked and has_room and not model.on_gpu and library.has("ggml_graph_compute_with_ctx"):
         for weight in _repacked_weights(model):
             by_type.setdefault(weight.tensor.type, []).append(weight)
     gaining = [weights for weights in by_type.values() if _gains(weights, 2 * tokens)]
@@ -165,7 +165,7 @@ def _file_offsets(model: Model) -> dict[bytes, int]:
 
 
 def _gains(weights: list[_Weight], tokens: int) -> bool:
-    """Times one product in both layouts, in turns and on one thread. They also have to agree."""
+    """Times one product in both layouts, alternately and on one thread. The two results also have to agree."""
     weight = sorted(weights, key=lambda each: each.tensor.shape[0] * each.tensor.shape[1])[len(weights) // 2]
     width, height = weight.tensor.shape[:2]
     compute = library.bind("ggml_graph_compute_with_ctx", c_int, c_void_p, c_void_p, c_int)

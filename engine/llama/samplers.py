@@ -81,26 +81,26 @@ class LlamaSamplers:
 class LlamaSampler:
     def __init__(
         self,
-        owner: LlamaSamplers,
+        factory: LlamaSamplers,
         settings: SamplingSettings,
         bias: Bias | None,
         seed: int,
         prompt: list[int],
         number: int,
     ) -> None:
-        self._owner = owner
-        self._context = owner.context
+        self._factory = factory
+        self._context = factory.context
         self._settings = settings
         self._bias = bias
         self._penalties: list[Penalties | Dry] = []
         if Penalties.needed(settings):
-            self._penalties.append(Penalties(settings, owner.window(settings.repeat_last_n), prompt))
+            self._penalties.append(Penalties(settings, factory.window(settings.repeat_last_n), prompt))
         if Dry.needed(settings):
             self._penalties.append(
-                Dry(settings, owner.window(settings.dry_penalty_last_n), prompt, owner.pieces)
+                Dry(settings, factory.window(settings.dry_penalty_last_n), prompt, factory.pieces)
             )
         greedy = self._greedy = settings.temperature < _MIN_TEMPERATURE
-        self._uses_top_k = 0 < settings.top_k < owner.vocab_size
+        self._uses_top_k = 0 < settings.top_k < factory.vocab_size
         # These take the logarithm of every probability, so they must not see a banned token's zero.
         self._needs_finite = not greedy and bool(settings.mirostat or settings.typical_p < 1)
         # The library's top-p sorts the whole vocabulary when no top-k comes before it.
@@ -108,7 +108,7 @@ class LlamaSampler:
         self._can_narrow = greedy or (self._uses_top_k and not self._needs_finite)
         self._chain = _Native(library.chain_init(llama.llama_sampler_chain_params(no_perf=True)))
         seed = (seed + number * _SEED_STRIDE) % _SEEDS
-        for name, *arguments in [("greedy",)] if greedy else self._stages(seed, owner.vocab_size):
+        for name, *arguments in [("greedy",)] if greedy else self._stages(seed, factory.vocab_size):
             library.chain_add(self._chain.pointer, library.sampler_constructor(name)(*arguments))
 
     def logits(self, row: int) -> Logits:
@@ -128,12 +128,12 @@ class LlamaSampler:
             token = self._pick_among(nucleus(logits, self._settings.top_p, self._settings.min_p), logits)
         elif self._needs_finite:
             token = self._pick_among(np.flatnonzero(np.isfinite(logits)), logits)
-        elif self._can_narrow and self._owner.picks_without_numpy <= 0:
+        elif self._can_narrow and self._factory.picks_without_numpy <= 0:
             token = self._pick_narrowly(logits)
         elif (native_row := self._context.native_row(row)) is None:
             token = self._pick_among(np.arange(len(logits)), logits)
         else:
-            self._owner.picks_without_numpy -= 1
+            self._factory.picks_without_numpy -= 1
             token = library.sampler_sample(self._chain.pointer, self._context.pointer, native_row)
         check_finite(logits[token])
         for penalty in self._penalties:
@@ -156,15 +156,15 @@ class LlamaSampler:
         else:
             token = self._pick_among(top_k_superset(logits, self._settings.top_k), logits)
         if time.perf_counter() - started > _CONTENDED_SECONDS:
-            self._owner.picks_without_numpy = _PICKS_AFTER_CONTENTION
+            self._factory.picks_without_numpy = _PICKS_AFTER_CONTENTION
         return token
 
     def _pick_among(self, tokens: NDArray[np.intp], logits: Logits) -> int:
         if not len(tokens):
             raise RuntimeError("no token is left to sample")
-        count, (ids, values) = len(tokens), self._owner.record_fields
+        count, (ids, values) = len(tokens), self._factory.record_fields
         ids[:count], values[:count] = tokens, logits[tokens]
-        candidates = library.Candidates(self._owner.records_address, count, -1, False)
+        candidates = library.Candidates(self._factory.records_address, count, -1, False)
         library.sampler_apply(self._chain.pointer, candidates)
         if not 0 <= candidates.selected < candidates.size:
             raise RuntimeError("the sampler picked no token")

@@ -59,13 +59,13 @@ def examine(model: Model, settings: Settings) -> ModelKind:
 
 
 def plans(
-    model: Model, kind: ModelKind, settings: Settings, slots: int, promised: int = 0
+    model: Model, kind: ModelKind, settings: Settings, slots: int, reserved: int = 0
 ) -> Iterator[ContextPlan]:
     """The plan that suits the free memory, then smaller ones, for when it cannot be allocated after all.
 
-    `promised` is host memory that still looks free, but is not.
+    `reserved` is host memory that still looks free, but is not.
     """
-    spare = int(_spare_memory(model, promised) * settings.memory_share)
+    spare = int(_spare_memory(model, reserved) * settings.memory_share)
     ctx_size = settings.ctx_size or _default_context(model, kind, spare)
     # Recurrent state takes at most a sixteenth of what is spare.
     cache_ids = min(CACHE_IDS, max(MIN_CACHE_IDS, spare // 16 // max(1, kind.bytes_per_sequence) - slots))
@@ -106,11 +106,11 @@ def warn_if_short(model: Model, plan: ContextPlan, settings: Settings) -> None:
         )
 
 
-def host_cache(settings: Settings, promised: int = 0) -> int:
+def host_cache(settings: Settings, reserved: int = 0) -> int:
     """The most bytes for evicted sequences. They are taken only later, when a refusal would help nobody."""
     if settings.cache_ram is None:
-        return int(min(MAX_DEFAULT_HOST_CACHE, _spare_host_memory(promised) // 8) * settings.memory_share)
-    asked, most = settings.cache_ram * 2**20, max(0, obtainable_memory() - promised) * 3 // 4
+        return int(min(MAX_DEFAULT_HOST_CACHE, _spare_host_memory(reserved) // 8) * settings.memory_share)
+    asked, most = settings.cache_ram * 2**20, max(0, obtainable_memory() - reserved) * 3 // 4
     if asked > most:
         log.warning(f"Memory is short, so cache_ram is {most // 2**20} MiB and not {settings.cache_ram}.")
     return min(asked, most)
@@ -120,16 +120,16 @@ def threads(settings: Settings) -> int:
     return settings.threads or available_cores()
 
 
-def _spare_host_memory(promised: int) -> int:
-    return max(0, available_memory() - mapped_weights() - promised)
+def _spare_host_memory(reserved: int) -> int:
+    return max(0, available_memory() - mapped_weights() - reserved)
 
 
-def _spare_memory(model: Model, promised: int) -> int:
+def _spare_memory(model: Model, reserved: int) -> int:
     """What the weights leave, where the context will be: each layer's cache lies beside its weights."""
     device = devices.free_gpu_memory() if model.on_gpu else None
     if device is None:
-        return _spare_host_memory(promised)
-    return min(device, _spare_host_memory(promised)) if model.host_share else device
+        return _spare_host_memory(reserved)
+    return min(device, _spare_host_memory(reserved)) if model.host_share else device
 
 
 def _default_context(model: Model, kind: ModelKind, spare: int) -> int:
@@ -137,7 +137,7 @@ def _default_context(model: Model, kind: ModelKind, spare: int) -> int:
         return MAX_DEFAULT_POOLING_LENGTH
     shortest, longest = DEFAULT_CONTEXT_RANGE
     tokens = spare // max(1, kind.bytes_per_token)
-    # We are a guest, and take a quarter. Only to reach a context that is long enough to use, we take two thirds.
+    # Take a quarter, because the application needs memory too, or up to two thirds to reach a usable length.
     affordable = max(tokens // 4, min(tokens * 2 // 3, shortest), MAX_BATCH) // 256 * 256
     return min(max(model.trained_length, shortest), longest, affordable)
 

@@ -30,7 +30,7 @@ class LlamaVocabulary:
         self._splitter = "gemma4" if is_gemma else model.metadata("tokenizer.ggml.pre")
         ids = range(model.vocab_size)
         # With a number of its own for each token, a long text's would take five times the memory.
-        self._shared_id = list(ids).__getitem__
+        self._interned_id = list(ids).__getitem__
         attributes = [library.token_attributes(pointer, token) for token in ids]
         special = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
         self.pieces: Sequence[bytes] = list(self._read_pieces(ids))
@@ -120,7 +120,7 @@ class LlamaVocabulary:
             count = llama.llama_tokenize(
                 self.pointer, data, len(data), buffer, len(buffer), add_special, parse_special
             )
-        return list(map(self._shared_id, buffer[:count]))
+        return list(map(self._interned_id, buffer[:count]))
 
     def _named(self, attributes: list[int], kinds: int) -> dict[str, bool]:
         """The names of the tokens of these kinds, and whether each takes the white space before it."""

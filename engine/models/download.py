@@ -20,15 +20,15 @@ from callboard.protocols.errors import ModelError
 
 from ..progress import Progress
 from . import cache, etags, hub_cache
-from .errand import Errand
+from .hub_call import HubCall
 
 RETRY_DELAYS = (0.1, 1.0, 2.0, 4.0, 8.0, 15.0)
 
 
 def download(repo: str, revision: str, name: str, progress: Progress) -> Path:
     cache.note_fetching(repo, Path(name).suffix)
-    errand = Errand(f"Downloading {name}")
-    path = errand.run(_Download(repo, revision, name, errand).run, progress)
+    call = HubCall(f"Downloading {name}")
+    path = call.run(_Download(repo, revision, name, call).run, progress)
     progress(f"Downloading {name}", path.stat().st_size, path.stat().st_size)
     return path
 
@@ -40,8 +40,8 @@ def status_of(error: BaseException) -> int | None:
 
 
 class _Download:
-    def __init__(self, repo: str, revision: str, name: str, errand: Errand) -> None:
-        self._repo, self._revision, self._name, self._errand = repo, revision, name, errand
+    def __init__(self, repo: str, revision: str, name: str, call: HubCall) -> None:
+        self._repo, self._revision, self._name, self._call = repo, revision, name, call
         self._blobs = hub_cache.folder_of(repo) / "blobs"
         self._etag = ""
         self._done = self._size = 0
@@ -56,9 +56,9 @@ class _Download:
             except Exception as error:
                 if self._done > furthest:
                     failures, furthest = 0, self._done
-                if failures == len(RETRY_DELAYS) or not _may_pass(error):
+                if failures == len(RETRY_DELAYS) or not _is_transient(error):
                     raise ModelError(why_not_downloaded(self._repo, self._name, error)) from error
-                self._errand.sleep(RETRY_DELAYS[failures])
+                self._call.sleep(RETRY_DELAYS[failures])
                 failures += 1
 
     def _attempt(self) -> Path:
@@ -68,7 +68,7 @@ class _Download:
         if not re.fullmatch(r"\w[\w.-]*", self._etag):
             raise ModelError(f"Could not download {self._name} of {self._repo}: the hub gave no usable ETag.")
         blob, kept = self._blobs / self._etag, self._blobs / f"{self._etag}.incomplete"
-        with cache.locked(blob, self._errand.report):
+        with cache.locked(blob, self._call.report):
             if kept.exists() and not blob.exists():
                 self._resume(url, kept, blob)
             checked = blob.exists()
@@ -112,7 +112,7 @@ class _Download:
 
     def _is_whole(self, path: Path) -> bool:
         # A mirror can make up ETags of other lengths.
-        report = partial(self._errand.report, f"Checking {self._name}")
+        report = partial(self._call.report, f"Checking {self._name}")
         return not etags.is_sha256(self._etag) or etags.has_content(path, self._etag, report)
 
     def _begin(self, done: int) -> None:
@@ -125,19 +125,19 @@ class _Download:
 
     def _advance(self, count: float | None) -> None:
         self._done += int(count or 0)
-        self._errand.report(f"Downloading {self._name}", self._done, self._size)
+        self._call.report(f"Downloading {self._name}", self._done, self._size)
 
     def _bar(self) -> Any:
         """The class that the hub makes its progress bar from, once it has opened its temporary file."""
-        owner = self
+        transfer = self
 
         class Bar:
             def __init__(self, initial: int = 0, total: int | None = None, **_: object) -> None:
                 self.n, self.total = initial, total
-                owner._begin(initial)
+                transfer._begin(initial)
 
             def update(self, count: float | None = 1) -> None:
-                owner._advance(count)
+                transfer._advance(count)
 
             def update_transfer(self, count: int) -> None:
                 """Without this method, a Xet transfer would make a second bar and count its bytes twice."""
@@ -164,7 +164,7 @@ def why_not_downloaded(repo: str, name: str, error: Exception) -> str:
     return f"Could not download {name} of {repo}: {f'HTTP {status}' if status else error}."
 
 
-def _may_pass(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
     if status := status_of(error):
         return status in (408, 429) or status >= 500
     from_disk = isinstance(error, OSError) and error.errno is not None

@@ -10,7 +10,7 @@ from callboard.protocols.errors import ModelError
 from ..progress import Progress
 from . import etags, hub_cache
 from .download import download, status_of, why_not_downloaded
-from .errand import Errand
+from .hub_call import HubCall
 
 _LISTING_TIMEOUT = 10.0
 
@@ -24,7 +24,7 @@ class Repository:
         self._snapshots = hub_cache.snapshots(name)
         self._etags: dict[str, str] = {}
         try:
-            self.revision, self.files = Errand(f"Looking up {name}").run(self._list, progress)
+            self.revision, self.files = HubCall(f"Looking up {name}").run(self._list, progress)
             self.reached = True
         except ModelError:
             self.files, self.reached = self._files_here(), False
@@ -60,8 +60,8 @@ class Repository:
         if (linked := etags.linked_etag(path)) or not self.reached:
             return linked or ""
         if name not in self._etags:
-            errand = Errand(f"Looking up {self.name}")
-            self._etags[name] = errand.run(partial(self._ask_etag, name), self._progress)
+            call = HubCall(f"Looking up {self.name}")
+            self._etags[name] = call.run(partial(self._ask_etag, name), self._progress)
         return self._etags[name]
 
     def was_fetched_before(self, name: str, time: float) -> bool:

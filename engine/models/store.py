@@ -144,23 +144,23 @@ def _entries(root: Path, depth: int) -> Iterator[tuple[tuple[str, ...], list[Pat
 
 
 def _converted() -> Iterator[Stored]:
-    for (owner, repo), files in _entries(cache.conversions() / "hub", 2):
-        yield _entry(f"{owner}/{repo}", "converted", files)
-    for (owner, repo, quant), files in _entries(cache.conversions() / "quantised", 3):
-        yield _entry(f"{owner}/{repo}:{quant}", "converted", files)
+    for (org, repo), files in _entries(cache.conversions() / "hub", 2):
+        yield _entry(f"{org}/{repo}", "converted", files)
+    for (org, repo, quant), files in _entries(cache.conversions() / "quantised", 3):
+        yield _entry(f"{org}/{repo}:{quant}", "converted", files)
     for _, files in _entries(cache.conversions() / "folders", 2):
         yield _entry(str(files[0]), "converted", files)
-    for (owner, repo, _), files in _entries(cache.adapters() / "hub", 3):
-        yield _entry(f"{owner}/{repo}", "adapter", files)
+    for (org, repo, _), files in _entries(cache.adapters() / "hub", 3):
+        yield _entry(f"{org}/{repo}", "adapter", files)
     for _, files in _entries(cache.adapters() / "folders", 2):
         yield _entry(str(files[0]), "adapter", files)
 
 
 def _downloaded_earlier() -> Iterator[Stored]:
     found = list(_entries(cache.downloads(), 3))
-    for (owner, repo, stem), files in found:
-        siblings = [f"{parts[2]}.gguf" for parts, _ in found if parts[:2] == (owner, repo)]
-        yield _entry(f"{owner}/{repo}:{_tag(f'{stem}.gguf', siblings)}", "downloaded", files)
+    for (org, repo, stem), files in found:
+        siblings = [f"{parts[2]}.gguf" for parts, _ in found if parts[:2] == (org, repo)]
+        yield _entry(f"{org}/{repo}:{_tag(f'{stem}.gguf', siblings)}", "downloaded", files)
 
 
 def _in_hub_cache() -> Iterator[Stored]:

@@ -84,8 +84,8 @@ class HttpDoor(uvicorn.Server):
         if admitted is None:
             transport.abort()
         else:
-            patience = self._limits.max_send_seconds if admitted else REFUSAL_SECONDS
-            self._connections[_peer(transport)] = _Connection(transport, admitted, patience)
+            idle_seconds = self._limits.max_send_seconds if admitted else REFUSAL_SECONDS
+            self._connections[_peer(transport)] = _Connection(transport, admitted, idle_seconds)
 
     def _closed(self, transport: asyncio.Transport) -> None:
         if connection := self._connections.pop(_peer(transport), None):
@@ -107,11 +107,11 @@ class HttpDoor(uvicorn.Server):
 
 
 class _Connection:
-    """Closes once it has gone `patience` seconds without a request. Each request enters it."""
+    """Closes once it has gone `idle_seconds` seconds without a request. Each request enters it."""
 
-    def __init__(self, transport: asyncio.Transport, admitted: bool, patience: float) -> None:
+    def __init__(self, transport: asyncio.Transport, admitted: bool, idle_seconds: float) -> None:
         self.transport, self.admitted, self.requests = transport, admitted, 0
-        self._start_timer = partial(asyncio.get_running_loop().call_later, patience, transport.close)
+        self._start_timer = partial(asyncio.get_running_loop().call_later, idle_seconds, transport.close)
         self.timer = self._start_timer()
         self.unfinished: deque[bool] = deque()
         """For each unread piece of a WebSocket's frames, whether more of its frame follows."""

@@ -39,7 +39,7 @@ PRAGMA user_version = 1;
 COMMIT;
 """
 # What says that the disk or another process is in the way, and not that the index is damaged.
-_PASSING_ERRORS = {
+_TRANSIENT_ERRORS = {
     sqlite3.SQLITE_BUSY,
     sqlite3.SQLITE_CANTOPEN,
     sqlite3.SQLITE_FULL,
@@ -83,7 +83,7 @@ class Folder:
             if is_removed:
                 raise IndexRemovedError(f"{self._path / INDEX_NAME} was deleted") from error
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-            if not (isinstance(error, OSError | MemoryError) or code in _PASSING_ERRORS):
+            if not (isinstance(error, OSError | MemoryError) or code in _TRANSIENT_ERRORS):
                 (self._path / INDEX_NAME).unlink(missing_ok=True)
             raise
 

@@ -170,8 +170,8 @@ class Llama:
         """Slow frequencies are divided by the factor, fast ones are kept, and those between are blended."""
         rope = self._rope
         frequencies = self._theta ** -(np.arange(0, self._head_size, 2) / self._head_size)
-        turns = self._trained_length * frequencies / math.tau
-        kept = np.interp(turns, [rope.low_freq_factor, rope.high_freq_factor], [0, 1])
+        rotations = self._trained_length * frequencies / math.tau
+        kept = np.interp(rotations, [rope.low_freq_factor, rope.high_freq_factor], [0, 1])
         return np.asarray(1 / (kept + (1 - kept) / rope.factor), dtype=np.float32)
 
 

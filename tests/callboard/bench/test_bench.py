@@ -165,16 +165,16 @@ def test_looping_text_wins_nothing():
     assert "Edit" not in render_chart(results)
 
 
-def test_sides_take_turns_and_extra_sides_run_only_their_rows():
-    turns = plan(Options(peer=Path("peer"), pairs=2, only=("urgent", "cancel", "returning")))
+def test_sides_alternate_and_extra_sides_run_only_their_rows():
+    jobs = plan(Options(peer=Path("peer"), pairs=2, only=("urgent", "cancel", "returning")))
     latency = [("subject", ["urgent", "cancel"]), ("peer", ["urgent", "cancel"]), ("tuned", ["cancel"])]
-    order = [(turn.side, [workload.name for workload in turn.workloads]) for turn in turns]
+    order = [(job.side, [workload.name for workload in job.workloads]) for job in jobs]
     assert order == [*latency, ("subject", ["returning"]), *latency]
 
 
 def test_the_peers_other_settings_run_less_often():
-    turns = plan(Options(peer=Path("peer"), pairs=4, only=("chat", "edit")))
-    names = [[workload.name for workload in turn.workloads] for turn in turns if turn.side == "ngram"]
+    jobs = plan(Options(peer=Path("peer"), pairs=4, only=("chat", "edit")))
+    names = [[workload.name for workload in job.workloads] for job in jobs if job.side == "ngram"]
     assert names == [["chat", "edit"], ["chat", "edit"]]
 
 
@@ -278,8 +278,8 @@ def test_a_failed_workload_is_reported_and_the_rest_go_on(toy, tmp_path):
 def test_a_server_that_hangs_is_given_up_on(toy):
     toy.held = [(16, 192)]
     options = Options(url=toy.url, pairs=1, only=("solo",), workload_seconds=1.5)
-    turns = plan(options)
-    run = Runner(options, turns).take(turns[0], lambda *_: None)
+    jobs = plan(options)
+    run = Runner(options, jobs).execute(jobs[0], lambda *_: None)
     assert run.errors == {"solo": "not finished after 1.5 s"}
 
 

@@ -209,4 +209,4 @@ async def test_streams_beside_chunks_get_their_own_logits(tiny, architecture):
             assert reply.choices[0].tokens == expected.choices[0].tokens
             logprobs = [[entry.logprob for entry in each.choices[0].logprobs] for each in (reply, expected)]
             assert logprobs[0] == pytest.approx(logprobs[1], abs=TOLERANCE)
-        assert any(stepper_of(engine).backend._better_apart(decode.rows) for decode in decodes)
+        assert any(stepper_of(engine).backend._should_split(decode.rows) for decode in decodes)

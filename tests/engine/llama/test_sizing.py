@@ -57,13 +57,13 @@ async def test_a_short_default_context_comes_with_a_warning(tiny, monkeypatch, c
         assert engine.model.ctx_size == 1536 and "only 1536 tokens" in caplog.text
 
 
-def test_memory_that_a_projector_was_promised_is_not_planned_with(tiny, monkeypatch):
+def test_memory_reserved_for_a_projector_is_not_planned_with(tiny, monkeypatch):
     monkeypatch.setattr(sizing, "mapped_weights", lambda: 0)
     monkeypatch.setattr(sizing, "available_memory", lambda: GB)
     with models.open_model(files_of(tiny()), 0, lambda *_: None) as model:
         sizes = [
-            next(sizing.plans(model, ATTENTION, Settings(), 8, promised)).ctx_size
-            for promised in (0, GB // 2)
+            next(sizing.plans(model, ATTENTION, Settings(), 8, reserved)).ctx_size
+            for reserved in (0, GB // 2)
         ]
     assert sizes == [3328, 1536]
 

@@ -20,10 +20,10 @@ _REPORT_INTERVAL = 0.1
 
 
 class Abandoned(BaseException):
-    """Ends an errand that nobody waits for, past the hub's own handlers."""
+    """Ends a call that nobody waits for, past the hub's own handlers."""
 
 
-class Errand:
+class HubCall:
     def __init__(self, stage: str) -> None:
         self.state = (stage, 0, 0)
         self._abandoned = threading.Event()
