@@ -76,7 +76,7 @@ class Function:
         return self._parse(json.dumps(given))
 
     def _described(self, schema: JsonObject, docstring: docstring_parser.Docstring) -> JsonObject:
-        """Templates look for `properties` at the top, where msgspec has a reference."""
+        """The schema with descriptions, and with `properties` at the top, where templates look for them."""
         definitions = schema.pop("$defs", {})
         if "$ref" in schema:
             schema = definitions.pop(schema["$ref"].rpartition("/")[2])
@@ -137,7 +137,7 @@ class Toolbox:
         return messages
 
     def _checked(self, calls: Sequence[ToolCall]) -> Sequence[ToolCall]:
-        """A tool without a function is the application's mistake, and not the model's."""
+        """Raises for a call to a tool without a function, which is the application's mistake and not the model's."""
         offered = {definition["function"]["name"] for definition in self.definitions}
         for call in calls:
             if call.name in offered and call.name not in self._functions:
@@ -158,13 +158,13 @@ def _answering(call: ToolCall) -> Iterator[JsonObject]:
     except ToolError as error:
         message["content"] = str(error)
     except Exception as error:
-        # Its text may hold secrets, such as a database's password, and the model repeats what it reads.
+        # The error's text may hold secrets, such as a database's password, and the model repeats what it reads.
         log.exception("tool failed", extra={"tool": call.name})
         message["content"] = f"The tool failed with {type(error).__name__}."
 
 
 def _resolved(parameter: inspect.Parameter, function: Callable[..., Any]) -> inspect.Parameter:
-    """One at a time, because the result's type or a bound argument's may be imported only for type checkers."""
+    """Evaluates one parameter's annotation. The function's others may be imported only for type checkers."""
     kind, default = parameter.annotation, parameter.default
     module = sys.modules.get(getattr(function, "__module__", ""))
     names = getattr(inspect.unwrap(function), "__globals__", vars(module) if module else {})

@@ -1,4 +1,8 @@
-"""From a Python type to a JSON Schema, and from a model's JSON back to that type."""
+"""From a Python type to a JSON Schema, and from a model's JSON back to that type.
+
+pydantic writes the schema and parses if any part of the type is pydantic's, and msgspec does otherwise. Their schemas
+allow some values that their parsers reject, so we add formats and patterns that keep the model from writing those.
+"""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -135,7 +139,7 @@ def _msgspec_shape(kind: Any) -> Shape:
 
 
 def _schema_with_path_defaults(kind: Any) -> JsonObject:
-    """msgspec has no hook for encoding a default, so this takes its private steps, and only where it must."""
+    """The schema of a type with a path as a default. msgspec has no hook for that, so this calls its private steps."""
     steps, info = import_module("msgspec._json_schema"), kinds.type_info(kind)
     named = steps._collect_component_types([info])
     for each in named.values():
@@ -148,7 +152,7 @@ def _schema_with_path_defaults(kind: Any) -> JsonObject:
 
 
 def _allow_repeats(schema: JsonObject) -> JsonObject:
-    """A set drops what is repeated, so that need not spoil an answer."""
+    """Drops `uniqueItems`: a set drops repeated items, so they need not spoil an answer."""
     if schema.get("minItems", 0) <= 1:
         schema.pop("uniqueItems", None)
     return schema
@@ -161,7 +165,7 @@ def _schema_of_path(kind: type) -> JsonObject:
 
 
 def _add_formats(kind: kinds.Type, schema: Any, unvisited: JsonObject) -> None:
-    """msgspec's schema allows any string for some types that only certain strings parse into."""
+    """Adds formats where msgspec's schema allows any string, and only certain strings parse."""
     if not isinstance(schema, dict):
         return
     inner: list[tuple[kinds.Type, Any]] = [(kind, option) for option in schema.get("anyOf", ())]

@@ -73,7 +73,7 @@ def processor(root: Path = Path("/")) -> Processor:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what was freed in the middle of a heap, unless it is asked. Other allocators lack the call."""
+    """Gives freed memory back to the system. glibc keeps it unless asked, and other allocators lack the call."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(ctypes.c_size_t(0))
 
@@ -109,7 +109,7 @@ def _physical_cores(root: Path) -> int:
 
 
 def _apple_performance_cores() -> int:
-    """Zero on other machines, and on Macs with one kind of core."""
+    """A Mac's performance cores. Zero on other machines, and on Macs with one kind of core."""
     count, size = ctypes.c_int32(), ctypes.c_size_t(4)
     if sys.platform == "darwin":
         ask = ctypes.CDLL(None).sysctlbyname
@@ -120,7 +120,7 @@ def _apple_performance_cores() -> int:
 
 
 def _listed_cpus(path: Path) -> set[int]:
-    """The kernel writes them as 0-3,8."""
+    """The CPUs in a list of the kernel's, such as 0-3,8."""
     spans = [span.split("-") for word in _words(path) for span in word.split(",")]
     return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
 

@@ -17,7 +17,7 @@ _TRIALS = 5
 
 
 class LlamaAdapters:
-    """The model frees its adapters, after the context that uses them has gone."""
+    """Loads the adapters and switches between them. The model frees them, after the context has gone."""
 
     def __init__(self, paths: Mapping[str, Path], context: LlamaContext) -> None:
         self._context = context

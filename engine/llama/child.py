@@ -42,7 +42,7 @@ class NoInterpreterError(ModelError):
 
 
 class ChildDiedError(ModelError):
-    """The child ended without an answer. The message says how, with its last words."""
+    """The child ended without an answer. The message says how, and quotes the child's last lines."""
 
     def __init__(self, status: int, last_lines: list[str]) -> None:
         status = -signal.SIGILL if status == _ILLEGAL_INSTRUCTION_ON_WINDOWS else status
@@ -59,15 +59,16 @@ def call_in_child(
 ) -> Any:
     """Calls `function`, which is "module:name" in this folder. Its argument and result are JSON values.
 
-    `on_output` gets each line that the child prints, and an empty one every tenth of a second. Whatever it raises
-    stops the child. Whatever the function raises comes out as a `ModelError`.
+    `on_output` gets each line that the child prints, and an empty line after each silent tenth of a second. A truthy
+    result keeps that line out of the last lines, which `ChildDiedError` quotes. Whatever `on_output` raises stops the
+    child. Whatever `function` raises comes out as a `ModelError`.
     """
     deadline, lines = time.monotonic() + seconds, SimpleQueue[str | None]()
     last_lines: deque[str] = deque(maxlen=_LINES_TO_KEEP)
     child = _start(lines)
     assert child.stdin
     try:
-        with suppress(OSError), child.stdin:  # It may have died already, and then its output says why.
+        with suppress(OSError), child.stdin:  # If the child has died already, its output says why.
             child.stdin.write(json.dumps([function, argument, os.getpid()]).encode() + b"\n")
         while (line := _next_line(lines)) is not None:
             if line.startswith(_ANSWER):
@@ -86,7 +87,7 @@ def call_in_child(
 
 
 def answer_call() -> NoReturn:
-    """The child's whole life."""
+    """The child's main function: reads the call, makes it, prints the answer and exits."""
     with open(0, "rb", closefd=False) as call:
         function, argument, host = json.loads(call.readline())
     _become_expendable()
@@ -169,7 +170,7 @@ def _become_expendable() -> None:
 
 
 def _end_with_the_host(host: int) -> None:
-    """Not by waiting for a pipe to close: on Windows, NumPy cannot be imported while a thread reads one."""
+    """Exits once the host has. This polls, because on Windows NumPy cannot be imported while a thread reads a pipe."""
     while psutil.pid_exists(host):
         time.sleep(_POLL_SECONDS)
     os._exit(1)

@@ -134,7 +134,7 @@ class LlamaContext:
         return seconds
 
     def _any_nan(self, rows: Sequence[Row]) -> bool:
-        """A NaN in one cell fills all later logits of its sequence, and passes the mask to other sequences."""
+        """Whether any logits are NaN. A NaN in one cell fills its sequence's later logits, and passes the mask too."""
         end = 0
         for row in rows:
             end += len(row.tokens)
@@ -156,10 +156,10 @@ class LlamaContext:
         return code
 
     def _should_split(self, rows: Sequence[Row]) -> bool:
-        """Beside a chunk, the CPU's tiled attention reads every stream's cells for a whole tile of tokens.
+        """Whether chunks and single tokens are quicker in two passes than in one.
 
-        That costs far more than a second pass over the weights: 63 streams with 2 prompt tokens take three times
-        as long as 64 streams.
+        Beside a chunk, the CPU's tiled attention reads every stream's cells for a whole tile of tokens. That costs far
+        more than a second pass: 63 streams with 2 prompt tokens take three times as long as 64 streams.
         """
         if len(rows) < 2 or self.model.on_gpu or not self.traits.rewinds:
             return False
@@ -167,7 +167,7 @@ class LlamaContext:
         return min(lengths) == 1 < max(lengths) and sum(lengths) >= self.traits.efficient_batch
 
     def _two_passes(self, rows: Sequence[Row]) -> int:
-        """Chunks first, then single tokens. Only the first pass can be aborted, so it stays all or nothing."""
+        """Chunks first, then single tokens. Only the first pass can be aborted, so a decode is all or nothing."""
         if code := self._pass([row for row in rows if len(row.tokens) > 1]):
             return code
         moved: dict[int, int | Logits] = {}
@@ -188,7 +188,7 @@ class LlamaContext:
             library.set_abort_callback(self.pointer, library.ABORT_CALLBACK, self._abort_flag)
 
     def set_threads(self, threads: int) -> None:
-        """Never more than the plan's, which is the size of the library's pool."""
+        """Sets the number of compute threads, which must not exceed the plan's: the library's pool has no more."""
         # OpenMP ends the threads that a smaller team does not need. One thread works without a team.
         if threads > 1:
             if can_start_threads(threads - self._team):
@@ -200,12 +200,12 @@ class LlamaContext:
         library.ggml_set_no_alloc(self._abort_flag, raised)
 
     def native_row(self, row: int) -> int | None:
-        """Where the library has this row's logits, unless only we have them."""
+        """The library's index of this row's logits, or None if a second pass has left only our copy."""
         place = self._moved[row] if self._moved else row
         return place if isinstance(place, int) else None
 
     def logits(self, row: int) -> Logits:
-        """Valid until the next decode."""
+        """A view of this row's logits, which is valid until the next decode."""
         if self._moved:
             if not isinstance(place := self._moved[row], int):
                 return place

@@ -36,7 +36,7 @@ def cpus() -> list[Device]:
 
 
 def gpus() -> list[Device]:
-    """Those that a model is loaded onto. llama.cpp uses an integrated GPU only where there is no other."""
+    """The GPUs that a model is loaded onto. llama.cpp uses an integrated GPU only where there is no other."""
     return _devices(_DEDICATED_GPU) or _devices(_INTEGRATED_GPU)
 
 

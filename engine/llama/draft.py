@@ -1,4 +1,4 @@
-"""Drafts with a second, smaller model."""
+"""Speculative decoding with a draft model: a second, smaller model proposes tokens greedily."""
 
 from callboard.protocols.errors import ModelError
 
@@ -29,7 +29,7 @@ def check_vocabularies(target: Vocabulary, draft: Vocabulary) -> None:
 
 
 class ModelDrafter:
-    """Has a context of its own, in which each slot's sequence is kept in step with the real one."""
+    """Drafts in a context of its own, where each slot's sequence is kept in step with the main model's."""
 
     def __init__(self, context: LlamaContext, vocab_size: int, max_length: int) -> None:
         self.context = context
@@ -55,7 +55,7 @@ class ModelDrafter:
                 return []
             self._reading = True
         known = tokens[len(held) : len(held) + _CATCH_UP_TOKENS]
-        # It knows neither a picture's rows nor the other model's padding, and a wrong guess does no harm.
+        # The draft model knows neither a picture's rows nor the main model's padding. A wrong guess does no harm.
         pending = [min(max(token, 0), self._vocab_size - 1) for token in known]
         drafted: list[int] = []
         while len(drafted) < count and self._feed(slot, pending):

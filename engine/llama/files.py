@@ -37,7 +37,7 @@ class ModelFiles:
         return [each for each in (self.weights, self.draft, self.projector, *self.adapters.values()) if each]
 
     def check_unchanged(self) -> None:
-        """What was tried has to be what is loaded, and a file that changes as it is read gives a mixture."""
+        """Raises if a file has changed since it was found: we must load what was tried, and not a mixture."""
         if changed := [path for files in self.all() for path in files.changed()]:
             raise ModelError(f"{changed[0]} changed while it was being loaded. Start again once it is whole.")
 
@@ -53,7 +53,7 @@ def find_files(settings: Settings, progress: ProgressCallback) -> ModelFiles:
         refuse_additions(weights.path, settings)
     draft = None if settings.draft_model is None else files_of(find_model(settings.draft_model, progress))
     adapters = {name: _find_adapter(each, weights.path, progress) for name, each in settings.adapters.items()}
-    # The model's own is not downloaded if it could not be used.
+    # The model's own projector is not downloaded if the model could not use it.
     is_wanted = settings.projector is not None or not (weights.outline.pools or weights.outline.uses_mrope)
     projector = _find_projector(settings, progress) if is_wanted else None
     return ModelFiles(weights, draft, files_of(projector) if projector else None, adapters)
@@ -64,21 +64,21 @@ def files_of(path: Path) -> GgufFiles:
 
 
 def refuse_additions(model: Path, settings: Settings) -> None:
-    """For a model that embeds or reranks."""
+    """Raises if the settings give a draft model, projector or adapter to a model that embeds or reranks."""
     if settings.draft_model is not None or settings.projector is not None or settings.adapters:
         unused = "a projector or an adapter" if settings.draft_model is None else "a draft model"
         raise ModelError(f"{model} does not generate text, so it has no use for {unused}")
 
 
 def do_without_projector(error: ModelError, settings: Settings) -> None:
-    """A projector that nobody asked for does not keep its model from serving text. Any other's error is raised."""
+    """Raises `error` if the user named the projector. Otherwise only warns, so that the model still serves text."""
     if settings.projector is not None:
         raise error
     log.warning("the model will take no images", reason=str(error))
 
 
 def _find_adapter(source: ModelSource, model: Path, progress: ProgressCallback) -> Files:
-    # Most engines have none, and start sooner without the gguf package.
+    # Most engines have no adapter, and start sooner without the gguf package.
     from ..models.adapters import resolve_adapter
 
     return files_of(resolve_adapter(source, model, progress))

@@ -19,7 +19,7 @@ class Library(msgspec.Struct, frozen=True):
 
 
 def inspect_library() -> Library:
-    """Raises `ModelError` if it is missing, has another version or dies."""
+    """Raises `ModelError` if the library is missing, has another version or dies."""
     return msgspec.convert(call_in_child("inspection:describe", None, lambda line: None, _SECONDS), Library)
 
 
@@ -29,7 +29,7 @@ def describe(_: None) -> object:
     from .library import llama
 
     backends = devices.backends()
-    # It reads "CUDA : ARCHS = 890 | CPU : SSE3 = 1 | AVX = 1 | ".
+    # The text reads "CUDA : ARCHS = 890 | CPU : SSE3 = 1 | AVX = 1 | ".
     of_cpu = llama.llama_print_system_info().decode().partition("CPU : ")[2].partition(" : ")[0]
     gpus = [(gpu.name, gpu.free, gpu.total) for gpu in devices.gpus()]
     return msgspec.to_builtins(Library(binding.VERSION, backends, re.findall(r"(\w+) = 1 ", of_cpu), gpus))

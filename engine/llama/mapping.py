@@ -111,7 +111,7 @@ class Lease:
         self._file.close()
 
     def _watch(self) -> None:
-        """Lives until `close`, which sends it a signal."""
+        """The lease's thread. It waits for a signal: from the kernel for a writer, or from `close` to end."""
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])
         self._listening.set()
         while signal.sigwait([signal.SIGURG]) and not self._closing.is_set():
@@ -142,7 +142,7 @@ class Lease:
                     raise OSError("a copy takes too long")
 
     def _copy(self, region: _Region) -> None:
-        """From the file and not from the mapping: if this process was stopped, the writer may have gone ahead."""
+        """Replaces a region by a copy, read from the file: if we were stopped, the writer may have gone ahead."""
         copy = _new_pages(region.size, mmap.PROT_READ | mmap.PROT_WRITE)
         try:
             count = os.preadv(
@@ -198,7 +198,7 @@ def _checked(address: int) -> int:
 
 
 def _close_inherited_files() -> None:
-    """A forked child would keep a lease alive after its parent, and has no thread to end it."""
+    """Runs in a forked child, which would keep a lease alive after its parent, with no thread to end the lease."""
     for file in list(_leased_files):
         file.close()
 

@@ -66,7 +66,7 @@ class Model:
         self.vocab_size: int = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(pointer))
 
     def check_whole(self) -> None:
-        """Call this after a decode, whose results are worth nothing if the weights went during it."""
+        """Raises if the weights were lost. Call this after a decode, whose results would then be worthless."""
         for lease in self._leases:
             if lease.is_lost:
                 raise ModelError(f"{lease.path} was overwritten, and its weights could not be kept in memory")
@@ -99,7 +99,7 @@ class Model:
 
 
 def mapped_weights() -> int:
-    """The system would hand this memory out, and every step would then read the weights from disk."""
+    """The bytes of mapped weights, which look available. If they were taken, every step would read the disk."""
     return sum(dict(_mapped.copy().values()).values())
 
 
@@ -112,7 +112,7 @@ def open_model(
     mmap: bool | None = None,
     repack: bool = True,
 ) -> Iterator[Model]:
-    """By default the files are mapped only if they can be leased, so that overwriting them does no harm."""
+    """Loads a model. By default its files are mapped only under a lease, so that overwriting them does no harm."""
     start_library()
     path, host_share = files.path, _host_share(files, gpu_layers)
     with ExitStack() as cleanup:
@@ -146,7 +146,7 @@ def _host_share(files: GgufFiles, gpu_layers: int | None) -> float:
 
 
 def _require_memory(files: GgufFiles, host_share: float, mapped: bool, repack: bool) -> None:
-    """The system can drop mapped weights and read them again, so only copies have to fit."""
+    """Raises unless the copied weights fit. The system can drop mapped weights and read them again."""
     copied = int(files.size * host_share) if repack or not mapped else 0
     advice = (
         ("set repack=False" if mapped else "set mmap=True, and never overwrite the file") if copied else ""

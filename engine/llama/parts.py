@@ -57,7 +57,7 @@ def open_parts(
     cleanup: ExitStack,
     announce: Callable[[str], None] = lambda stage: None,
 ) -> Parts:
-    """`announce` hears of each stage before it begins."""
+    """Opens the parts, which `cleanup` frees. `announce` gets each stage's name before the stage begins."""
 
     def open_weights(weights: GgufFiles) -> _Examined:
         announce(f"loading {weights.path.name}")
@@ -74,6 +74,7 @@ def open_parts(
             raise ModelError(
                 f"{threads} compute threads cannot be started. Raise the limit, or set fewer threads."
             )
+        # Checked again, because the vocabulary has taken memory since.
         require_memory(_SMALL_CONTEXT_BYTES, f"running {weights.path}")
         announce(f"decoding a token with {weights.path.name}")
         return _Examined(model, vocabulary, sizing.examine(model, settings))
@@ -142,7 +143,7 @@ def _open_contexts(
     slots: int,
     cleanup: ExitStack,
 ) -> tuple[ContextPlan, list[LlamaContext]]:
-    """By the first plan that fits. A size that we chose may also be too much for a GPU."""
+    """Opens the contexts by the first plan that fits. Only trying shows whether a plan is too much for a GPU."""
     reserved = adapter_bytes + _compute_bytes([], projector)
     both = main.kind._replace(
         bytes_per_token=sum(each.kind.bytes_per_token for each in (main, draft) if each)
@@ -173,5 +174,5 @@ def _open_contexts(
 
 
 def _compute_bytes(contexts: list[LlamaContext], projector: Projector | None) -> int:
-    """The system counts these buffers only once a large batch has touched them."""
+    """The compute buffers' size. The system counts them as used only once a large batch has touched them."""
     return sum(context.compute_bytes for context in contexts) + (projector.compute_bytes if projector else 0)

@@ -22,7 +22,7 @@ from .library import llama
 from .log import LOG_CALLBACK, capture_log, compute_bytes, flush_log
 from .model import Model
 
-# Between this many of the encoder's operations, it is asked whether to go on. Each question needs the GIL.
+# The encoder asks us whether to go on after this many operations. Each question needs the GIL.
 _OPERATIONS_AT_ONCE = 4
 _TRIAL_SIZE = (640, 480)
 # A picture is enlarged, and its slices are held as floats. SmolVLM's 17 take 82 MiB.
@@ -76,7 +76,7 @@ def _tokens(chunk: int) -> list[int]:
 
 
 class Projector:
-    """Any thread may lay out and cut. One at a time may encode."""
+    """Makes pictures into a model's input. Any thread may lay out and cut, and one thread at a time may encode."""
 
     def __init__(
         self, path: Path, model: Model, vocabulary: Vocabulary, threads: int, max_batch: int
@@ -153,7 +153,7 @@ class Projector:
         return self._operations % _OPERATIONS_AT_ONCE == 0
 
     def _cut(self, width: int, height: int, rgb: bytes | None, copies: int = 1) -> Chunks:
-        """Without pixels, this only counts. No text goes in, so none can be taken for a marker."""
+        """Cuts a picture up, or without `rgb` only counts. No text goes in, so none can be taken for a marker."""
         mtmd = _mtmd()
         chunks = Chunks(mtmd.mtmd_input_chunks_init())
         bitmap = mtmd.mtmd_bitmap_init(

@@ -72,7 +72,7 @@ class _Weight(NamedTuple):
 
 
 class WeightLayouts:
-    """Only the thread that decodes may call it, between decodes."""
+    """Switches weights between their two layouts. Only the decode thread may do that, between decodes."""
 
     def __init__(self, weights: list[_Weight], min_tokens: int) -> None:
         self._weights = weights
@@ -99,7 +99,7 @@ def weight_layouts(model: Model, tokens: int) -> WeightLayouts:
 
 
 def _repacked_weights(model: Model) -> list[_Weight]:
-    """Those whose bytes in the file are still mapped. The library unmaps only the two ends of a file."""
+    """The repacked weights whose bytes are still mapped. The library unmaps only the two ends of a file."""
     multiplied, others = _weights_in_use(model)
     repacked = [
         tensor for tensor in multiplied if tensor.extra and _buffer_name(tensor.buffer) == b"CPU_REPACK"
@@ -120,7 +120,7 @@ def _repacked_weights(model: Model) -> list[_Weight]:
 
 
 def _weights_in_use(model: Model) -> tuple[list[_Tensor], list[_Tensor]]:
-    """Those that are only ever the matrix of a plain product, and the others.
+    """The weights that are only ever the matrix of a plain product, and the other weights.
 
     The library has no list of a model's tensors, but shows each operation of a decode to a callback.
     """

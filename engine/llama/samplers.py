@@ -74,7 +74,7 @@ class LlamaSamplers:
         return partial(LlamaSampler, self, settings, bias, seed or 0)
 
     def window(self, last_n: int) -> int:
-        """A window is allocated up front, so it is never longer than the context."""
+        """The length of a penalty's window: never more than the context, because a window is allocated up front."""
         return self._max_length if last_n < 0 else min(last_n, self._max_length)
 
 
@@ -101,7 +101,7 @@ class LlamaSampler:
             )
         greedy = self._greedy = settings.temperature < _MIN_TEMPERATURE
         self._uses_top_k = 0 < settings.top_k < factory.vocab_size
-        # These take the logarithm of every probability, so they must not see a banned token's zero.
+        # These two samplers take the logarithm of every probability, so they must not see a banned token's zero.
         self._needs_finite = not greedy and bool(settings.mirostat or settings.typical_p < 1)
         # The library's top-p sorts the whole vocabulary when no top-k comes before it.
         self._own_nucleus = settings.top_p < 1 and not (greedy or self._uses_top_k or self._needs_finite)

@@ -1,4 +1,8 @@
-"""Finds out what kind of model this is, and plans a context that suits it and the machine."""
+"""Finds out what kind of model this is, and plans a context that suits the model and the machine.
+
+The state's size after one token and after two gives the bytes for each token and for each sequence. The first plan
+fits those to the spare memory. Each later plan halves the cache's sequence ids, and a context size that we chose.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple

@@ -22,15 +22,15 @@ _MOST_VERDICTS = 1000
 # These choose the library's devices and kernels.
 _VARIABLES = ("GGML_", "LLAMA_", "MTMD_", "CUDA_VISIBLE", "HIP_VISIBLE", "ROCR_VISIBLE", "HSA_")
 
-# For where the cache cannot be written.
+# The verdicts that could not be written to the cache.
 _in_this_process: dict[Path, "Verdict"] = {}
 
 
 class Verdict(msgspec.Struct, frozen=True):
-    """The model runs."""
+    """The record that a model has passed its trial."""
 
     crash: str = ""
-    """How it died with llama.cpp's extra kernels, if it runs only without them."""
+    """How the child died with llama.cpp's extra kernels, if the model runs only without them."""
 
 
 def verdict_folder() -> Path:
@@ -61,7 +61,7 @@ def recall(path: Path) -> Verdict | None:
 
 
 def remember(path: Path, verdict: Verdict) -> None:
-    """A file that was cut short is no JSON, so it needs no rename."""
+    """Stores a verdict. A file that was cut short is no JSON, so the write need not be atomic."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(msgspec.json.encode(verdict))

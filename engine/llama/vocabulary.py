@@ -1,4 +1,7 @@
-"""The model's tokenizer, behind guards against the inputs that would kill the process."""
+"""The model's tokenizer, behind guards against the inputs that would kill the process.
+
+A long text is cut into pieces, which llama.cpp tokenises one at a time. `prepare/cutting.py` says where and why.
+"""
 
 import ctypes
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -29,7 +32,7 @@ class LlamaVocabulary:
         is_gemma = model.metadata("tokenizer.ggml.model") == "gemma4"
         self._splitter = "gemma4" if is_gemma else model.metadata("tokenizer.ggml.pre")
         ids = range(model.vocab_size)
-        # With a number of its own for each token, a long text's would take five times the memory.
+        # One int object for each id. With a new one for each token, a long text would take five times the memory.
         self._interned_id = list(ids).__getitem__
         attributes = [library.token_attributes(pointer, token) for token in ids]
         special = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
@@ -151,9 +154,8 @@ class LlamaVocabulary:
         lowercase, strip_accents = (
             model.metadata(f"tokenizer.ggml.normalizer.{key}") for key in ("lowercase", "strip_accents")
         )
-        if (
-            lowercase is None
-        ):  # an older file does not say, but a cased vocabulary is full of capitalised words
+        if lowercase is None:
+            # An older file does not say, but a cased vocabulary is full of capitalised words.
             capitalised = sum(piece.startswith(b" ") and piece[1:].istitle() for piece in self.pieces)
             lowercase = "false" if capitalised > len(self.pieces) // 100 else "true"
         return Normaliser(lowercase == "true", (strip_accents or lowercase) == "true")

@@ -71,7 +71,7 @@ def _from_repository(repo: str, quant: str | None, model: Header, progress: Prog
 
 
 def _is_peft(source: str, names: list[str], quant: str | None, model: Header) -> bool:
-    """PEFT's files win where they can be converted: a GGUF beside them is often the merged model."""
+    """Whether to convert PEFT's files. We do if we can, as a GGUF beside them is often the merged model."""
     if not models_among(names):
         if "adapter_config.json" not in names:
             raise ModelError(f"{source} holds neither a GGUF adapter nor PEFT's adapter_config.json.")
@@ -81,6 +81,6 @@ def _is_peft(source: str, names: list[str], quant: str | None, model: Header) ->
 
 
 def _layout(model: Header) -> str:
-    """All that a conversion depends on, so that one serves every quantisation of a model."""
+    """A digest of all that a conversion depends on, so that one conversion serves every quantisation of a model."""
     shapes = sorted((name, tensor.shape) for name, tensor in model.tensors.items())
     return cache.digest((shapes, model.values.get("llama.attention.head_count")))

@@ -1,4 +1,8 @@
-"""The model cache. An entry is a folder that appears whole, by one rename, or not at all."""
+"""The model cache: conversions, and notes on which file of the Hugging Face cache each name led to.
+
+An entry is a folder. One process builds it in a staging folder under a file lock, and publishes it by an atomic
+rename. So an entry appears whole or not at all, and readers need no lock.
+"""
 
 import hashlib
 import os
@@ -79,7 +83,7 @@ def repository_model(repo: str, quant: str | None) -> Path | None:
 
 
 def remember(repo: str, key: str | None, path: Path | None) -> None:
-    """A note that only saves a request, so a cache that is read-only does without."""
+    """Writes a note if the cache can be written. The note only saves a request."""
     with suppress(OSError):
         write_note(repo, key, path)
 
@@ -126,7 +130,7 @@ def recall_projector(repo: str, model: Path) -> Path | None:
 
 
 def lacks_projector(repo: str, model: Path) -> bool:
-    """Whether the repository is known to have none for this model."""
+    """Whether the repository is known to have no projector for this model."""
     return _read(_note(repo, _noted_projector_key(repo, model), ".path")) == _NOTHING
 
 
@@ -140,12 +144,12 @@ def has_fetched(repo: str, suffix: str) -> bool:
 
 
 def projector_key(model: Path) -> str:
-    """One for each file, so that a model keeps its projector when another quantisation is updated."""
+    """A key for each model file, so that a model keeps its projector when another quantisation is updated."""
     return f"projector-{digest(str(model))}"
 
 
 def _noted_projector_key(repo: str, model: Path) -> str:
-    """Earlier releases had one note for all of a model's quantisations."""
+    """The file's own key if it has a note, or else the key that earlier releases gave all its quantisations."""
     own = projector_key(model)
     return own if _note(repo, own, ".path").exists() else f"projector-{digest(family_of(model.name))}"
 
@@ -241,7 +245,7 @@ def _build(entry: Path, build: Callable[[Path], None]) -> Path:
 
 
 def _replace(entry: Path, staging: Path) -> None:
-    """A folder cannot be renamed over another, so the old one first moves aside."""
+    """Renames `staging` to `entry`. A folder cannot be renamed over another, so the old one first moves aside."""
     old = _work_path(entry, ".old")
     shutil.rmtree(old, ignore_errors=True)
     try:
@@ -255,7 +259,7 @@ def _replace(entry: Path, staging: Path) -> None:
 
 
 def _flush(file: Path) -> None:
-    """Without this, a power cut could keep the rename and lose the contents."""
+    """Syncs a file to disk. Otherwise a power cut could keep the rename and lose the contents."""
     with file.open("r+b") as stream:
         os.fsync(stream.fileno())
 

@@ -1,7 +1,8 @@
-"""One file, through `hf_hub_download`, with progress, a checksum, and resuming after any interruption.
+"""Downloads one file through `hf_hub_download`, with progress, a checksum, and resuming after any interruption.
 
-The hub gives up after five seconds without a network, and then deletes what it has. A second link to its
-temporary file keeps those bytes for the next try or the next run.
+huggingface_hub gives up after five seconds without a network, and then deletes its temporary file. A hard link to
+that file keeps the bytes, and the next try or the next run continues them with a range request. Retries back off
+exponentially, and their count starts again whenever more bytes have arrived.
 """
 
 import os

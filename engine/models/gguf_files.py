@@ -83,12 +83,12 @@ def _first_of(names: list[str], quants: Iterable[str]) -> str | None:
 
 
 def _plain(quant: str) -> str:
-    """Without the marks of a variant, which stands in where the plain quantisation is missing."""
+    """The name without a variant's marks. A variant stands in where the plain quantisation is missing."""
     return canonical(quant.removeprefix("UD-").removesuffix("_MOE"))
 
 
 def choose_projector(projectors: list[str], model: str) -> str | None:
-    """The one that bears the model's name, or else any, unless they are for several models."""
+    """The projector that bears the model's name, or else any, unless the projectors are for several models."""
     own = [name for name in projectors if family_of(name) == family_of(model)]
     if not own and len({family_of(name) for name in projectors} - GENERIC_FAMILIES) > 1:
         return None

@@ -40,10 +40,10 @@ class Outline(NamedTuple):
 
     layers: int
     vocab_size: int
-    """Roughly: it counts the tokens or the merges, whichever come first."""
+    """An estimate: the number of tokens or of merges, whichever come first."""
     uses_mrope: bool
     pools: bool
-    """Whether it says that it embeds or reranks. Some such models do not say."""
+    """Whether the header says that the model embeds or reranks. Some such models do not say."""
 
 
 def read_header(path: Path) -> Header:
@@ -52,7 +52,7 @@ def read_header(path: Path) -> Header:
 
 
 def read_value(path: Path, key: str) -> Value:
-    """Reads no further than the key."""
+    """The value of one key, or None. This reads no further than the key."""
     with _reading(path) as reader:
         return next((value for name, _, value in reader.entries() if name == key), None)
 

@@ -1,8 +1,8 @@
 """Finds the stretches of zeros that a stopped download leaves in a GGUF file of the right size.
 
 GGUF has no checksum, and llama.cpp runs such a file without complaint. A whole model can hold long runs of zeros too:
-biases, the rows that pad a vocabulary, a matrix that a merge has switched off. Those begin and end with a row or a
-tensor. A download knows nothing of rows.
+biases, the rows that pad a vocabulary, a matrix that a merge has switched off. Those runs begin and end with a row or a
+tensor. A download knows nothing of rows, so a run that cuts through a row is taken for a hole.
 """
 
 import math
@@ -37,7 +37,7 @@ class _Matrix(NamedTuple):
 
 
 def check_for_holes(path: Path, progress: Progress) -> None:
-    """Reads the whole file."""
+    """Raises `ModelError` if the file has a hole. This reads the whole file."""
     header, size = read_header(path), path.stat().st_size
     tensors = sorted(header.tensors.values(), key=lambda tensor: tensor.offset)
     starts = [header.data_start + tensor.offset for tensor in tensors]
@@ -71,7 +71,10 @@ def _is_hole(start: int, end: int, size: int, starts: list[int], matrices: list[
 
 
 def _is_on_grid(edge: int, inwards: int, spacing: int) -> bool:
-    """Whether an edge is at a multiple of `spacing`, but for chance. `inwards` is 1 at its start, -1 at its end."""
+    """Whether an edge of a run of zeros is at a multiple of `spacing`, allowing for bytes that are zero by chance.
+
+    `inwards` points into the run: it is 1 for the run's start, and -1 for the run's end.
+    """
     return -inwards * edge % spacing <= _CHANCE_BYTES
 
 

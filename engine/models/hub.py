@@ -69,7 +69,7 @@ class Repository:
         return path.is_file() and path.lstat().st_mtime <= time
 
     def move_main(self) -> None:
-        """As the hub's own downloads do, so that `hf cache prune` takes the earlier commits and leaves this one."""
+        """Points `main` at this commit, so that `hf cache prune` takes the earlier commits and leaves this one."""
         if self._snapshot.is_dir():
             hub_cache.set_main(self.name, self.revision)
 
@@ -100,7 +100,7 @@ class Repository:
     def _list(self) -> tuple[str, list[str]]:
         try:
             info = HfApi(constants.ENDPOINT).model_info(self.name, timeout=_LISTING_TIMEOUT)
-        except Exception as error:  # the HTTP library, and so its errors, depends on the hub's version
+        except Exception as error:  # huggingface_hub lets its HTTP library's errors through
             raise ModelError(self._why(error)) from error
         if not info.sha:
             raise ModelError(f"{constants.ENDPOINT} sent no file list for {self.name}.")

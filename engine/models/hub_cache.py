@@ -33,7 +33,7 @@ def files_in(snapshot: Path) -> list[str]:
 
 
 def claim_main(repo: str, revision: str) -> None:
-    """`hf cache prune` deletes a revision that no branch names, and other programs cannot find it offline."""
+    """Sets `main` if it is unset. A revision that no branch names is pruned, and cannot be found offline."""
     if not (folder_of(repo) / "refs" / "main").exists():
         set_main(repo, revision)
 

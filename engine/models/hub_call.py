@@ -1,6 +1,7 @@
-"""Calls to huggingface_hub run on a thread of their own.
+"""Runs a call to huggingface_hub on a thread of its own, which the caller can abandon.
 
-It sleeps between retries and waits for locks without reporting, so on the caller's thread it could not be stopped.
+The library sleeps between retries and waits for locks without reporting, so nothing could stop it on the caller's
+thread. An abandoned call ends at its next `report` or `sleep`.
 """
 
 import logging

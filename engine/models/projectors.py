@@ -42,7 +42,7 @@ def resolve_projector(
 
 
 def projector_in(files: list[str], model: Path) -> str | None:
-    """Of a repository's files. Its publisher put them together, so any will do that is not another model's."""
+    """The model's projector among a repository's files. They belong together, so any will do but another model's."""
     others = {family_of(name) for name in models_among(files)} - {family_of(model.name), *GENERIC_FAMILIES}
     projectors = [name for name in projectors_among(files) if family_of(name) not in others]
     return choose_projector(projectors, model.name)
@@ -68,7 +68,7 @@ def _own(source: File | Folder | Remote, model: Path, progress: Progress) -> Pat
 
 
 def _related(model: Path, in_own_folder: bool) -> Path | None:
-    """People keep unrelated files in one folder, and another model's projector can load and be wrong."""
+    """The projector in a user's folder that is tied to the model. Another model's could load and be wrong."""
     names = [file.name for file in model.parent.iterdir()]
     family = family_of(model.name)
     is_alone = in_own_folder and {family_of(name) for name in models_among(names)} == {family}
@@ -103,7 +103,7 @@ def _title(path: Path) -> str:
 
 
 def _beside(model: Path) -> Path | None:
-    """In an entry of our cache, which holds nothing unrelated."""
+    """The projector beside a model in an entry of our cache, which holds nothing unrelated."""
     chosen = choose_projector(projectors_among(file.name for file in model.parent.iterdir()), model.name)
     return model.with_name(chosen) if chosen else None
 

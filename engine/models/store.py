@@ -27,7 +27,7 @@ Kind = Literal["downloaded", "converted", "projector", "adapter", "source", "par
 @dataclass(frozen=True)
 class Stored:
     name: str
-    """What `remove` takes. A model's also loads it."""
+    """What `remove` takes. A model's name also loads the model."""
     kind: Kind
     size: int
     path: Path

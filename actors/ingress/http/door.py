@@ -28,7 +28,7 @@ _MAX_HEADER_BYTES = 64 * 1024
 
 
 class HttpDoor(uvicorn.Server):
-    """uvicorn counts only its own connections, and gives a client for ever to send its headers."""
+    """uvicorn with our limits: it would count only its own connections, and wait for ever for a client's headers."""
 
     def __init__(self, app: ASGIApp, limits: Limits, seats: Seats) -> None:
         self._app, self._limits, self._seats = app, limits, seats
@@ -53,7 +53,7 @@ class HttpDoor(uvicorn.Server):
         super().__init__(config)
 
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        """They are the command's, which keeps `/health` answering while it drains."""
+        """Leaves signals to the command, which keeps `/health` answering while the server drains."""
         return nullcontext()
 
     async def listen(self, listener: socket.socket) -> None:
@@ -107,7 +107,7 @@ class HttpDoor(uvicorn.Server):
 
 
 class _Connection:
-    """Closes once it has gone `idle_seconds` seconds without a request. Each request enters it."""
+    """A connection that closes after `idle_seconds` without a request. Each request runs in its `with` block."""
 
     def __init__(self, transport: asyncio.Transport, admitted: bool, idle_seconds: float) -> None:
         self.transport, self.admitted, self.requests = transport, admitted, 0
@@ -166,5 +166,5 @@ def _protocols(
 
 
 def _peer(transport: asyncio.Transport) -> object:
-    """As a scope's `client` has it. A peer that reset the connection at once has no name."""
+    """The peer's address, as a scope's `client` has it. A peer that reset the connection at once has no name."""
     return (transport.get_extra_info("peername") or ())[:2] or transport

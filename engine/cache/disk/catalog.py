@@ -1,8 +1,8 @@
-"""One model's pieces in a folder that others may share: adding them, noticing the others' changes, and evicting.
+"""One model's pieces in a folder that other processes use too: adding, evicting, and seeing the others' changes.
 
-The least useful piece goes first. Its worth is how often it was used, on top of the floor at its last use. The floor
-is the highest worth that has been evicted. So a batch of one-off prompts does not displace a system prompt, and a
-former favourite does not stay for ever. Only a piece that no other continues can go.
+Eviction is LFU with dynamic aging (LFU-DA), among the pieces that no other piece continues. A piece's worth is its
+count of uses plus the floor at its last use, and the floor is the highest worth that has been evicted. So a batch of
+one-off prompts does not displace a system prompt, and a piece that was once popular does not stay for ever.
 """
 
 import time
@@ -31,7 +31,7 @@ SELECT name FROM family
 
 
 class Catalog:
-    """Every call does I/O, and raises if that fails."""
+    """One model's view of the index. Every call does I/O, and raises if that fails."""
 
     def __init__(
         self, folder: Folder, model: bytes, label: str, limit: int, tell: Callable[[News], None]
@@ -60,7 +60,7 @@ class Catalog:
             self._make_room(index, 0, b"")
 
     def add(self, piece: StoredPiece, state: object) -> None:
-        """Leaves it out if its parent has been evicted meanwhile."""
+        """Stores a piece, unless the piece's parent has been evicted meanwhile."""
         with self._change() as index:
             if piece.name in self or (piece.start and piece.parent not in self):
                 return

@@ -60,7 +60,7 @@ class IndexRemovedError(OSError):
 
 
 class Folder:
-    """One thread at a time uses the index. Any may read a piece."""
+    """The index and the pieces' files. One thread at a time uses the index, and any thread may read a piece."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -166,7 +166,7 @@ def _open_private(path: str, flags: int) -> int:
 
 
 def _checksum(piece: StoredPiece, state: Any) -> bytes:
-    """It covers the name, so that one piece's file is not taken for another's."""
+    """A checksum of the name and the state, so that one piece's file is not taken for another's."""
     checksum = xxhash.xxh3_128(piece.name)
     checksum.update(state)
     return checksum.digest()

@@ -17,7 +17,7 @@ SETTLING_SECONDS = 2.0
 
 
 class Files:
-    """Made before the files are loaded, so that a digest is of what was loaded."""
+    """Files and their stamps. The stamps are taken before loading, so that a digest is of what was loaded."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self.stamps = {path: _stamp(path) for path in paths}
@@ -65,4 +65,4 @@ def _digest(path: Path, stamp: str, folder: Folder) -> str:
 
 def _read_digest(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

@@ -1,4 +1,4 @@
-"""The disk tier's two threads. One has the index. The other reads, so that no restore waits for a write or a lock."""
+"""The disk tier's two threads: one keeps the index and writes, and one reads, so that no restore waits for a lock."""
 
 import hashlib
 import json
@@ -25,7 +25,7 @@ _EMPTY_INDEX_BYTES = 64 * 2**10
 
 
 class DiskStore:
-    """The decode thread's side never waits. It bounds what it asks for, so these queues need no bound of their own."""
+    """Queues the decode thread's reads and writes. That thread never waits, and bounds what it asks for."""
 
     def __init__(
         self, folder: Folder, model: str, adapters: Mapping[str, str], label: str, limit: int
@@ -93,7 +93,7 @@ class DiskStore:
     def _serve_reads(self) -> None:
         while request := self._reads.get():
             self._read(*request)
-            # Or its state would stay in memory until the next one.
+            # Otherwise the piece's state would stay in memory until the next request.
             del request
 
     def _read(self, piece: StoredPiece, read: Read) -> None:
@@ -124,7 +124,7 @@ class DiskStore:
         return change is not None
 
     def _write(self, piece: StoredPiece, state: object) -> None:
-        # First, since they decide what this write evicts.
+        # The uses come first, since they decide what this write evicts.
         self._record_uses()
         done = self._attempt(partial(self._catalog.add, piece, state))
         self._unwritten.pop(piece.name, None)
@@ -143,7 +143,7 @@ class DiskStore:
             self._attempt(partial(self._catalog.use, uses))
 
     def _attempt(self, action: Callable[[], None]) -> bool:
-        """Whatever goes wrong with the folder costs only cache."""
+        """Runs `action`, and returns whether it worked. A failure is only logged, because it costs only cache."""
         try:
             try:
                 action()

@@ -1,4 +1,4 @@
-"""What a cache folder holds, for people."""
+"""What a cache folder holds, as `callboard list` shows it."""
 
 import os
 import sqlite3
