@@ -2,5 +2,4 @@
 
 python -m tests.simulation --seeds 100000 --jobs 8    # a campaign
 python -m tests.simulation --seed 17                  # one seed, with a trace
-python -m tests.simulation.scale                      # what scheduling costs
 """

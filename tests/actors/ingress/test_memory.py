@@ -19,7 +19,7 @@ from callboard.protocols.sizes import logprob_bytes
 from callboard.testing import ScriptedEngine
 from tests.actors.ingress.test_limits import http_client
 from tests.actors.ingress.test_preparation import admission_of
-from tests.stress.memory import UPGRADE, saying, text_frame_head
+from tests.measure.memory import UPGRADE, saying, text_frame_head
 from tests.support.peers import TRANSPORTS, dial, peer
 from tests.support.probes import Stop, events_until_ended, stepper_of, until
 from tests.support.serving import serving, serving_one_service

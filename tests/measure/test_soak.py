@@ -1,6 +1,6 @@
 import pytest
 
-from tests.soak import soak
+from tests.measure.soak import soak
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Measures what is inside a step, and what a draft model brings: python -m tests.step_profile [steps|draft]"""
+"""Measures what is inside a step, and what a draft model brings: python -m tests.measure.step_profile [steps|draft]"""
 
 import asyncio
 import sys

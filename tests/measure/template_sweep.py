@@ -1,6 +1,6 @@
 """Tries every chat template in a folder on awkward histories and ordinary schemas.
 
-    python -m tests.template_sweep path/to/llama.cpp/models/templates
+    python -m tests.measure.template_sweep path/to/llama.cpp/models/templates
 
 Prints each template's format and what it failed. For a native format, it also gives the parser a call as the
 template itself writes it.

@@ -10,9 +10,8 @@ from callboard.actors.task_queue.backlog import Backlog
 from callboard.engine.messages import Enqueue, Service, StepReport
 from callboard.engine.policy import Policy
 from callboard.engine.tasks import Task
-
-from .scripting import text
-from .world import World
+from tests.simulation.scripting import text
+from tests.simulation.world import World
 
 SLOTS = 64
 DISPATCHES = 1000

@@ -13,7 +13,7 @@ import psutil
 
 from callboard import Engine
 from callboard.testing import ScriptedEngine
-from tests.soak import connection, send_http
+from tests.measure.soak import connection, send_http
 from tests.support.serving import serving_one_service
 
 BLOCK = "block"

@@ -1,4 +1,4 @@
-"""A bounded soak on loopback: python -m tests.soak [--seconds 600] [--clients 200]
+"""A bounded soak on loopback: python -m tests.measure.soak [--seconds 600] [--clients 200]
 
 Clients mix plain and streamed HTTP, the socket protocol, disconnects, cancels, timeouts, slow readers, bad
 input and priorities, against a pool that is much too small. In the first half they overload the queue. In the

@@ -1,0 +1,1 @@
+"""Tools that measure. CONTRIBUTING.md has their commands."""
