@@ -13,8 +13,9 @@ import psutil
 
 from callboard import Engine
 from callboard.testing import ScriptedEngine
-from tests.measure.soak import connection, send_http
 from tests.support.serving import serving_one_service
+
+from .raw_http import connection, send_http
 
 BLOCK = "block"
 """The scripted model never answers this prompt, so all that comes after it waits."""

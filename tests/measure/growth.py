@@ -8,7 +8,8 @@ from callboard import Engine
 from callboard.protocols import Chat, Complete, Done, Failed, Tokenize
 from callboard.testing import ScriptedEngine
 
-from .urgency import prose
+from .cases import run_cases
+from .prose import prose
 
 ONE_TOKEN = {"max_tokens": 1, "cache_prompt": False}
 
@@ -108,3 +109,7 @@ async def measure(name, model):
         f"{large / small:.1f} times the memory, {large / 2**20:.1f} MiB",
         flush=True,
     )
+
+
+if __name__ == "__main__":
+    run_cases(measure, CASES, __doc__)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 
+from .cases import run_cases
 from .crowd import BLOCK, crowd_at
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -172,3 +173,7 @@ async def measure(name, model):
         await CASES[name](crowd)
         await crowd.settle()
         print(f"{name}: {crowd.rise_mib()} MiB more, with {dict(+crowd.outcomes)}", flush=True)
+
+
+if __name__ == "__main__":
+    run_cases(measure, CASES, __doc__)

@@ -13,7 +13,7 @@ import re
 import sys
 import time
 from collections import Counter
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 
 import psutil
 
@@ -21,38 +21,14 @@ from tests.conftest import CHAT_MODEL
 from tests.support.probes import letters
 from tests.support.serving import serve_command
 
+from .raw_http import connection, http, send_http
+
 SERVER_FLAGS = ("--ctx-size", 256, "--cache-ram", 16, "--max-queue", 180)
 PATIENCE = 600
 WORKING_CLIENTS = 12
 FLAT_MEMORY = 20 * 2**20
 BAD_BODIES = [b"{", b"\xff\xfe", b'{"prompt": [-1]}', b'{"prompt": "a", "top_p": NaN}', b"[" * 9999]
 BAD_BODIES.append(json.dumps({"prompt": letters(300)}).encode())
-
-
-@asynccontextmanager
-async def connection(port):
-    reader, writer = await asyncio.open_connection("127.0.0.1", port)
-    try:
-        yield reader, writer
-    finally:
-        writer.transport.abort()
-
-
-def send_http(writer, path, body=None):
-    method = "GET" if body is None else "POST"
-    head = f"{method} {path} HTTP/1.0\r\nHost: 127.0.0.1\r\nContent-Length: {len(body or '')}\r\n\r\n"
-    writer.write(head.encode() + (body or b""))
-
-
-async def http(port, path, body=None, pause=0):
-    async with connection(port) as (reader, writer):
-        send_http(writer, path, body)
-        response = b""
-        while chunk := await reader.read(256 if pause else 65536):
-            response += chunk
-            await asyncio.sleep(pause)
-    head, _, content = response.partition(b"\r\n\r\n")
-    return int(head.split()[1]), content
 
 
 class Client:

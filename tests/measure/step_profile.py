@@ -1,7 +1,6 @@
-"""Measures what is inside a step, and what a draft model brings: python -m tests.measure.step_profile [steps|draft]"""
+"""Measures what is inside a step."""
 
 import asyncio
-import sys
 import time
 from collections import Counter
 from statistics import median
@@ -12,7 +11,6 @@ from callboard.engine.llama.samplers import LlamaSampler
 from tests.conftest import CHAT_MODEL
 from tests.support.probes import stepper_of, until
 
-LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 RUNS = 3
 LOADS = {
     "1 stream": (1, 192, {}),
@@ -70,28 +68,5 @@ async def profile_steps():
             print(f"{name:24}" + "".join(f"{median(column):12.3f}" for column in zip(*runs, strict=True)))
 
 
-async def compare_drafters():
-    async def rate(engine, question, **options):
-        usage = (await engine.chat([{"role": "user", "content": question}], **options)).usage
-        return (usage.completion_tokens - 1) / usage.generation_seconds
-
-    requests = {
-        "chat": {"question": texts.QUESTIONS[0], "max_tokens": 96, "seed": 0, "ignore_eos": True},
-        "edit": {"question": texts.EDIT_REQUEST, "max_tokens": 250, "temperature": 0, "stop": "\n```\n"},
-    }
-    async with (
-        Engine(LARGER_MODEL, speculation=False) as plain,
-        Engine(LARGER_MODEL) as ngrams,
-        Engine(LARGER_MODEL, draft_model=CHAT_MODEL) as drafted,
-    ):
-        print(f"{'tok/s':8}{'none':>12}{'n-grams':>12}{'draft model':>12}")
-        for name, request in requests.items():
-            runs = [
-                [await rate(engine, **request) for engine in (plain, ngrams, drafted)] for _ in range(RUNS)
-            ]
-            print(f"{name:8}" + "".join(f"{median(column):12.1f}" for column in zip(*runs, strict=True)))
-
-
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ("steps", "draft"):
-        asyncio.run({"steps": profile_steps, "draft": compare_drafters}[part]())
+    asyncio.run(profile_steps())
