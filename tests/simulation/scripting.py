@@ -46,3 +46,8 @@ def pauses(world):
 
 def aborts(world):
     return sum(decode.outcome == "aborted" for decode in world.decodes)
+
+
+def first_come(rota):
+    """A fault to plant in `Rota`: workers go by arrival."""
+    return min(rota.waiting) if len(rota.running) < 4 else None

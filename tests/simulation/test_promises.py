@@ -10,7 +10,7 @@ from callboard.actors.ingress.rota import Rota, Standing
 from callboard.actors.task_queue import ageing
 from callboard.actors.task_queue.backlog import Backlog
 from tests.simulation.checks import Violation
-from tests.simulation.scripting import keep_submitting, text
+from tests.simulation.scripting import first_come, keep_submitting, text
 from tests.simulation.world import World
 
 
@@ -99,10 +99,6 @@ def heavy_results():
     light, heavy = (world.submit(text(4), max_tokens=100, logprobs=logprobs) for logprobs in (False, True))
     world.run()
     assert light.reasons == {"length"} and "max_held_bytes" in heavy.outcome.message
-
-
-def first_come(rota):
-    return min(rota.waiting) if len(rota.running) < 4 else None
 
 
 def no_spare_worker(rota, next_in_order=Rota._next_in_order):

@@ -22,7 +22,7 @@ from tests.simulation import __main__ as command
 from tests.simulation import machine
 from tests.simulation.campaign import run_seeds
 from tests.simulation.library import KINDS, Library
-from tests.simulation.test_promises import first_come
+from tests.simulation.scripting import first_come
 from tests.simulation.workload import scenario
 
 # The last two are rare: a prompt waits for the prefix of one whose lift then ends, and tenants tie after a wave.

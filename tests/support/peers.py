@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 
 import anyio
+import httpx
 import msgspec
 from anyio.streams.buffered import BufferedByteReceiveStream
 from websockets.exceptions import ConnectionClosed
@@ -114,3 +115,7 @@ async def eventually(condition):
 def is_idle(engine):
     status = engine.status()
     return not status.queue and all(slot.state == "idle" for slot in status.slots)
+
+
+def http_client(doors):
+    return httpx.AsyncClient(base_url=doors.url, trust_env=False, verify=False, timeout=PATIENCE)

@@ -25,6 +25,10 @@ def stepper_of(engine):
     return engine._system._run.thread.runtime.stepper
 
 
+def admission_of(engine):
+    return engine._system.actors.ingress.admission
+
+
 def expire_timeouts(engine):
     """A timeout that is short enough to wait for may run out before a test has got to its point."""
     actors = engine._system.actors

@@ -1,11 +1,10 @@
 """Each limit on a request lets through what is at it and refuses what is past it, at every door."""
 
-import httpx
 import pytest
 
 from callboard import Client, InvalidRequestError, Limits, OverloadedError
 from callboard.testing import ScriptedEngine
-from tests.support.peers import PATIENCE
+from tests.support.peers import PATIENCE, http_client
 from tests.support.serving import serving
 
 pytestmark = pytest.mark.anyio
@@ -22,10 +21,6 @@ CASES = [
     ("max_body_bytes", 2000, {"prompt": "a" * 1000}, {"prompt": "a" * 2000}),
     ("min_priority", -2, {"priority": -2}, {"priority": -3}),
 ]
-
-
-def http_client(doors):
-    return httpx.AsyncClient(base_url=doors.url, trust_env=False, verify=False, timeout=PATIENCE)
 
 
 @pytest.mark.parametrize(("name", "value", "allowed", "refused"), CASES, ids=[case[0] for case in CASES])

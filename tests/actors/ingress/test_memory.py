@@ -17,11 +17,9 @@ from callboard.protocols import Complete, Delta, Done
 from callboard.protocols.dialects.encoding import OneByOne, json_pieces
 from callboard.protocols.sizes import logprob_bytes
 from callboard.testing import ScriptedEngine
-from tests.actors.ingress.test_limits import http_client
-from tests.actors.ingress.test_preparation import admission_of
 from tests.measure.memory import UPGRADE, saying, text_frame_head
-from tests.support.peers import TRANSPORTS, dial, peer
-from tests.support.probes import Stop, events_until_ended, stepper_of, until
+from tests.support.peers import TRANSPORTS, dial, http_client, peer
+from tests.support.probes import Stop, admission_of, events_until_ended, stepper_of, until
 from tests.support.serving import serving, serving_one_service
 
 pytestmark = pytest.mark.anyio

@@ -12,13 +12,9 @@ from callboard.engine.backend import Turn
 from callboard.engine.preparation import checkpoint
 from callboard.protocols import Accepted, Complete, Done, Embed, Failed
 from callboard.testing import ScriptedEngine
-from tests.support.probes import PATIENCE, Stop, events_until_ended, stepper_of, until
+from tests.support.probes import PATIENCE, Stop, admission_of, events_until_ended, stepper_of, until
 
 pytestmark = pytest.mark.anyio
-
-
-def admission_of(engine):
-    return engine._system.actors.ingress.admission
 
 
 def vocabulary_of(engine):

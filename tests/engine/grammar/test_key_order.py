@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from callboard.engine.grammar.schemas import prepared_schema
 from callboard.protocols.errors import CallboardError, InvalidRequestError
 from callboard.testing import ScriptedEngine, tool_call
-from tests.engine.grammar.test_constraints import allowed, another, compiled, follows, wander
 from tests.support.chat_fixtures import TEMPLATES, USER, VOCABULARY, decoded, parse, prompt_for
+from tests.support.constraints import allowed, another, compiled, follows, wander
 
 ONE = {"const": 1}
 

@@ -8,8 +8,8 @@ from llguidance import LLParserLimits
 from callboard.engine.grammar import constraints, matching
 from callboard.engine.grammar.constraints import ConstraintCompiler
 from callboard.protocols.errors import CallboardError
-from tests.engine.grammar.test_constraints import allowed, follows
 from tests.support.chat_fixtures import VOCABULARY, request
+from tests.support.constraints import allowed, follows
 
 # Each text leads the lexer to states of its own.
 EXPLOSIVE = "[ab]*a[ab]{30}"

@@ -1,6 +1,6 @@
 """What earlier releases of zod 4 write."""
 
-from tests.engine.grammar.test_constraints import compiled, follows
+from tests.support.constraints import compiled, follows
 
 
 def test_a_definition_may_bear_its_name():

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from callboard.engine.grammar import checking
 from callboard.protocols.errors import CallboardError, InvalidRequestError
-from tests.engine.grammar.test_constraints import another, compiled, follows, wander
+from tests.support.constraints import another, compiled, follows, wander
 
 
 def text(pattern, **more):

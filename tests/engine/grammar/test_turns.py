@@ -8,8 +8,8 @@ from callboard import CallboardError, InvalidRequestError
 from callboard.engine.chat.formats import FINAL_HEADER
 from callboard.engine.grammar import constraints
 from callboard.testing import ScriptedEngine, tool_call
-from tests.engine.grammar.test_constraints import compiled, follows
 from tests.support.chat_fixtures import TEMPLATES, TOOLS, USER, VOCABULARY, parse, prompt_for, request
+from tests.support.constraints import compiled, follows
 
 
 def tool(name, strict=False, **properties):

@@ -1,17 +1,16 @@
 """What coding agents send, in each dialect, against the scripted engine."""
 
-import json
 from contextlib import asynccontextmanager
 
 import pytest
 
 from callboard.testing import tool_call
-from tests.support.http_clients import QUESTION, WEATHER_SCHEMA, clients_of, conforms
+from tests.support.dialects import CHAT, MESSAGES, RESPONSES, ask, call, calls_in, result, tool
+from tests.support.http_clients import QUESTION, clients_of, conforms
 from tests.support.sites import recording
 
 pytestmark = pytest.mark.anyio
 
-CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 OSLO = tool_call("weather", {"city": "Oslo"})
 HALF = '{"city": "two pin'
 
@@ -26,50 +25,6 @@ async def scripted(*replies, **options):
     engine, prompts = recording(*replies, **options)
     async with engine, clients_of(engine) as api:
         yield api, prompts
-
-
-def tool(path, name="weather", schema=WEATHER_SCHEMA, **fields):
-    if path == MESSAGES:
-        return {"name": name, "input_schema": schema, **fields}
-    function = {"name": name, "parameters": schema, **fields}
-    return {"type": "function", **(function if path == RESPONSES else {"function": function})}
-
-
-def call(path, arguments, name="weather"):
-    if path == RESPONSES:
-        return {"type": "function_call", "call_id": "a", "name": name, "arguments": arguments}
-    if path == MESSAGES:
-        block = {"type": "tool_use", "id": "a", "name": name, "input": arguments}
-        return {"role": "assistant", "content": [block]}
-    function = {"name": name, "arguments": arguments}
-    return {"role": "assistant", "tool_calls": [{"id": "a", "function": function}]}
-
-
-def result(path, content):
-    if path == RESPONSES:
-        return {"type": "function_call_output", "call_id": "a", "output": content}
-    if path == MESSAGES:
-        return {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": content}]}
-    return {"role": "tool", "tool_call_id": "a", "content": content}
-
-
-async def ask(api, path, messages=QUESTION, **fields):
-    """Sends escapes, as JavaScript does for half a character."""
-    body = {"input" if path == RESPONSES else "messages": messages, **fields}
-    response = await api.http.post(path, content=json.dumps(body))
-    assert response.status_code == 200, response.text
-    return response.json()
-
-
-def calls_in(reply):
-    if "choices" in reply:
-        functions = [each["function"] for each in reply["choices"][0]["message"].get("tool_calls", ())]
-    else:
-        functions = [each for each in reply.get("output", reply.get("content")) if "name" in each]
-    return [
-        (each["name"], each["input"] if "input" in each else json.loads(each["arguments"]))
-        for each in functions
-    ]
 
 
 @pytest.mark.parametrize("path", [CHAT, MESSAGES, RESPONSES])

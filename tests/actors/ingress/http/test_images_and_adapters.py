@@ -3,7 +3,7 @@
 import pytest
 
 from callboard import Engine
-from tests.actors.ingress.http.test_agents import CHAT, MESSAGES, RESPONSES, ask, call, result
+from tests.support.dialects import CHAT, MESSAGES, RESPONSES, ask, call, result
 from tests.support.http_clients import QUESTION, clients_of
 from tests.support.tiny_adapters import write_adapted
 from tests.support.tiny_projectors import drawing, image_part, write_tiny_projector
