@@ -1,7 +1,14 @@
-"""The public surface, as one line for each promise. `python -m tests.surface` records new lines."""
+"""A snapshot of what is public: exports with their parameters and fields, flags, routes and metrics.
+
+`python -m tests.surface` writes it anew, unless that would drop a name which the changelog's newest section lacks.
+A line is `owners member(parts) remark`. A member that several classes inherit has one line, which names them all.
+"""
 
 import inspect
+import re
+import sys
 import typing
+from collections import defaultdict
 from pathlib import Path
 
 import click
@@ -14,94 +21,131 @@ import callboard.testing
 from callboard.actors.ingress.http import api
 from callboard.actors.metrics import Metrics
 from callboard.cli import main
-from callboard.client.remote import RemoteChannel
 from callboard.protocols import CacheStatus, Status
 
-RECORD = Path(__file__).with_name("surface.txt")
-PROTOCOL_METHODS = ("__init__", "__aenter__", "__aiter__")
+SNAPSHOT = Path(__file__).with_name("surface.txt")
+CHANGELOG = SNAPSHOT.parent.with_name("CHANGELOG.md")
+SPECIAL_METHODS = ("__aenter__", "__aiter__", "__enter__", "__iter__")
+NEVER_CONSTRUCTED = ("Channel", "Stream", "SyncChannel", "SyncStream", "SyncReply")
 
 
-def signature_lines(name, function):
-    yield name + (" async" if inspect.iscoroutinefunction(function) else "")
-    for position, parameter in enumerate(inspect.signature(function).parameters.values()):
-        if typing.get_origin(parameter.annotation) is typing.Unpack:
-            options = typing.get_args(parameter.annotation)[0]
-            yield from (f"{name}({key}=)" for key in (typing.get_origin(options) or options).__annotations__)
-        elif parameter.name != "self":
-            place = "" if parameter.kind is parameter.KEYWORD_ONLY else f"{position}: "
-            default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
-            yield f"{name}({place}{parameter.name}{default})"
+def with_default(name, default):
+    # A nested struct has its own line.
+    return f"{name}={type(default).__name__ + '()' if isinstance(default, msgspec.Struct) else repr(default)}"
 
 
-def field_lines(name, struct):
-    if tag := struct.__struct_config__.tag:
-        yield f"{name} has the type {tag!r}"
+def parameters(function, option_sets):
+    """Adds to `option_sets` the typed dict that stands for the function's keywords."""
+    parts, marked = [], False
+    for each in inspect.signature([function, *typing.get_overloads(function)][-1]).parameters.values():
+        if each.kind is each.KEYWORD_ONLY and not marked:
+            parts.append("*")
+        marked |= each.kind in (each.KEYWORD_ONLY, each.VAR_POSITIONAL)
+        if typing.get_origin(each.annotation) is typing.Unpack:
+            (options,) = typing.get_args(each.annotation)
+            option_sets.add(options := typing.get_origin(options) or options)
+            parts.append(f"**{options.__name__}")
+        elif each.default is not each.empty:
+            parts.append(with_default(each.name, each.default))
+        elif each.name != "self":
+            parts.append(str(each.replace(annotation=each.empty)))
+    return f"({', '.join(parts)})" + " async" * inspect.iscoroutinefunction(function)
+
+
+def fields(struct):
+    parts = [f"type: {tag!r}"] if (tag := struct.__struct_config__.tag) else []
     for field in msgspec.structs.fields(struct):
-        yield f"{name}.{field.name}" + (" required" if field.required else "")
-        if not field.required:
-            default = field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
-            # A nested struct's own fields have their own lines, and may grow.
-            shown = f"{type(default).__name__}()" if isinstance(default, msgspec.Struct) else repr(default)
-            yield f"{name}.{field.name} defaults to {shown}"
+        name = field.name
         if typing.get_origin(field.type) is typing.Literal:
-            yield from (f"{name}.{field.name} may be {value!r}" for value in typing.get_args(field.type))
+            name += ": " + " | ".join(map(repr, typing.get_args(field.type)))
+        default = field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
+        parts.append(name if field.required else with_default(name, default))
+    return f"({', '.join(parts)})"
 
 
-def class_lines(name, kind):
-    if issubclass(kind, msgspec.Struct):
-        yield from field_lines(name, kind)
-    if issubclass(kind, Exception):
-        yield from (f"{name} is a {base.__name__}" for base in kind.__mro__[1:-3])
-        error = kind("message")
-        for attribute in set(dir(error)) - set(dir(Exception("message"))):
-            if not attribute.startswith("_"):
-                yield f"{name}().{attribute}"
-        yield f"{name}().code is {error.code!r}"
-    for member, value in inspect.getmembers(kind):
-        # Users get channels and streams from an engine, and never construct them.
-        if member == "__init__" and kind in (callboard.Channel, callboard.Stream, RemoteChannel):
-            continue
-        if member in PROTOCOL_METHODS or not member.startswith("_"):
-            if inspect.isfunction(value):
-                yield from signature_lines(f"{name}.{member}", value)
-            elif isinstance(value, property):
-                yield f"{name}.{member}"
+def definition(name, value, option_sets):
+    if inspect.isclass(value) and issubclass(value, msgspec.Struct):
+        return fields(value)
+    if inspect.isclass(value) and issubclass(value, Exception):
+        error = value("message")
+        attributes = [with_default("code", error.code), *sorted(vars(error).keys() - {"code"})]
+        return f"({', '.join(attributes)}) extends {', '.join(base.__name__ for base in value.__bases__)}"
+    if (inspect.isclass(value) or inspect.isfunction(value)) and name not in NEVER_CONSTRUCTED:
+        return parameters(value, option_sets)
+    return ""
+
+
+def export_lines():
+    owners, option_sets = defaultdict(list), set()
+    for module in (callboard, callboard.protocols, callboard.testing):
+        for export in module.__all__:
+            value = getattr(module, export)
+            yield f"{module.__name__} {export}{definition(export, value, option_sets)}"
+            for name, member in inspect.getmembers(value) if inspect.isclass(value) else ():
+                is_public = name in SPECIAL_METHODS or not name.startswith("_")
+                if is_public and (inspect.isfunction(member) or isinstance(member, property)):
+                    owners[name, member].append(export)
+    for (name, member), classes in owners.items():
+        yield f"{','.join(sorted(set(classes)))} {name}{definition(name, member, option_sets)}"
+    for options in option_sets:
+        yield f"options {options.__name__}({', '.join(sorted(options.__annotations__))})"
+
+
+def command_lines():
+    context = click.Context(main)
+    for command in main.list_commands(context):
+        options = main.get_command(context, command).params
+        yield f"command {command}({', '.join(' '.join(each.opts + each.secondary_opts) for each in options)})"
+
+
+def route_lines():
+    for route in callboard.create_app(callboard.Engine()).routes:
+        if isinstance(route, api._Api):
+            yield from (f"route:POST /{path}" for path in api._POSTS)
+            yield from (f"route:GET /{path}" for path in route._gets)
+        else:
+            yield f"route {route.path}"
 
 
 def metric_lines():
     status = Status(phase="idle", slots=[], queue=0, paused=0, cache=CacheStatus(cells=1))
     for family in text_string_to_metric_families(Metrics(lambda: status, lambda: 0).render().decode()):
         if not family.name.endswith("_created"):
-            yield f"metric {family.name} is a {family.type}"
+            yield f"metric {family.name}{'_total' * (family.type == 'counter')} {family.type}"
 
 
-def lines():
-    for module in (callboard, callboard.protocols, callboard.testing):
-        for export in module.__all__:
-            name, value = f"{module.__name__}.{export}", getattr(module, export)
-            yield name
-            if inspect.isclass(value):
-                yield from class_lines(name, value)
-            elif inspect.isfunction(value):
-                yield from signature_lines(name, value)
-    yield from class_lines("callboard.Client.connect()", RemoteChannel)
-    yield from metric_lines()
-    context = click.Context(main)
-    for command in main.list_commands(context):
-        yield f"command {command}"
-        for option in main.get_command(context, command).params:
-            yield from (f"command {command} {flag}" for flag in option.opts + option.secondary_opts)
-    for route in callboard.create_app(callboard.Engine()).routes:
-        if isinstance(route, api._Api):
-            yield from (f"route POST /{path}" for path in api._POSTS)
-            yield from (f"route GET /{path}" for path in route._gets)
+def snapshot():
+    lines = {*export_lines(), *command_lines(), *route_lines(), *metric_lines()}
+    return "".join(f"{line}\n" for line in sorted(lines))
+
+
+def names_in(text):
+    """The names of the parts, by owner and member. Defaults are not names."""
+    names = defaultdict(set)
+    for owners, member, parts in re.findall(r"^(\S+) ([^\s(]+)(\(.*\))?", text, re.MULTILINE):
+        for owner in owners.split(","):
+            names[owner, member].update(re.findall(r"[\w-]+", re.sub(r"=[^,]*", "", parts)))
+    return names
+
+
+def unannounced_removals(old, new, changelog):
+    """What `new` has dropped, unless the changelog's newest section has its name between backticks."""
+    code = " ".join(re.findall(r"`([^`]+)`", changelog.split("\n## ")[1]))
+    kept = names_in(new)
+    for (owner, member), parts in names_in(old).items():
+        if (owner, member) in kept:
+            gone = {part: f"{owner} {member}({part})" for part in sorted(parts - kept[owner, member])}
         else:
-            yield f"route {route.path}"
-
-
-def recorded():
-    return set(RECORD.read_text().splitlines())
+            # A class that has gone takes its members with it.
+            owner_has_gone = owner[0].isupper() and not any(owner == name for _, name in kept)
+            gone = {} if owner_has_gone else {member: f"{owner} {member}"}
+        for name, whole in gone.items():
+            if not re.search(rf"(?<![\w-]){re.escape(name)}(?![\w-])", code):
+                yield whole
 
 
 if __name__ == "__main__":
-    RECORD.write_text("".join(f"{line}\n" for line in sorted(recorded() | set(lines()))))
+    new = snapshot()
+    if removals := list(unannounced_removals(SNAPSHOT.read_text(), new, CHANGELOG.read_text("utf-8"))):
+        sys.exit("\n  ".join(["Name these between backticks in CHANGELOG.md's newest section:", *removals]))
+    SNAPSHOT.write_text(new)

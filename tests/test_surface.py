@@ -1,9 +1,42 @@
+import pytest
+
 from tests import surface
 
+OLD = """\
+Client,Engine chat(messages, *, n=1) async
+callboard Client(address='here')
+callboard Engine()
+command serve(-m --model, --port)
+route:GET /health
+"""
 
-def test_nothing_that_was_released_has_gone():
-    assert surface.recorded() - set(surface.lines()) == set()
+
+def test_the_snapshot_is_current():
+    assert surface.SNAPSHOT.read_text() == surface.snapshot(), "if this is meant, run python -m tests.surface"
 
 
-def test_nothing_became_public_by_accident():
-    assert set(surface.lines()) - surface.recorded() == set(), "if this is meant, run python -m tests.surface"
+@pytest.mark.parametrize(
+    ("before", "after", "name", "removal"),
+    [
+        ("Client,Engine", "Engine", "client.chat()", "Client chat"),
+        ("address='here'", "", "Client(address=...)", "callboard Client(address)"),
+        (", --port", "", "--port", "command serve(--port)"),
+        ("/health", "/healthy", "GET /health", "route:GET /health"),
+        (
+            ",Engine chat(messages, *, n=1) async\ncallboard Client(address='here')\ncallboard Engine()",
+            " chat(messages, *, n=1) async\ncallboard Client(address='here')",
+            "Engine",
+            "callboard Engine",
+        ),
+    ],
+)
+def test_a_removal_needs_its_name_in_the_newest_section_of_the_changelog(before, after, name, removal):
+    new = OLD.replace(before, after)
+    stale = f"# Changelog\n## 2\n{name}\n## 1\n`{name}`"
+    assert list(surface.unannounced_removals(OLD, new, stale)) == [removal]
+    assert not list(surface.unannounced_removals(OLD, new, f"# Changelog\n## 2\n`{name}` has gone"))
+
+
+def test_a_new_name_or_default_is_not_a_removal():
+    new = OLD.replace("n=1", "n=2, seed=None")
+    assert not list(surface.unannounced_removals(OLD, new, "# Changelog\n## 2\n"))
