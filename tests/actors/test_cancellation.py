@@ -1,11 +1,15 @@
 """Cancellation on the real library, with the decode thread stopped at the points that matter."""
 
 import asyncio
+import ctypes
+import itertools
+from types import SimpleNamespace
 
 import anyio
 import pytest
 
 from callboard import Engine, RequestTimeoutError
+from callboard.engine.llama import library
 from callboard.protocols import Accepted, Acknowledged, Cancel, Complete, Delta, Done
 from tests.conftest import CHAT_MODEL
 from tests.support.probes import (
@@ -42,8 +46,13 @@ async def exact(tiny):
 
 @pytest.mark.anyio
 @pytest.mark.slow
-async def test_abort_inside_a_decode_leaves_the_survivor_unchanged():
-    # A large budget makes the chunk long on any machine, so that the cancel lands inside it.
+async def test_abort_inside_a_decode_leaves_the_survivor_unchanged(monkeypatch):
+    # The library asks after each operation whether to abort, so it can be held there, some layers into a decode.
+    prototype = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)
+    flag = SimpleNamespace(is_raised=prototype(library.ABORT_CALLBACK))
+    callback = prototype(lambda pointer: flag.is_raised(pointer))
+    monkeypatch.setattr(library, "ABORT_CALLBACK", ctypes.cast(callback, ctypes.c_void_p).value)
+    # A large budget makes the chunk most of its step on any machine, and so worth an abort.
     async with Engine(CHAT_MODEL, threads=1, ctx_size=2048, speculation=False, step_budget=60) as engine:
         request = {"prompt": "1, 2, 3, 4, 5, 6,", "max_tokens": 24, "cache_prompt": False, **GREEDY}
         alone = await engine.complete(**request)
@@ -55,9 +64,13 @@ async def test_abort_inside_a_decode_leaves_the_survivor_unchanged():
             await until(lambda: decodes)
             await channel.send(Complete(id="long", prompt=letters(1500), max_tokens=1))
             await stop.reached()
+            operations = itertools.count()
+            inside = Stop(flag, "is_raised", lambda _: next(operations) == 100)
             stop.resume()
-            await anyio.sleep(0.005)
+            await inside.reached()
             channel.cancel("long")
+            await until(lambda: engine.status().phase == "aborting")
+            inside.resume()
             events = await events_until_ended(channel, "survivor", "long")
         aborted = [decode for decode in decodes if decode.outcome == "aborted"]
         assert [len(decode.rows) for decode in aborted] == [2]

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -95,10 +96,13 @@ def test_the_meter_tells_our_threads_from_the_hosts():
     meter = Meter()
     spin()
     ours = meter.load(0.1, {threading.get_native_id(): 1})
-    spin()
-    hosts = meter.load(0.0, {})
+    with ThreadPoolExecutor(1) as pool:
+        idle_thread = pool.submit(threading.get_native_id).result()
+        spin()
+        hosts = meter.load(0.0, {idle_thread: 1})
     assert ours.ours * ours.seconds > 0.05
-    assert hosts.ours == 0 < hosts.others
+    assert hosts.ours * hosts.seconds < 0.05
+    assert hosts.others > 0
 
 
 def test_a_step_is_asked_to_end_when_it_has_too_many_threads_or_far_too_few():

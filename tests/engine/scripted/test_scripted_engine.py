@@ -3,13 +3,12 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
-import anyio
 import pytest
 
 from callboard import CallboardError, ContextOverflowError, InvalidRequestError, RequestTimeoutError
-from callboard.protocols import Step, Subscribe
 from callboard.testing import ScriptedEngine, tool_call
 from tests.conftest import ROOT
+from tests.support.probes import PATIENCE, Stop, assert_at_rest, record_decodes, stepper_of
 
 pytestmark = pytest.mark.anyio
 
@@ -71,16 +70,16 @@ async def test_the_options_around_the_model_are_real():
 
 
 async def test_a_delay_lets_a_timeout_expire_and_a_cancel_abort():
-    async with ScriptedEngine("never", token_delay=3600) as engine, engine.connect() as watcher:
-        await watcher.send(Subscribe(steps=True))
+    async with ScriptedEngine("never", token_delay=PATIENCE) as engine:
+        decodes = record_decodes(engine)
+        stop = Stop(stepper_of(engine).backend, "decode", lambda rows: any(row.outputs for row in rows))
         async with engine.stream(messages=HI) as stream:
-            while engine.status().phase != "decoding":  # noqa: ASYNC110
-                await anyio.sleep(0.005)
+            await stop.reached()
+            stop.resume()
             stream.cancel()
             assert (await stream.reply()).finish_reason == "cancelled"
-        while not isinstance(step := await watcher.receive(), Step):
-            pass
-        assert step.outcome == "aborted"
+        await assert_at_rest(engine)
+        assert decodes[-1].outcome == "aborted"
         with pytest.raises(RequestTimeoutError):
             await engine.chat(HI, timeout=0.05)
 
@@ -146,7 +145,9 @@ async def main():
 
 asyncio.run(main())
 """
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "ok False\n"
+    assert (
+        subprocess.check_output([sys.executable, "-c", program], text=True, timeout=PATIENCE) == "ok False\n"
+    )
 
 
 async def test_the_documented_tests_pass():
