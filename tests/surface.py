@@ -45,6 +45,8 @@ def parameters(function, option_sets):
             (options,) = typing.get_args(each.annotation)
             option_sets.add(options := typing.get_origin(options) or options)
             parts.append(f"**{options.__name__}")
+        elif each.default is ...:
+            parts.append(f"{each.name}=...")
         elif each.default is not each.empty:
             parts.append(with_default(each.name, each.default))
         elif each.name != "self":
