@@ -57,3 +57,20 @@ def test_every_import_is_a_declared_dependency(graph):
     declared, providers = set(map(normal, PROJECT["project"]["dependencies"])), packages_distributions()
     outside = {name.split(".")[0] for name in graph.modules} - {"callboard", *sys.stdlib_module_names}
     assert {name for name in outside if declared.isdisjoint(map(normal, providers[name]))} == set()
+
+
+def test_no_two_files_import_each_other(graph):
+    imports = {
+        (module, other)
+        for module in graph.modules
+        for other in graph.find_modules_directly_imported_by(module)
+    }
+    assert {
+        (first, second) for first, second in imports if first < second and (second, first) in imports
+    } == set()
+
+
+def test_nothing_imports_a_test_file():
+    tests = grimp.build_graph("tests", cache_dir=None)
+    files = (module for module in tests.modules if module.rpartition(".")[2].startswith("test_"))
+    assert {file: users for file in files if (users := tests.find_modules_that_directly_import(file))} == {}
