@@ -41,7 +41,13 @@ binding:
 
 .venv/pyvenv.cfg: binding ;
 
-.venv/installed: pyproject.toml .venv/pyvenv.cfg
+# Type checkers do not run the editable install's import hook, so they get a path too. Its folder holds only a link
+# to the package, since the checkout itself would make `engine`, `tests` and the others importable.
+.venv/checkout/callboard: .venv/pyvenv.cfg
+	@mkdir -p $(@D) && ln -sfn ../../callboard $@
+	@echo ../../../checkout > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/callboard.pth"
+
+.venv/installed: pyproject.toml .venv/pyvenv.cfg | .venv/checkout/callboard
 	@echo "Installing Callboard and its other dependencies."
 	@$(PIP) --editable .
 	@touch $@

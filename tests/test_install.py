@@ -4,6 +4,7 @@ import functools
 import http.server
 import io
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -11,6 +12,7 @@ import sys
 import tarfile
 import threading
 import tomllib
+import venv
 import zipfile
 
 import pytest
@@ -116,6 +118,30 @@ def test_the_binding_is_installed_again_whenever_something_else_is_asked_for(clo
         code, output, built = installed(f"WHEEL={wheel}")
         assert code and message in output and built == "prebuilt"
     assert installed("WHEEL=")[2] == "compiled"
+
+
+def test_a_type_checker_finds_the_package_from_outside_the_checkout_and_nothing_else(clone, index):
+    venv.create(clone / ".venv")
+    assert make(clone, index, "--old-file=.venv/pyvenv.cfg", ".venv/checkout/callboard") == (0, "")
+    (clone / "callboard").mkdir()
+    for name in ("callboard/__init__.py", "callboard/py.typed", "engine/__init__.py"):
+        (clone / name).touch()
+    (clone / "callboard/engine").symlink_to("../engine")
+    options = [
+        "--python-executable",
+        clone / ".venv/bin/python",
+        "-c",
+        "import callboard.engine\nimport engine",
+    ]
+    result = subprocess.run(
+        [sys.executable, "-m", "mypy", *options],
+        cwd=clone.parent,
+        env={},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert re.findall(r'module named "(.+)"', result.stdout) == ["engine"], result.stdout + result.stderr
 
 
 def test_an_old_python_gets_a_message_before_anything_is_made(clone, index):
