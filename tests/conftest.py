@@ -14,6 +14,9 @@ EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 RERANK_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 # They bring weights or a browser.
 SLOW_FIXTURES = {"engine", "tiny", "browser"}
+# On a new machine, any slow test may be the one that downloads and converts a model.
+SLOW_TIMEOUT = 900
+TIMER = pytest.StashKey()
 
 
 @pytest.fixture(scope="module", params=["asyncio", "trio"])
@@ -42,7 +45,20 @@ def tiny(tmp_path_factory):
     return path
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if SLOW_FIXTURES.intersection(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+        if item.get_closest_marker("slow") and config.getoption("timeout") is None:
+            item.add_marker(pytest.mark.timeout(SLOW_TIMEOUT))
+
+
+def pytest_timeout_set_timer(item, settings):
+    item.stash[TIMER] = settings
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_exception_interact(node):
+    """pytest-timeout stops its timer at a failure, just when the teardown is most likely to hang."""
+    if settings := node.stash.get(TIMER, None):
+        node.config.hook.pytest_timeout_set_timer(item=node, settings=settings)

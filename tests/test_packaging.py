@@ -12,6 +12,7 @@ import httpx
 import pytest
 
 from tests.conftest import CHAT_MODEL
+from tests.support.serving import child_process, next_line
 
 ROOT = Path(__file__).parent.parent
 FOLDERS = ("callboard", "actors", "engine", "protocols")
@@ -70,13 +71,10 @@ def test_an_installed_copy_chats_and_shows_its_page(source, tmp_path, route):
     run(python, "-c", IMPORT_EVERYTHING, cwd=tmp_path)
 
     command = [python.with_name("callboard"), "serve", "-m", CHAT_MODEL, "-t", "1", "--port", "0"]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            url = server.stdout.readline().split()[-1]
-            with httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
-                question = [{"role": "user", "content": "What is the capital of Italy?"}]
-                reply = client.post("/v1/chat/completions", json={"messages": question, "temperature": 0})
-                assert "Rome" in reply.json()["choices"][0]["message"]["content"]
-                assert "<title>" in client.get("/").text
-        finally:
-            server.terminate()
+    with child_process(command, cwd=tmp_path, stdout=subprocess.PIPE) as server:
+        url = next_line(server).split()[-1]
+        with httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
+            question = [{"role": "user", "content": "What is the capital of Italy?"}]
+            reply = client.post("/v1/chat/completions", json={"messages": question, "temperature": 0})
+            assert "Rome" in reply.json()["choices"][0]["message"]["content"]
+            assert "<title>" in client.get("/").text

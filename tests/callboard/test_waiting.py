@@ -126,7 +126,7 @@ async def test_an_answer_that_came_in_time_outlasts_a_blocked_loop():
     async with (
         ScriptedEngine("y") as engine,
         anyio.create_task_group() as tasks,
-        engine.stream(prompt="a", timeout=PATIENCE, stop_when=lambda text: released.wait()) as stream,
+        engine.stream(prompt="a", timeout=PATIENCE, stop_when=lambda text: released.wait(PATIENCE)) as stream,
     ):
         stream._deadline = anyio.current_time() + 1
         tasks.start_soon(block)

@@ -23,7 +23,7 @@ from callboard.testing import ScriptedEngine
 from tests.conftest import CHAT_MODEL, ROOT
 from tests.support.browsing import browser  # noqa: F401
 from tests.support.probes import wait_until
-from tests.support.serving import START_SECONDS
+from tests.support.serving import START_SECONDS, child_process
 from tests.support.sites import recording, site
 
 EXAMPLES = ROOT / "examples"
@@ -243,7 +243,7 @@ def test_batch_job_stops_cleanly_and_resumes(tmp_path):
     engine = ScriptedEngine(lambda prompt: "x" * 30_000 if "row 9<" in prompt else "Yes", token_delay=0.002)
     with site(engine) as url:
         arguments = command("batch_job.py", path, url, "--output", output, "--max-tokens", 30_000)
-        with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as job:
+        with child_process(arguments, stderr=subprocess.PIPE) as job:
             wait_until(lambda: output.exists() and output.read_text().count("\n") == 9)
             job.send_signal(signal.SIGINT)
             said = job.communicate(timeout=60)[1]

@@ -13,6 +13,7 @@ import pytest
 
 from tests.conftest import CHAT_MODEL, ROOT
 from tests.support.probes import wait_until
+from tests.support.serving import child_process, next_line
 
 pytest.importorskip("vllm_router", reason="needs the router extra")
 
@@ -24,13 +25,10 @@ Replica = namedtuple("Replica", "url pid")
 @contextmanager
 def running(*flags):
     command = [sys.executable, EXAMPLE, "--port", "0", "-m", CHAT_MODEL, "-t", "1", "-c", "4096", *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
-        try:
-            *replicas, router = (process.stdout.readline().split() for _ in range(3))
-            with httpx.Client(base_url=router[1], timeout=120, trust_env=False) as client:
-                yield client, [Replica(words[1], int(words[-1])) for words in replicas]
-        finally:
-            process.terminate()
+    with child_process(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        *replicas, router = (next_line(process).split() for _ in range(3))
+        with httpx.Client(base_url=router[1], timeout=120, trust_env=False) as client:
+            yield client, [Replica(words[1], int(words[-1])) for words in replicas]
 
 
 @pytest.fixture(scope="module")

@@ -27,6 +27,7 @@ from tests.conftest import CHAT_MODEL
 
 # Long enough to download and convert a model.
 START_SECONDS = 600
+STOP_SECONDS = 60
 
 
 @dataclass(kw_only=True)
@@ -117,6 +118,31 @@ class Command(Doors):
 
     def log(self):
         return [json.loads(line) for line in self.log_file.read_text().splitlines()]
+
+
+@contextmanager
+def child_process(command, **options):
+    """Ends with the block. `Popen` alone would wait there for as long as the process lives."""
+    with subprocess.Popen(command, text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+            try:
+                process.wait(STOP_SECONDS)
+            finally:
+                process.kill()
+
+
+def next_line(process):
+    """Gives "" if the process ends. It reads by the byte, since `select` does not see what a buffer holds."""
+    line = b""
+    while not line.endswith(b"\n"):
+        assert select.select([process.stdout], [], [], START_SECONDS)[0], f"{process.args} says nothing"
+        if not (byte := os.read(process.stdout.fileno(), 1)):
+            break
+        line += byte
+    return line.decode()
 
 
 @contextmanager

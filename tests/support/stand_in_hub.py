@@ -9,6 +9,7 @@ from urllib.parse import unquote
 
 from huggingface_hub import constants
 
+from tests.support.probes import PATIENCE
 from tests.support.tiny_checkpoints import write_llama
 
 
@@ -74,9 +75,9 @@ def standing_in(monkeypatch, hub_cache):
             yield hub
         finally:
             hub.released.set()
-            for hub_call in threading.enumerate():
-                if hub_call.name == "callboard-download":
-                    hub_call.join()
+            for errand in threading.enumerate():
+                if errand.name == "callboard-download":
+                    errand.join(PATIENCE)
             hub.shutdown()
             thread.join()
 

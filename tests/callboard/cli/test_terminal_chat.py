@@ -12,7 +12,7 @@ import pytest
 
 from callboard.testing import ScriptedEngine
 from tests.conftest import CHAT_MODEL
-from tests.support.probes import wait_until
+from tests.support.probes import PATIENCE, wait_until
 from tests.support.serving import START_SECONDS
 from tests.support.sites import recording, site
 
@@ -30,11 +30,11 @@ class Terminal:
         self._descriptor = descriptor
         self.process = process
 
-    def type(self, keys, until=PROMPT):
+    def type(self, keys, until=PROMPT, seconds=PATIENCE):
         os.write(self._descriptor, keys.encode())
         output = b""
         while not re.search(until, output.decode(errors="replace")):
-            assert select.select([self._descriptor], [], [], START_SECONDS)[0], output
+            assert select.select([self._descriptor], [], [], seconds)[0], output
             output += os.read(self._descriptor, 4096)
         return output.decode()
 
@@ -47,7 +47,7 @@ def terminal(*flags):
         os.close(theirs)
         try:
             session = Terminal(ours, process)
-            session.type("")
+            session.type("", seconds=START_SECONDS)
             yield session
         finally:
             process.kill()

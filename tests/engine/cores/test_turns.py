@@ -40,7 +40,7 @@ def queue_up(cores, priority, order):
         turn.release()
 
     waiting = len(cores.line)
-    (thread := threading.Thread(target=work)).start()
+    (thread := threading.Thread(target=work, daemon=True)).start()
     until(lambda: len(cores.line) > waiting)
     return thread
 
