@@ -3,12 +3,14 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
+import anyio
 import pytest
 
 from callboard import CallboardError, ContextOverflowError, InvalidRequestError, RequestTimeoutError
+from callboard.protocols import Status, Subscribe
 from callboard.testing import ScriptedEngine, tool_call
 from tests.conftest import ROOT
-from tests.support.probes import PATIENCE, Stop, assert_at_rest, record_decodes, stepper_of
+from tests.support.probes import PATIENCE, Stop, stepper_of
 
 pytestmark = pytest.mark.anyio
 
@@ -70,16 +72,19 @@ async def test_the_options_around_the_model_are_real():
 
 
 async def test_a_delay_lets_a_timeout_expire_and_a_cancel_abort():
-    async with ScriptedEngine("never", token_delay=PATIENCE) as engine:
-        decodes = record_decodes(engine)
-        stop = Stop(stepper_of(engine).backend, "decode", lambda rows: any(row.outputs for row in rows))
-        async with engine.stream(messages=HI) as stream:
+    async with ScriptedEngine("never", token_delay=PATIENCE) as engine, engine.connect() as watcher:
+        with anyio.fail_after(PATIENCE):
+            await watcher.send(Subscribe(steps=True))
+            # The answer says that the subscription holds, so no step can be missed.
+            assert isinstance(await watcher.receive(), Status)
+        stop = Stop(stepper_of(engine).backend, "decode")
+        async with engine.stream(prompt="a") as stream:
             await stop.reached()
             stop.resume()
             stream.cancel()
             assert (await stream.reply()).finish_reason == "cancelled"
-        await assert_at_rest(engine)
-        assert decodes[-1].outcome == "aborted"
+        with anyio.fail_after(PATIENCE):
+            assert (await watcher.receive()).outcome == "aborted"
         with pytest.raises(RequestTimeoutError):
             await engine.chat(HI, timeout=0.05)
 
