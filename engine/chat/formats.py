@@ -122,6 +122,8 @@ class Layout:
     calls: CallFormat = GENERIC
     tools: dict[str, JsonObject] = field(default_factory=dict)
     """The parameters of each tool that may be called."""
+    tool_indexes: dict[str, int] = field(default_factory=dict)
+    """Each tool's place in the request's `tools`, for the path of an error."""
     strict: frozenset[str] = frozenset()
     """Those of `tools` whose arguments must fit their schema even when the model chooses to call."""
     barred: frozenset[str] = frozenset()

@@ -11,7 +11,6 @@ import regex
 from jsonschema import Draft202012Validator, ValidationError, validators
 from referencing import Registry
 
-from callboard.protocols.errors import CallboardError
 from callboard.protocols.requests import JsonObject
 
 from ..machine import available_cores
@@ -38,19 +37,13 @@ def compiled(source: str) -> regex.Pattern[str]:
         raise ValueError(str(error)) from None
 
 
-def fits(text: str, schema: JsonObject, subject: str) -> bool:
+def fits(text: str, schema: JsonObject) -> bool:
+    """Raises `TimeoutError`, or whatever a malformed schema causes."""
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):
         return False
-    try:
-        return _Check().passes(value, schema)
-    except TimeoutError:
-        raise CallboardError(f"Checking the output against {subject} took too long") from None
-    # The schema is the caller's, and may be malformed in a part that only this check reads.
-    except Exception as error:
-        cause = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
-        raise CallboardError(f"The output could not be checked against {subject}: {cause}") from None
+    return _Check().passes(value, schema)
 
 
 class _Check:

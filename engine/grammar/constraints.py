@@ -20,6 +20,7 @@ from .grammars import KINDS, Grammar, grammar_for, is_constrained
 from .intersection import Intersection, Matcher
 from .lexer_memory import LexerMemory
 from .matching import Compiled, Constraint, error_of
+from .schemas import Subject
 from .spelling import Speller
 
 # Verbose errors would quote the output so far, which must stay out of logs.
@@ -133,7 +134,7 @@ class ConstraintCompiler:
         matchers = [self._matcher_of(source, grammar.subject) for source in grammar.sources]
         return matchers[0] if len(matchers) == 1 else Intersection(matchers)
 
-    def _matcher_of(self, source: str, subject: str) -> LLMatcher:
+    def _matcher_of(self, source: str, subject: Subject) -> LLMatcher:
         matcher = LLMatcher(self._shared_tokenizer(), source, log_level=0, limits=_LIMITS)
         if not matcher.is_error():
             # Some grammars prove empty or too complex only at their first step.
@@ -143,7 +144,7 @@ class ConstraintCompiler:
             matcher = trial if trial.is_error() else matcher
         problem = error_of(matcher) if matcher.is_error() else "; ".join(_warnings(matcher))
         if problem:
-            raise InvalidRequestError(f"Cannot enforce {subject}: {problem}")
+            raise subject.refusal(problem)
         return matcher
 
     def _shared_tokenizer(self) -> LLTokenizer:

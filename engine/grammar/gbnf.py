@@ -25,9 +25,13 @@ def gbnf_to_lark(text: str) -> str:
     references = {name: _references(rule) for name, rule in rules.items()}
     depths = acyclic_depths(heights, references)
     if greatest_depth(heights, references) > _MAX_DEPTH:
-        raise InvalidRequestError(f"grammar is too complex: it may nest over {_MAX_DEPTH} levels deep")
+        raise InvalidRequestError(
+            f"is too complex: it may nest over {_MAX_DEPTH} levels deep", path="grammar"
+        )
     if _longest_sequence(rules) > _MAX_SEQUENCE:
-        raise InvalidRequestError(f"grammar is too complex: a sequence has over {_MAX_SEQUENCE} items")
+        raise InvalidRequestError(
+            f"is too complex: a sequence has over {_MAX_SEQUENCE} items", path="grammar"
+        )
     _check_that_rules_end(rules, set(depths))
     lexeme = _fits_one_lexeme(rules, depths)
     if not lexeme:
@@ -57,7 +61,9 @@ def _reachable(rules: Rules) -> Rules:
     while pending:
         name = pending.pop()
         if name not in rules:
-            raise InvalidRequestError(f"grammar is not valid GBNF: the rule {name[:80]!r} is not defined")
+            raise InvalidRequestError(
+                f"is not valid GBNF: the rule {name[:80]!r} is not defined", path="grammar"
+            )
         if name not in reached:
             reached[name] = rules[name]
             pending += sorted(_references(rules[name]))
@@ -82,7 +88,7 @@ def _check_that_rules_end(rules: Rules, ending: set[str]) -> None:
         ending.update(name for name in doubtful if _can_end(rules[name], ending))
         if ending.isdisjoint(doubtful):
             raise InvalidRequestError(
-                f"grammar is not valid GBNF: the rule {doubtful[0][:80]!r} can never end"
+                f"is not valid GBNF: the rule {doubtful[0][:80]!r} can never end", path="grammar"
             )
         doubtful = [name for name in doubtful if name not in ending]
 

@@ -63,7 +63,7 @@ class GbnfParser:
         line = self._text.count("\n", 0, self._position) + 1
         near = self._text[self._position : self._position + 20]
         place = f"at {near!r}" if near else "at the end"
-        raise InvalidRequestError(f"grammar is not valid GBNF: line {line}, {place}: {problem}")
+        raise InvalidRequestError(f"is not valid GBNF: line {line}, {place}: {problem}", path="grammar")
 
     def _match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
         if match := pattern.match(self._text, self._position):

@@ -11,7 +11,6 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator
 
-from callboard.protocols.errors import InvalidRequestError
 from callboard.protocols.requests import JsonObject
 
 from .members import COMMA, Member, unordered_rules
@@ -39,7 +38,7 @@ def json_grammars(schema: Schema, name: str) -> list[Grammars]:
             return in_order
         return _Writer(values_of(schema.for_grammar), name).variants() or in_order
     except (TypeError, ValueError) as error:
-        raise InvalidRequestError(f"Cannot enforce {schema.subject}: {error}") from None
+        raise schema.subject.refusal(error) from None
 
 
 def joined(pieces: list[list[Grammars]]) -> list[Grammars]:

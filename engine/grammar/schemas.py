@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from callboard.protocols.errors import InvalidRequestError
@@ -36,13 +36,20 @@ _MAX_KEYS = 2000
 _MAX_BOUND = 10**18
 
 
-class _Refusal(Exception):
-    """Says what is wrong, to follow the schema's name."""
+class Subject(NamedTuple):
+    """The part of a request that a grammar comes from, as an error names it."""
+
+    path: str
+    qualifier: str = ""
+    """Words to follow the path, with a space after them."""
+
+    def refusal(self, problem: object) -> InvalidRequestError:
+        return InvalidRequestError(f"{self.qualifier}cannot be enforced: {problem}", path=self.path)
 
 
 @dataclass(frozen=True)
 class Schema:
-    subject: str
+    subject: Subject
     for_grammar: JsonObject
     whole: JsonObject
     """What the caller wrote, in the latest draft's words."""
@@ -57,7 +64,7 @@ class Schema:
         return self.loosened or self.has_unlisted_keys
 
 
-def prepared_schema(schema: JsonObject, subject: str) -> Schema:
+def prepared_schema(schema: JsonObject, subject: Subject) -> Schema:
     try:
         whole: JsonObject = _copied(schema, 0)
         nodes = _reachable(whole)
@@ -69,8 +76,8 @@ def prepared_schema(schema: JsonObject, subject: str) -> Schema:
         prepared = _for_grammar(whole, subject)
         if prepared.loosened:
             _check_patterns(_reachable(whole))
-    except (_Refusal, ValueError) as refusal:
-        raise InvalidRequestError(f"Cannot enforce {subject}: {refusal}") from None
+    except ValueError as error:
+        raise subject.refusal(error) from None
     return prepared
 
 
@@ -88,7 +95,7 @@ def _with_own_definitions(root: JsonObject, nodes: list[JsonObject]) -> JsonObje
     return root
 
 
-def _for_grammar(whole: JsonObject, subject: str) -> Schema:
+def _for_grammar(whole: JsonObject, subject: Subject) -> Schema:
     root = deepcopy(whole)
     nodes, definitions = _reachable(root), root["$defs"]
     if not any(map(_combines, nodes)):
@@ -120,7 +127,7 @@ def _for_grammar(whole: JsonObject, subject: str) -> Schema:
 
 def _copied(value: Any, depth: int) -> Any:
     if depth > _MAX_JSON_DEPTH:
-        raise _Refusal(f"it nests deeper than {_MAX_JSON_DEPTH} levels")
+        raise ValueError(f"it nests deeper than {_MAX_JSON_DEPTH} levels")
     if isinstance(value, dict):
         return {str(key): _copied(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -155,7 +162,7 @@ def _reachable(root: JsonObject) -> list[JsonObject]:
             references[pointer] = {str(node["$ref"]) for node, _ in found if "$ref" in node}
             pending += references[pointer]
     if greatest_depth(heights, references) > _MAX_DEPTH:
-        raise _Refusal(f"it is too complex: its $refs may nest deeper than {_MAX_DEPTH} levels")
+        raise ValueError(f"it is too complex: its $refs may nest deeper than {_MAX_DEPTH} levels")
     if references["#"]:
         for node in nodes.values():
             if node is not root:
@@ -165,7 +172,7 @@ def _reachable(root: JsonObject) -> list[JsonObject]:
 
 def _resolved(root: JsonObject, pointer: str) -> object:
     if pointer != "#" and not pointer.startswith("#/"):
-        raise _Refusal(
+        raise ValueError(
             f"$ref {pointer[:100]!r} is not supported: it must be a local pointer, such as '#/$defs/Name'"
         )
     node: Any = root
@@ -173,7 +180,7 @@ def _resolved(root: JsonObject, pointer: str) -> object:
         try:
             node = node[int(step) if isinstance(node, list) else step.replace("~1", "/").replace("~0", "~")]
         except (LookupError, TypeError, ValueError):
-            raise _Refusal(f"$ref {pointer[:100]!r} points to nothing") from None
+            raise ValueError(f"$ref {pointer[:100]!r} points to nothing") from None
         _check_base(node)
     return node
 
@@ -182,7 +189,7 @@ def _check_base(node: object) -> None:
     """An inner id changes what the pointers below it mean, so they would lead past the checks here."""
     # A plain `id` is only zod's name for a definition, and is dropped.
     if isinstance(node, dict) and isinstance(node.get("$id"), str) and not node["$id"].startswith("#"):
-        raise _Refusal("an inner $id is not supported together with $ref")
+        raise ValueError("an inner $id is not supported together with $ref")
 
 
 def _keys(node: JsonObject, keyword: str) -> set[str]:
@@ -200,17 +207,17 @@ def _check_sizes(nodes: list[JsonObject]) -> None:
         len({key for node in nodes for key in _keys(node, "properties") | _keys(node, "required")})
         > _MAX_KEYS
     ):
-        raise _Refusal(f"it names more than {_MAX_KEYS} properties")
+        raise ValueError(f"it names more than {_MAX_KEYS} properties")
     for node in nodes:
         if len(_keys(node, "properties") - _keys(node, "required")) > MAX_OPTIONAL:
-            raise _Refusal(f"an object has more than {MAX_OPTIONAL} optional properties")
+            raise ValueError(f"an object has more than {MAX_OPTIONAL} optional properties")
         if any(len(pattern) > MAX_PATTERN_LENGTH for pattern in _patterns(node)):
-            raise _Refusal(f"a pattern is longer than {MAX_PATTERN_LENGTH} characters")
+            raise ValueError(f"a pattern is longer than {MAX_PATTERN_LENGTH} characters")
     # jsonschema would match these patterns by itself, with no deadline.
     if all(
         any(keyword in node for node in nodes) for keyword in ("patternProperties", "unevaluatedProperties")
     ):
-        raise _Refusal("unevaluatedProperties is not supported together with patternProperties")
+        raise ValueError("unevaluatedProperties is not supported together with patternProperties")
 
 
 def _check_patterns(nodes: list[JsonObject]) -> None:
@@ -221,7 +228,7 @@ def _check_patterns(nodes: list[JsonObject]) -> None:
         try:
             compiled(pattern)
         except ValueError as error:
-            raise _Refusal(f"the pattern {pattern[:100]!r} cannot be used: {error}") from None
+            raise ValueError(f"the pattern {pattern[:100]!r} cannot be used: {error}") from None
 
 
 def _modernise(node: JsonObject) -> None:

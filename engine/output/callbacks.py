@@ -21,10 +21,10 @@ def _call(name: str, function: Callable[..., object], *arguments: object) -> obj
             result = function(*arguments)
     # `sys.exit()` would otherwise end the decode thread.
     except BaseException as error:
-        raise CallboardError(f"`{name}` raised {type(error).__name__}: {error}") from error
+        raise CallboardError(f"raised {type(error).__name__}: {error}", path=name) from error
     if inspect.iscoroutine(result):
         result.close()
-        raise CallboardError(f"`{name}` must be a plain function, not an async one")
+        raise CallboardError("must be a plain function, not an async one", path=name)
     return result
 
 
@@ -43,11 +43,12 @@ class Processor:
         values = np.asarray(returned)
         if values.shape != logits.shape or values.dtype.kind not in "fiu":
             raise CallboardError(
-                f"`logits_processor` must return an array of {len(logits)} numbers, "
-                f"not {type(returned).__name__} of shape {values.shape}"
+                f"must return an array of {len(logits)} numbers, "
+                f"not {type(returned).__name__} of shape {values.shape}",
+                path="logits_processor",
             )
         if np.isnan(values).any():
-            raise CallboardError("`logits_processor` returned a logit that is not a number")
+            raise CallboardError("returned a logit that is not a number", path="logits_processor")
         with np.errstate(over="ignore"):
             logits[:] = values
         np.minimum(logits, _HIGHEST_LOGIT, out=logits)

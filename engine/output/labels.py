@@ -18,13 +18,14 @@ from .sampling import Sampler
 
 def label_tokens(labels: list[str], tokenize: Callable[[str], list[int]]) -> list[list[int]]:
     spellings: dict[tuple[int, ...], str] = {}
-    for label in labels:
+    for index, label in enumerate(labels):
         tokens = tuple(tokenize(label))
         if not label or not tokens:
-            raise InvalidRequestError("a label must not be empty")
+            raise InvalidRequestError("must not be empty", path=f"labels[{index}]")
         if tokens in spellings:
             raise InvalidRequestError(
-                f"the labels {spellings[tokens][:100]!r} and {label[:100]!r} are the same to the model"
+                f"has {spellings[tokens][:100]!r} and {label[:100]!r}, which are the same to the model",
+                path="labels",
             )
         spellings[tokens] = label
     return [list(tokens) for tokens in spellings]

@@ -188,7 +188,7 @@ class ChoiceWriter:
             if logits.max() == -math.inf:
                 logits[ends] = before
         if self._processor and logits.max() == -math.inf:
-            raise CallboardError("`logits_processor` left no token that may be written")
+            raise CallboardError("left no token that may be written", path="logits_processor")
 
     def _count_reasoning(self) -> None:
         if self._parser and self._parser.thinking:

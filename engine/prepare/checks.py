@@ -18,11 +18,11 @@ class PromptChecks:
         self._info = info
         self._longest_piece = max(map(len, vocabulary.pieces))
 
-    def check_ids(self, tokens: list[int], where: str) -> None:
+    def check_ids(self, tokens: list[int], path: str) -> None:
         size = self._info.vocab_size
         if tokens and not (min(tokens) >= 0 and max(tokens) < size):
             bad = next(token for token in tokens if not 0 <= token < size)
-            raise InvalidRequestError(f"{where} has the token id {bad}, but ids run from 0 to {size - 1}")
+            raise InvalidRequestError(f"has the token id {bad}, but ids run from 0 to {size - 1}", path=path)
 
     def refuse_hopeless(self, characters: int, messages: int = 0) -> None:
         """Text that cannot fit is not worth tokenising."""

@@ -60,7 +60,7 @@ class Conversations:
         request = msgspec.structs.replace(request, chat_template_kwargs=variables)
         history = History(request.messages, self._vocabulary) if request.truncate else None
         lead = history.lead if history else 0
-        see_once = _remembering(see) if see else None
+        see_once = _remembering(see, request.messages) if see else None
         tokenize = partial(self._vocabulary.tokenize, parse_special=True)
         check = partial(self._checks.refuse_by_start, tokenize=tokenize) if must_fit else None
 
@@ -107,19 +107,30 @@ class Conversations:
         return max(1, min(wanted, most, self._max_tokens or most))
 
 
-def _remembering(see: See) -> See:
+def _remembering(see: See, messages: list[JsonObject]) -> See:
+    """Reads each picture once, and gives an error the path of the picture's message."""
     seen: dict[int, list[int]] = {}
 
     def see_once(part: JsonObject) -> list[int]:
         if id(part) not in seen:
-            seen[id(part)] = see(part)
+            try:
+                seen[id(part)] = see(part)
+            except InvalidRequestError as error:
+                index = next(
+                    at for at, message in enumerate(messages) if id(part) in map(id, _parts(message))
+                )
+                path = f"messages[{index}].content"
+                raise InvalidRequestError(f"is refused: {error}", error.code, path=path) from None
         return seen[id(part)]
 
     return see_once
 
 
+def _parts(message: JsonObject) -> list[object]:
+    return content if isinstance(content := message.get("content"), list) else [content]
+
+
 def _characters(messages: list[JsonObject]) -> int:
-    contents = [message.get("content") for message in messages]
-    parts = [part for content in contents if isinstance(content, list) for part in content]
-    texts = contents + [part.get("text") for part in parts if isinstance(part, dict)]
+    parts = [part for message in messages for part in _parts(message)]
+    texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
     return sum(len(text) for text in texts if isinstance(text, str))

@@ -83,7 +83,7 @@ class Prompts:
                 tokens += self._head(part, tokenize, truncate)
             else:
                 tokens += [part] if isinstance(part, int) else part
-        self._checks.check_ids(tokens, "the prompt")
+        self._checks.check_ids(tokens, "prompt")
         return tokens
 
     def _head(self, text: str, tokenize: Callable[[str], list[int]], truncate: bool) -> list[int]:

@@ -41,8 +41,8 @@ class Writers:
         if isinstance(request, Chat) and request.labels is not None:
             assert chat
             return self._for_labels(request, request.labels, chat)
-        self._checks.check_ids(list(request.logit_bias), "`logit_bias`")
-        self._checks.check_ids(request.stop_token_ids, "`stop_token_ids`")
+        self._checks.check_ids(list(request.logit_bias), "logit_bias")
+        self._checks.check_ids(request.stop_token_ids, "stop_token_ids")
         stop = [string for string in request.stop if string]
         stop_tokens = frozenset(request.stop_token_ids)
         echo = isinstance(request, Complete) and request.echo
@@ -79,7 +79,9 @@ class Writers:
         self, request: Chat, labels: list[str], chat: ChatPrompt
     ) -> Callable[[list[int], int, int], LabelFactory]:
         if request.n != len(labels):
-            raise InvalidRequestError(f"`n` must be the number of `labels`, {len(labels)}, not {request.n}")
+            raise InvalidRequestError(
+                f"must be the number of `labels`, {len(labels)}, not {request.n}", path="n"
+            )
         self._checks.refuse_hopeless(max(map(len, labels)))
         lead = _up_to_the_answer(chat.layout)
         # SentencePiece models begin an answer with a space, unless white space or the caller's text is before it.

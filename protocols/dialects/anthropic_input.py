@@ -25,8 +25,7 @@ _STATELESS = "this server stores nothing, so send the whole conversation as `mes
 
 def read_conversation(body: Body, builder: RequestBuilder[Chat], model: ModelInfo) -> None:
     _refuse_server_features(body)
-    if not body.need("messages", list):
-        raise InvalidRequestError("`messages` must not be empty")
+    body.need_items("messages", list)
     system = without_billing_header([part for block in _blocks(body, "system") for part in _parts(block)])
     turns = [(0, {"role": "system", "content": system})] if any(system) else []
     tools = Toolset(body)
@@ -43,7 +42,9 @@ def read_conversation(body: Body, builder: RequestBuilder[Chat], model: ModelInf
     builder.set("messages", native)
     builder.origins = [at for at, _ in turns]
     builder.set("tools", tools.functions)
-    builder.tool_places = tools.places
+    builder.names |= tools.client_paths
+    if any(system):
+        builder.names["messages[0].content"] = "system"
     if (choice := body.child("tool_choice")).values:
         builder.set("tool_choice", tool_choice(choice))
         builder.set("parallel_tool_calls", not choice.flag("disable_parallel_tool_use"))
@@ -86,7 +87,7 @@ def _turns(message: Body, tools: Toolset, expired: bool) -> Iterator[JsonObject]
     """Each tool result is a turn of its own, before what the user says with it. An `expired` text is left out."""
     role = message.need("role", str)
     if role not in _ROLES:
-        raise InvalidRequestError(f"`{message.name('role')}` must be user or assistant, not {role[:40]!r}")
+        raise InvalidRequestError(f"must be user or assistant, not {role[:40]!r}", path=message.name("role"))
     if role == "assistant":
         yield _answer(_blocks(message, "content"))
         return

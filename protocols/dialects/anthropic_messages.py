@@ -1,6 +1,6 @@
 """Anthropic's messages."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 from ..events import Done, Failed, Finished, Logprob, Tokenized, Usage
 from ..replies import Choice, Reply
@@ -15,7 +15,6 @@ from .options import only_one_choice, read_generation
 from .parts import Events, Part, PartsTranslation
 from .translation import TokenTranslation
 
-_REWORDINGS = {".function.parameters": ".input_schema", ".function.": ".", "is 'required'": "is 'any'"}
 _STOP_REASONS = {"stop": "end_turn", "tool_calls": "tool_use"}
 _DELTAS = {
     "text": ("text_delta", "text"),
@@ -26,7 +25,6 @@ _DELTAS = {
 
 class AnthropicMessage(PartsTranslation):
     id_prefix = "msg_"
-    rewordings: ClassVar[dict[str, str]] = _REWORDINGS
 
     def read(self, body: Body) -> RequestBuilder[Any]:
         builder = RequestBuilder(Chat, self.context.id)
@@ -104,8 +102,6 @@ class AnthropicMessage(PartsTranslation):
 
 
 class AnthropicTokenCount(TokenTranslation):
-    rewordings: ClassVar[dict[str, str]] = _REWORDINGS
-
     def read(self, body: Body) -> RequestBuilder[Any]:
         chat = RequestBuilder(Chat, self.context.id)
         read_conversation(body, chat, self.context.model)

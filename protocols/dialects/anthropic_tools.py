@@ -19,7 +19,7 @@ _HOSTED = ("web_search", "web_fetch", "code_execution", "tool_search", "advisor"
 class Toolset:
     def __init__(self, body: Body) -> None:
         self.functions: list[JsonObject] = []
-        self.places: list[str] = []
+        self.client_paths: dict[str, str] = {}
         self._deferred: dict[str, JsonObject] = {}
         tools = [(tool.get("type", str) or "custom", tool) for tool in body.children("tools")]
         # Without the hosted search, nothing would ever load them.
@@ -55,8 +55,9 @@ class Toolset:
         if deferred:
             native["defer_loading"] = True
             self._deferred[name] = {"name": name, "description": description, "parameters": schema}
+        path = f"tools[{len(self.functions)}].function"
+        self.client_paths |= {path: tool.place, f"{path}.parameters": tool.name("input_schema")}
         self.functions.append(native)
-        self.places.append(tool.place)
 
 
 def tool_choice(choice: Body) -> str | JsonObject:

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-from ..errors import InvalidRequestError
 from ..replies import Choice, Reply
 from ..requests import Chat, JsonObject
 from .fields import Body, RequestBuilder
@@ -29,9 +28,7 @@ class Classification(ReplyTranslation):
         read_scheduling(body, builder)
         for field in ("cache_prompt", "cache_salt", "adapter"):
             builder.take(body, field)
-        self._labels: list[str] = body.need("labels", list[str])
-        if not self._labels:
-            raise InvalidRequestError("`labels` must not be an empty list")
+        self._labels: list[str] = body.need_items("labels", list[str])
         builder.set("labels", self._labels)
         builder.set("n", len(self._labels), "labels")
         # Nothing is generated, and a label must not be cut short.

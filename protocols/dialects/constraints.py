@@ -54,7 +54,9 @@ def read_format(builder: RequestBuilder[Any], *forms: Body) -> None:
 
 def _set_once(builder: RequestBuilder[Any], field: str, value: object, name: str) -> None:
     if builder.values.get(field, value) != value:
-        raise InvalidRequestError(f"give `{name}` or `{builder.names.get(field, field)}`, not both")
+        raise InvalidRequestError(
+            f"conflicts with `{builder.names.get(field, field)}`: give one, not both", path=name
+        )
     builder.set(field, value, name)
 
 
@@ -63,4 +65,4 @@ def _parsed_schema(text: str, name: str) -> object:
     try:
         return decode_object(text.encode(), _MAX_SCHEMA_DEPTH)
     except InvalidRequestError as error:
-        raise InvalidRequestError(str(error).replace("the body", f"`{name}`", 1), error.code) from None
+        raise InvalidRequestError(str(error).removeprefix("the body "), error.code, path=name) from None

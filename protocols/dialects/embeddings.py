@@ -36,9 +36,7 @@ class Embeddings(ReplyTranslation):
         builder = RequestBuilder(Embed, self.context.id)
         read_scheduling(body, builder)
         key = body.spelling("input", "content")
-        given = body.need(key, str | list[Any])
-        if not given and isinstance(given, list):
-            raise InvalidRequestError(f"`{key}` must not be an empty list")
+        given = body.need_items(key, str | list[Any])
         if isinstance(given, list) and isinstance(given[0], int):
             given = [body.need(key, list[int])]
         builder.set("inputs", [given] if isinstance(given, str) else given, key)
@@ -50,7 +48,9 @@ class Embeddings(ReplyTranslation):
             raise unsupported(key, f"this model's vectors have {size}")
         self._format = body.get("encoding_format", str) or "float"
         if self._format not in ("float", "base64"):
-            raise InvalidRequestError(f"`encoding_format` must be float or base64, not {self._format[:40]!r}")
+            raise InvalidRequestError(
+                f"must be float or base64, not {self._format[:40]!r}", path="encoding_format"
+            )
         return builder
 
     def whole(self, reply: Reply) -> object:

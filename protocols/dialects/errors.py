@@ -58,7 +58,7 @@ def openai_error(failure: Failed, status: int) -> JsonObject:
         "error": {
             "message": failure.message,
             "type": "server_error" if status >= 500 else "invalid_request_error",
-            "param": None,
+            "param": failure.path or None,
             "code": _OPENAI_CODES.get(failure.code, failure.code),
             **_sizes(failure),
         }

@@ -19,11 +19,11 @@ def checked(value: object, kind: Any, name: str) -> Any:
         return msgspec.convert(value, kind, strict=isinstance(value, list | dict))
     except msgspec.ValidationError as error:
         problem, _, inside = str(error).partition(" - at `$")
-        raise InvalidRequestError(f"`{name}{inside.rstrip('`')}` is invalid: {problem:.200}") from None
+        raise InvalidRequestError(f"is invalid: {problem:.200}", path=name + inside.rstrip("`")) from None
 
 
 def unsupported(name: str, reason: str = "") -> InvalidRequestError:
-    return InvalidRequestError(f"`{name}` is not supported{reason and ': '}{reason}", "unsupported")
+    return InvalidRequestError(f"is not supported{reason and ': '}{reason}", "unsupported", path=name)
 
 
 class Body:
@@ -49,8 +49,14 @@ class Body:
 
     def need(self, key: str, kind: Any) -> Any:
         if self.values.get(key) is None:
-            raise InvalidRequestError(f"`{self.name(key)}` is required")
+            raise InvalidRequestError("is required", path=self.name(key))
         return checked(self.values[key], kind, self.name(key))
+
+    def need_items(self, key: str, kind: Any) -> Any:
+        """Like `need`, and refuses an empty list."""
+        if (value := self.need(key, kind)) == []:
+            raise InvalidRequestError("must not be an empty list", path=self.name(key))
+        return value
 
     def flag(self, key: str) -> bool:
         return bool(self.get(key, bool))
@@ -73,7 +79,7 @@ class Body:
 
     def wrong_type(self, supported: str) -> InvalidRequestError:
         kind = self.need("type", str)
-        return InvalidRequestError(f"`{self.place}` has type {kind[:40]!r}: {supported}", "unsupported")
+        return InvalidRequestError(f"has type {kind[:40]!r}: {supported}", "unsupported", path=self.place)
 
 
 @cache
@@ -82,7 +88,7 @@ def _field_types(kind: Any) -> dict[str, Any]:
 
 
 class RequestBuilder(Generic[AnyRequest]):
-    """A native request in the making. `names` maps its fields to the client's, where they differ."""
+    """A native request in the making. `names` maps native paths to the client's, where they differ."""
 
     def __init__(self, kind: type[AnyRequest], request_id: str) -> None:
         self._kind = kind
@@ -91,8 +97,6 @@ class RequestBuilder(Generic[AnyRequest]):
         self.names: dict[str, str] = {}
         self.origins: list[int] = []
         """For each native message, the number of the client's that it starts in. Empty where they are the same."""
-        self.tool_places: list[str] = []
-        """Likewise, where each native tool stands in the body."""
 
     def set(self, field: str, value: object, name: str | None = None) -> None:
         if value is not None:

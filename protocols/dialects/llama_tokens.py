@@ -16,7 +16,7 @@ def tokenizing(body: Body, chat: RequestBuilder[Chat], *length_keys: str) -> Req
     read_length(body, chat, *length_keys)
     builder = RequestBuilder(Tokenize, chat.values["id"])
     builder.set("input", chat.build())
-    builder.names, builder.tool_places = chat.names, chat.tool_places
+    builder.names, builder.origins = chat.names, chat.origins
     return builder
 
 
@@ -24,7 +24,8 @@ class Tokenization(TokenTranslation):
     def read(self, body: Body) -> RequestBuilder[Any]:
         builder = RequestBuilder(Tokenize, self.context.id)
         # The second name of each is vLLM's.
-        builder.set("input", body.need(body.spelling("content", "prompt"), str))
+        key = body.spelling("content", "prompt")
+        builder.set("input", body.need(key, str), key)
         builder.take(body, "add_special", "add_special", "add_special_tokens")
         builder.take(body, "parse_special")
         self._shows_pieces = body.flag("with_pieces")

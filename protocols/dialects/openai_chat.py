@@ -56,7 +56,7 @@ class ChatCompletion(OpenAIChoices):
         if self._shows_logprobs:
             builder.set("logprobs", alternatives, "top_logprobs")
         elif alternatives:
-            raise InvalidRequestError("`top_logprobs` needs `logprobs` to be true")
+            raise InvalidRequestError("needs `logprobs` to be true", path="top_logprobs")
         self._introduced: set[int] = set()
         return builder
 

@@ -1,7 +1,7 @@
 """OpenAI's responses, without state."""
 
 from itertools import count
-from typing import Any, ClassVar
+from typing import Any
 
 from msgspec import Raw, json
 
@@ -33,7 +33,6 @@ _PART_INDEXES = {"reasoning": "summary_index", "text": "content_index"}
 
 class OpenAIResponse(PartsTranslation):
     id_prefix = "resp_"
-    rewordings: ClassVar[dict[str, str]] = {".function.": "."}
 
     def read(self, body: Body) -> RequestBuilder[Any]:
         builder = RequestBuilder(Chat, self.context.id)
@@ -114,7 +113,7 @@ class OpenAIResponse(PartsTranslation):
         # The specification has the fields at the top, but it takes a nested `error` to make the SDK raise.
         nested = openai_error(failure, STATUSES[failure.code])
         events: list[JsonObject] = [
-            {"type": "error", **error, "param": None, **nested},
+            {"type": "error", **error, "param": failure.path or None, **nested},
             {
                 "type": "response.failed",
                 "response": {**self._response("failed", failure.usage), "error": error},
@@ -179,8 +178,6 @@ class OpenAIResponse(PartsTranslation):
 
 
 class ResponseTokenCount(TokenTranslation):
-    rewordings: ClassVar[dict[str, str]] = OpenAIResponse.rewordings
-
     def read(self, body: Body) -> RequestBuilder[Any]:
         chat = RequestBuilder(Chat, self.context.id)
         read_conversation(body, chat, self.context.model)

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-from ..errors import InvalidRequestError
 from ..replies import Reply
 from ..requests import Count, JsonObject, Rerank
 from .fields import Body, RequestBuilder
@@ -31,8 +30,7 @@ class Reranking(ReplyTranslation):
         read_scheduling(body, builder)
         builder.set("query", _text(body.need("query", str | JsonObject), "query"))
         key = body.spelling("documents", "texts")
-        if not (documents := body.need(key, list[str | JsonObject])):
-            raise InvalidRequestError(f"`{key}` must not be an empty list")
+        documents = body.need_items(key, list[str | JsonObject])
         builder.set(
             "documents", [_text(each, f"{key}[{index}]") for index, each in enumerate(documents)], key
         )

@@ -69,7 +69,7 @@ def read_conversation(body: Body, builder: RequestBuilder[Chat], model: ModelInf
         drop_reasoning(turns_of(messages)[:-1])
     builder.set("messages", messages, "input")
     builder.set("tools", tools.functions)
-    builder.tool_places = tools.places
+    builder.names |= tools.client_paths
     choice = body.raw("tool_choice")
     builder.set(
         "tool_choice", tools.choice(body.child("tool_choice")) if isinstance(choice, dict) else choice
@@ -82,11 +82,9 @@ def read_conversation(body: Body, builder: RequestBuilder[Chat], model: ModelInf
 
 
 def _items(body: Body) -> list[Body]:
-    given = body.need("input", str | list[Any])
+    given = body.need_items("input", str | list[Any])
     if isinstance(given, str):
         return [Body({"role": "user", "content": given}, "input")]
-    if not given:
-        raise InvalidRequestError("`input` must not be an empty list")
     return body.children("input")
 
 
@@ -120,7 +118,7 @@ def _add_item(item: Body, messages: list[JsonObject], tools: Toolset) -> None:
 def _add_message(item: Body, messages: list[JsonObject]) -> None:
     role = item.need("role", str)
     if role not in _ROLES:
-        raise InvalidRequestError(f"`{item.name('role')}` must be one of {', '.join(_ROLES)}")
+        raise InvalidRequestError(f"must be one of {', '.join(_ROLES)}", path=item.name("role"))
     if role == "assistant":
         _assistant_turn(messages)["content"] += _texts(item.raw("content"))
         return

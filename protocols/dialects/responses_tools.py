@@ -60,8 +60,8 @@ class Toolset:
         return [offer.function for offer in self._active()]
 
     @property
-    def places(self) -> list[str]:
-        return [offer.place for offer in self._active()]
+    def client_paths(self) -> dict[str, str]:
+        return {f"tools[{index}].function": offer.place for index, offer in enumerate(self._active())}
 
     def add(self, holder: Body, *, only_new: bool = False) -> None:
         for tool in holder.children("tools"):
@@ -74,7 +74,7 @@ class Toolset:
         self._lookups += (entries + 1) * (len(self._offers) + entries)
         if self._lookups > _MAX_LOOKUPS:
             raise InvalidRequestError(
-                "`input` changes its tools too often: send them as `tools`", "too_large"
+                "changes its tools too often: send them as `tools`", "too_large", path="input"
             )
         if change.raw("replace") is not None:
             self._removed.update(self._callees)

@@ -1,6 +1,5 @@
 """What every route that reaches the engine has in common."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, NamedTuple
@@ -13,7 +12,6 @@ from ..requests import Chat, JsonObject, Request
 from .encoding import Pieces
 from .fields import Body, RequestBuilder
 
-_TOOL_PLACE = re.compile(r"(?<![.\w])tools\[\d+\]")
 _PingInterval = Annotated[int, msgspec.Meta(le=10**9)]
 
 
@@ -30,8 +28,6 @@ class Translation(ABC):
     """One HTTP request. Making it reads the body, and raises `InvalidRequestError` for a bad one."""
 
     id_prefix: ClassVar[str] = "req-"
-    rewordings: ClassVar[dict[str, str]] = {}
-    """Phrases of the engine's errors, and what this dialect calls the same thing."""
     kept_bytes = 0
     """What it keeps of the body until it has answered, beside the request."""
 
@@ -40,20 +36,17 @@ class Translation(ABC):
         builder = self.read(body)
         self.request: Request = builder.build()
         self._names, self._origins = builder.names, builder.origins
-        self._tool_places = {f"tools[{index}]": place for index, place in enumerate(builder.tool_places)}
 
     @abstractmethod
     def read(self, body: Body) -> RequestBuilder[Any]: ...
 
-    def reworded(self, failure: Failed) -> Failed:
-        message = _TOOL_PLACE.sub(lambda found: self._tool_places.get(found[0], found[0]), failure.message)
-        for field, name in self._names.items():
-            # A name such as `n` or `stop` is also a word, so it counts only in quotes.
-            mention = field if "_" in field else f"`{field}`"
-            message = message.replace(mention, mention.replace(field, name))
-        for phrase, replacement in self.rewordings.items():
-            message = message.replace(phrase, replacement)
-        return msgspec.structs.replace(failure, message=message)
+    @property
+    def client_paths(self) -> dict[str, str]:
+        """Maps paths in the native request to those in the client's body, for `errors.renamed`."""
+        field = self._names.get("messages", "messages")
+        return {
+            f"messages[{at}]": f"{field}[{origin}]" for at, origin in enumerate(self._origins)
+        } | self._names
 
 
 class TokenTranslation(Translation):

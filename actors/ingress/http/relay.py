@@ -34,6 +34,7 @@ from callboard.protocols.errors import (
     RequestTimeoutError,
     UnavailableError,
     failure_from,
+    renamed,
     without_frames,
 )
 from callboard.protocols.events import (
@@ -225,7 +226,7 @@ class Relay:
 
     async def _conclude(self, translation: Translation, last: Done | Failed) -> None:
         if isinstance(last, Failed):
-            last = translation.reworded(last)
+            last = renamed(last, translation.client_paths)
         if isinstance(last, Failed) and not self._stream.opened:
             # The key was good, so it is a hook that forbids this request.
             await send_whole(self._send, *self._error(last, 403 if last.code == "unauthorized" else None))

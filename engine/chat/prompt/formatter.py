@@ -89,9 +89,10 @@ class ChatFormatter:
         messages = read_messages(request.messages, pictures)
         if pictures.parts and see is None:
             raise InvalidRequestError(
-                "The messages hold a picture (image_url), but this model cannot see images: "
+                "hold a picture (image_url), but this model cannot see images: "
                 "that needs a vision model with its projector",
                 "unsupported",
+                path="messages",
             )
         tools = read_tools(request.tools)
         names, must_call, only_one = read_tool_choice(request.tool_choice, tools)
@@ -103,7 +104,7 @@ class ChatFormatter:
             field = "content" if final["content"] else "reasoning_content"
             messages.append(final | {field: final[field] + self._end_mark})
         if not messages:
-            raise InvalidRequestError("messages must hold more than an empty assistant message")
+            raise InvalidRequestError("must hold more than an empty assistant message", path="messages")
         variables = extra_variables(request.chat_template_kwargs) | {
             "messages": messages,
             "add_generation_prompt": final is None,
@@ -126,6 +127,7 @@ class ChatFormatter:
         layout = Layout(
             calls=form,
             tools={name: tools[name]["function"]["parameters"] for name in names},
+            tool_indexes={name: index for index, name in enumerate(tools)},
             strict=strict_names(request.tools).intersection(names),
             barred=frozenset(tools).difference(names),
             must_call=must_call,
@@ -207,7 +209,7 @@ def _can_see(see: See | None, part: JsonObject) -> bool:
 def extra_variables(given: JsonObject) -> JsonObject:
     for name in _RESERVED:
         if name in given:
-            raise InvalidRequestError(f"chat_template_kwargs must not set {name!r}")
+            raise InvalidRequestError(f"must not set {name!r}", path="chat_template_kwargs")
     return {name: value for name, value in given.items() if value is not None}
 
 
@@ -219,7 +221,9 @@ def _message_to_continue(messages: list[JsonObject], wanted: bool | None) -> Jso
     last = messages[-1]
     possible = last["role"] == "assistant" and "tool_calls" not in last
     if wanted and not possible:
-        raise InvalidRequestError("continue_final_message needs a final assistant message without tool calls")
+        raise InvalidRequestError(
+            "needs a final assistant message without tool calls", path="continue_final_message"
+        )
     return last if possible and wanted is not False else None
 
 

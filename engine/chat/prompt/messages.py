@@ -28,17 +28,17 @@ _MEDIA = ("image", "input_image", "audio", "input_audio", "file", "input_file", 
 _KINDS: dict[type, str] = {str: "a string", list: "a list", dict: "an object"}
 
 
-def _expect(value: object, kind: type[T], where: str) -> T:
+def _expect(value: object, kind: type[T], path: str) -> T:
     if not isinstance(value, kind):
         raise InvalidRequestError(
-            f"{where} {'is required and ' if value is None else ''}must be {_KINDS[kind]}"
+            f"{'is required and ' if value is None else ''}must be {_KINDS[kind]}", path=path
         )
     return value
 
 
-def _optional(parent: JsonObject, key: str, kind: type[T], where: str) -> T:
+def _optional(parent: JsonObject, key: str, kind: type[T], path: str) -> T:
     """The field, or an empty value if it is absent or null."""
-    return kind() if parent.get(key) is None else _expect(parent[key], kind, f"{where}.{key}")
+    return kind() if parent.get(key) is None else _expect(parent[key], kind, f"{path}.{key}")
 
 
 def read_messages(messages: list[JsonObject], pictures: Pictures) -> list[JsonObject]:
@@ -47,23 +47,23 @@ def read_messages(messages: list[JsonObject], pictures: Pictures) -> list[JsonOb
     What the caller wrote is checked. What a model or a tool wrote is taken as it is: it cannot be changed now.
     """
     if not messages:
-        raise InvalidRequestError("messages must not be empty")
+        raise InvalidRequestError("must not be empty", path="messages")
     return [_message(given, index, pictures) for index, given in enumerate(messages)]
 
 
 def _message(given: object, index: int, pictures: Pictures) -> JsonObject:
-    where = f"messages[{index}]"
-    given = _expect(given, dict, where)
-    role = _ROLES.get(_expect(given.get("role"), str, f"{where}.role"))
+    path = f"messages[{index}]"
+    given = _expect(given, dict, path)
+    role = _ROLES.get(_expect(given.get("role"), str, f"{path}.role"))
     if role is None:
         raise InvalidRequestError(
-            f"{where}.role must be one of {', '.join(_ROLES)}, not {given['role'][:40]!r}"
+            f"must be one of {', '.join(_ROLES)}, not {given['role'][:40]!r}", path=f"{path}.role"
         )
     content = given.get("content")
     if content is None and role in ("system", "user"):
-        raise InvalidRequestError(f"{where}.content is required")
+        raise InvalidRequestError("is required", path=f"{path}.content")
     message: JsonObject = {"role": role}
-    extras: JsonObject = {"name": _optional(given, "name", str, where)}
+    extras: JsonObject = {"name": _optional(given, "name", str, path)}
     if role == "tool":
         message["tool_call_id"] = _as_text(given.get("tool_call_id"))
         content = _result(content)
@@ -72,15 +72,15 @@ def _message(given: object, index: int, pictures: Pictures) -> JsonObject:
         content = _result(answer) if answer else None
         old_style = [{"function": given["function_call"]}] if given.get("function_call") else []
         extras["tool_calls"] = [
-            _call(call, f"{where}.tool_calls[{number}]", f"call_{index}_{number}")
-            for number, call in enumerate(_optional(given, "tool_calls", list, where) or old_style)
+            _call(call, f"{path}.tool_calls[{number}]", f"call_{index}_{number}")
+            for number, call in enumerate(_optional(given, "tool_calls", list, path) or old_style)
         ]
     if role in ("tool", "assistant") and isinstance(content, list):
         content = [
             _LEFT_OUT if _is_picture(part) and not (role == "tool" and pictures.can_see(part)) else part
             for part in content
         ]
-    message["content"] = _content(content, f"{where}.content", pictures if role in ("user", "tool") else None)
+    message["content"] = _content(content, f"{path}.content", pictures if role in ("user", "tool") else None)
     return message | {key: value for key, value in extras.items() if value}
 
 
@@ -127,60 +127,62 @@ def _answer_and_reasoning(message: JsonObject) -> tuple[object, str]:
     return content or message.get("refusal") or content, reasoning
 
 
-def _content(content: object, where: str, pictures: Pictures | None) -> str:
+def _content(content: object, path: str, pictures: Pictures | None) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list):
-        raise InvalidRequestError(f"{where} must be a string or a list of parts")
+        raise InvalidRequestError("must be a string or a list of parts", path=path)
     texts: list[str] = []
     ends_in_word = False
     for index, part in enumerate(content):
         if _is_picture(part):
             if pictures is None:
                 raise InvalidRequestError(
-                    f"{where}[{index}] is a picture, which only a user's message or a tool's result may hold"
+                    "is a picture, which only a user's message or a tool's result may hold",
+                    path=f"{path}[{index}]",
                 )
             texts.append(pictures.add(part))
             ends_in_word = False
-        elif text := _part(part, f"{where}[{index}]"):
+        elif text := _part(part, f"{path}[{index}]"):
             texts.append("\n" + text if ends_in_word and not text[0].isspace() else text)
             ends_in_word = not text[-1].isspace()
     return "".join(texts)
 
 
-def _part(part: object, where: str) -> str:
+def _part(part: object, path: str) -> str:
     if isinstance(part, str):
         return part
-    part = _expect(part, dict, where)
-    kind = _expect(part.get("type"), str, f"{where}.type")
+    part = _expect(part, dict, path)
+    kind = _expect(part.get("type"), str, f"{path}.type")
     if kind not in _TEXT_FIELDS:
         raise InvalidRequestError(
-            f"{where} has type {kind[:40]!r}: only 'text' and 'image_url' are supported",
-            "unsupported",
+            f"has type {kind[:40]!r}: only 'text' and 'image_url' are supported", "unsupported", path=path
         )
-    return _expect(part.get(_TEXT_FIELDS[kind]), str, f"{where}.{_TEXT_FIELDS[kind]}")
+    return _expect(part.get(_TEXT_FIELDS[kind]), str, f"{path}.{_TEXT_FIELDS[kind]}")
 
 
-def _function(holder: object, where: str) -> JsonObject:
+def _function(holder: object, path: str) -> JsonObject:
     """The `function` of a tool or a choice, with its name checked."""
-    holder = _expect(holder, dict, where)
-    if (kind := _optional(holder, "type", str, where)) not in ("", "function"):
+    holder = _expect(holder, dict, path)
+    if (kind := _optional(holder, "type", str, path)) not in ("", "function"):
         raise InvalidRequestError(
-            f"{where} has type {kind[:40]!r}: only 'function' is supported", "unsupported"
+            f"has type {kind[:40]!r}: only 'function' is supported", "unsupported", path=path
         )
-    function: JsonObject = _expect(holder.get("function"), dict, f"{where}.function")
-    if not TOOL_NAME.fullmatch(_expect(function.get("name"), str, f"{where}.function.name")):
-        raise InvalidRequestError(f"{where}.function.name must be 1 to 256 letters, digits or any of _-.:/")
+    function: JsonObject = _expect(holder.get("function"), dict, f"{path}.function")
+    if not TOOL_NAME.fullmatch(_expect(function.get("name"), str, f"{path}.function.name")):
+        raise InvalidRequestError(
+            "must be 1 to 256 letters, digits or any of _-.:/", path=f"{path}.function.name"
+        )
     return function
 
 
-def _call(call: object, where: str, default_id: str) -> JsonObject:
-    call = _expect(call, dict, where)
+def _call(call: object, path: str, default_id: str) -> JsonObject:
+    call = _expect(call, dict, path)
     if _kind(call) == "custom":
-        custom = _expect(call.get("custom"), dict, f"{where}.custom")
+        custom = _expect(call.get("custom"), dict, f"{path}.custom")
         function = {"name": custom.get("name"), "arguments": {"input": custom.get("input")}}
     else:
-        function = _expect(call.get("function"), dict, f"{where}.function")
+        function = _expect(call.get("function"), dict, f"{path}.function")
     name = _as_text(function.get("name")) or "unnamed"
     return {
         "id": _as_text(call.get("id")) or default_id,
@@ -193,15 +195,17 @@ def read_tools(tools: list[JsonObject]) -> dict[str, JsonObject]:
     """The tools by name, each with a description and parameters."""
     result: dict[str, JsonObject] = {}
     for index, tool in enumerate(tools):
-        given, where = _function(tool, f"tools[{index}]"), f"tools[{index}].function"
+        given, path = _function(tool, f"tools[{index}]"), f"tools[{index}].function"
         if (name := given["name"]) in result:
-            raise InvalidRequestError(f"{where}.name: two tools are named {name!r}")
-        parameters = _optional(given, "parameters", dict, where) or {"type": "object", "properties": {}}
+            raise InvalidRequestError(f"is taken: two tools are named {name!r}", path=f"{path}.name")
+        parameters = _optional(given, "parameters", dict, path) or {"type": "object", "properties": {}}
         if (kind := parameters.get("type", "object")) != "object":
             if kind not in (None, "OBJECT", "dict") and not (isinstance(kind, list) and "object" in kind):
-                raise InvalidRequestError(f"{where}.parameters of {name!r} must be a schema of type 'object'")
+                raise InvalidRequestError(
+                    f"of {name!r} must be a schema of type 'object'", path=f"{path}.parameters"
+                )
             parameters = parameters | {"type": "object"}
-        description = _optional(given, "description", str, where)
+        description = _optional(given, "description", str, path)
         function = {"name": name, "description": description, "parameters": parameters}
         result[name] = {"type": "function", "function": function}
     return result
@@ -227,19 +231,21 @@ def read_tool_choice(choice: str | JsonObject, tools: dict[str, JsonObject]) -> 
         allowed = _optional(choice, "allowed_tools", dict, "tool_choice") or choice
         mode = _optional(allowed, "mode", str, "tool_choice") or "auto"
         if mode not in ("auto", "required"):
-            raise InvalidRequestError(f"tool_choice's mode must be 'auto' or 'required', not {mode[:40]!r}")
+            raise InvalidRequestError(
+                f"must have the mode 'auto' or 'required', not {mode[:40]!r}", path="tool_choice"
+            )
         listed = enumerate(_expect(allowed.get("tools"), list, "tool_choice.tools"))
         names = [_chosen(each, tools, f"tool_choice.tools[{index}]") for index, each in listed]
     else:
         return ToolChoice([_chosen(choice, tools, "tool_choice")], must_call=True, only_one=True)
     if mode == "required" and not names:
-        raise InvalidRequestError("tool_choice is 'required', but there are no tools")
+        raise InvalidRequestError("forces a call, but there are no tools", path="tool_choice")
     return ToolChoice(names, mode == "required")
 
 
-def _chosen(choice: object, tools: dict[str, JsonObject], where: str) -> str:
-    choice = _expect(choice, dict, where)
-    name: str = _function({"function": choice} | choice if "name" in choice else choice, where)["name"]
+def _chosen(choice: object, tools: dict[str, JsonObject], path: str) -> str:
+    choice = _expect(choice, dict, path)
+    name: str = _function({"function": choice} | choice if "name" in choice else choice, path)["name"]
     if name not in tools:
-        raise InvalidRequestError(f"{where} names {name!r}, which is not among the tools")
+        raise InvalidRequestError(f"names {name!r}, which is not among the tools", path=path)
     return name

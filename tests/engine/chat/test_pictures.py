@@ -54,7 +54,7 @@ def test_a_picture_that_the_template_leaves_out_does_not_take_anothers_place():
 def test_a_picture_needs_eyes_and_a_place():
     with pytest.raises(InvalidRequestError, match="cannot see"):
         ChatFormatter(VOCABULARY, PARTS).format(request([said("user", [picture(1)])]))
-    with pytest.raises(InvalidRequestError, match=r"messages\[0\].content\[0\] is a picture"):
+    with pytest.raises(InvalidRequestError, match=r"messages\[0\].content\[0\]` is a picture"):
         shown(PARTS, [said("system", [picture(1)]), USER])
 
 

@@ -206,7 +206,7 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"regex": "a", "choice": ["a"]}, "regex and choice cannot be combined"),
+        ({"regex": "a", "choice": ["a"]}, "`regex` cannot be combined with `choice`"),
         ({"regex": "a", "ignore_eos": True}, "ignore_eos"),
         ({"regex": "a", "tools": TOOLS, "tool_choice": "required"}, "tool_choice"),
         ({"choice": []}, "must not be empty"),
@@ -231,7 +231,7 @@ def nested(depth):
         ({"json_schema": {"required": list(map(str, range(30_000)))}}, "more than 2000 properties"),
         (
             {"tools": [{"function": {"name": "f", "parameters": {"not": {}}}}], "tool_choice": "required"},
-            "the parameters of 'f'",
+            "`tools[0].function.parameters` of 'f'",
         ),
         ({"grammar": 'root ::= "a"\nb ::= [z-a]'}, "line 2"),
         ({"grammar": 'root ::= "a'}, "left open"),

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from callboard.engine.grammar.schemas import prepared_schema
+from callboard.engine.grammar.schemas import Subject, prepared_schema
 from callboard.protocols.errors import CallboardError, InvalidRequestError
 from callboard.testing import ScriptedEngine, tool_call
 from tests.support.chat_fixtures import TEMPLATES, USER, VOCABULARY, decoded, parse, prompt_for
@@ -119,7 +119,7 @@ def test_required_keys_are_forced_once_no_optional_one_is_left():
 def test_a_schema_with_one_order_is_left_to_llguidance(schema):
     (source,) = compiled(json_schema=schema).grammar.sources
     (grammar,) = json.loads(source)["grammars"]
-    assert grammar["json_schema"] == prepared_schema(schema, "").for_grammar
+    assert grammar["json_schema"] == prepared_schema(schema, Subject("")).for_grammar
 
 
 @pytest.mark.parametrize("count", [63, 64, 65, 150])

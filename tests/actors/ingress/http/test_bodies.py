@@ -120,7 +120,7 @@ async def test_a_bad_field_is_a_400_under_the_clients_name_for_it(api):
         (
             CHAT,
             {"response_format": {"type": "json_object", "schema": {"type": "egg"}}},
-            "enforce response_format",
+            "`response_format` cannot be enforced",
         ),
         (CHAT, {"messages": saying({"type": "image_url"})}, "cannot see images"),
         (
@@ -147,6 +147,35 @@ async def test_a_bad_field_is_a_400_under_the_clients_name_for_it(api):
     ]:
         own = {key: value for key, value in VALID.items() if (path, key) != (RESPONSES, "prompt")}
         assert cause in await api.refusal(path, **own | fields | {"stream": True}), (path, fields)
+
+
+@pytest.mark.anyio
+async def test_an_error_has_the_path_in_the_clients_own_request(api):
+    unusable = {"type": "object", "properties": {"a": {"$ref": "elsewhere.json"}}}
+    function = {"type": "function", "name": "f", "parameters": unusable}
+    picture = {"role": "system", "content": [{"type": "input_image", "image_url": "data:,"}]}
+    for route, fields, path in [
+        (CHAT, {"messages": [{"role": "wizard"}]}, "messages[0].role"),
+        (CHAT, {"guided_regex": "(a"}, "guided_regex"),
+        (CHAT, {"response_format": {"type": "json_object"}, "ignore_eos": True}, "response_format"),
+        (CHAT, {"logit_bias": {"99999": 1}}, "logit_bias"),
+        ("/v1/classify", {"labels": ["a", ""]}, "labels[1]"),
+        (RESPONSES, {"instructions": "a", "input": [picture]}, "input[0].content[0]"),
+        (
+            RESPONSES,
+            {"tools": [{"type": "web_search"}, function], "tool_choice": "required"},
+            "tools[1].parameters",
+        ),
+        (
+            MESSAGES,
+            {"tools": [{"name": "f", "input_schema": unusable}], "tool_choice": {"type": "any"}},
+            "tools[0].input_schema",
+        ),
+    ]:
+        own = {key: value for key, value in VALID.items() if key != "prompt"}
+        error = (await api.http.post(route, json=own | fields)).json()["error"]
+        assert error["message"].startswith(f"`{path}` "), error
+        assert route == MESSAGES or error["param"] == path
 
 
 @pytest.mark.anyio
