@@ -94,13 +94,10 @@ class ControlTokens:
             return marked[:cut] + self._mark + marked[cut:]
         return marked
 
-    def unmarked(self, text: str) -> str:
-        return text.replace(self._mark, "")
-
     def split(self, text: str) -> list[str]:
         """Plain text at the even places, and the names of control tokens at the odd ones."""
         parts = self._names.split(text)
-        parts[::2] = map(self.unmarked, parts[::2])
+        parts[::2] = [part.replace(self._mark, "") for part in parts[::2]]
         return parts
 
     def tokenize(self, parts: list[str]) -> list[int]:

@@ -95,8 +95,6 @@ class ConstraintCompiler:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._lock = threading.Lock()
-        self._tokenizer: LLTokenizer | None = None
         self._cache = _Cache()
         self._memory = LexerMemory()
 
@@ -112,7 +110,7 @@ class ConstraintCompiler:
 
     def prepare(self) -> None:
         """Does the work of the first `compile` ahead of time. It holds the GIL for some tenths of a second."""
-        self._shared_tokenizer()
+        _ = self._tokenizer
 
     @cached_property
     def speller(self) -> Speller:
@@ -135,7 +133,7 @@ class ConstraintCompiler:
         return matchers[0] if len(matchers) == 1 else Intersection(matchers)
 
     def _matcher_of(self, source: str, subject: Subject) -> LLMatcher:
-        matcher = LLMatcher(self._shared_tokenizer(), source, log_level=0, limits=_LIMITS)
+        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS)
         if not matcher.is_error():
             # Some grammars prove empty or too complex only at their first step.
             trial = matcher.deep_copy()
@@ -147,13 +145,11 @@ class ConstraintCompiler:
             raise subject.refusal(problem)
         return matcher
 
-    def _shared_tokenizer(self) -> LLTokenizer:
-        with self._lock:
-            if self._tokenizer is None:
-                ends = sorted(self._vocabulary.end_of_generation)
-                if not ends:
-                    raise InvalidRequestError("Constraints need a model with an end token", "unsupported")
-                # Each of these calls holds the GIL, so they are two short ones and not one long one.
-                plain = LLTokenizer(TokenizerWrapper(self.speller), eos_token=ends, slices=[])
-                self._tokenizer = plain.with_slices(LLTokenizer.json_slices())
-            return self._tokenizer
+    @cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        ends = sorted(self._vocabulary.end_of_generation)
+        if not ends:
+            raise InvalidRequestError("Constraints need a model with an end token", "unsupported")
+        # Each of these calls holds the GIL, so they are two short ones and not one long one.
+        plain = LLTokenizer(TokenizerWrapper(self.speller), eos_token=ends, slices=[])
+        return plain.with_slices(LLTokenizer.json_slices())

@@ -73,8 +73,12 @@ class Grammar:
     """Whether it only governs calls, so that the text may end anywhere."""
 
 
+def _kinds_in(request: Generation) -> list[str]:
+    return [kind for kind in KINDS if getattr(request, kind) is not None]
+
+
 def is_constrained(request: Generation, layout: Layout) -> bool:
-    kinds = [kind for kind in KINDS if getattr(request, kind) is not None]
+    kinds = _kinds_in(request)
     if len(kinds) > 1:
         raise InvalidRequestError(
             f"cannot be combined with `{kinds[1]}`: give at most one constraint", path=kinds[0]
@@ -96,11 +100,7 @@ def grammar_for(
     try_out: Callable[[Grammar], object] | None = None,
 ) -> Grammar:
     """With `try_out`, which raises for a grammar that cannot be used, a tool that it fails for takes any object."""
-    kind = (
-        None
-        if layout.must_call
-        else next((each for each in KINDS if getattr(request, each) is not None), None)
-    )
+    kind = None if layout.must_call else next(iter(_kinds_in(request)), None)
     parts: list[list[Grammars]] = []
     to_check = None
     if kind is not None:
@@ -152,9 +152,7 @@ def _arguments(
 def _grammar(subject: Subject, variants: list[Grammars], checks: Checks, free_text: bool = False) -> Grammar:
     try:
         sources = [json.dumps({"grammars": each}, ensure_ascii=False, allow_nan=False) for each in variants]
-        for source in sources:
-            source.encode()
-    except (TypeError, ValueError) as error:
+    except ValueError as error:
         raise subject.refusal(f"not valid JSON text: {error}") from None
     return Grammar(subject, tuple(sources), checks, free_text)
 

@@ -1,7 +1,6 @@
 """From a data URL to pixels, with Pillow. The library's own decoder has no limits, and starts other programs."""
 
 import base64
-import binascii
 import io
 import re
 from collections.abc import Iterator
@@ -43,7 +42,7 @@ def read_data_url(url: str) -> bytes:
         return unquote_to_bytes(data)
     try:
         return base64.b64decode(_padded(unquote(data).translate(_URL_SAFE)), validate=True)
-    except (binascii.Error, ValueError):
+    except ValueError:
         raise InvalidRequestError("an image's data URL is not valid base64") from None
 
 

@@ -10,10 +10,9 @@ from .constraints import read_format
 from .encoding import Pieces, named_event
 from .errors import STATUSES, anthropic_error
 from .fields import Body, RequestBuilder
-from .llama_tokens import tokenizing
+from .llama_tokens import ChatTokenization
 from .options import only_one_choice, read_generation
 from .parts import Events, Part, PartsTranslation
-from .translation import TokenTranslation
 
 _STOP_REASONS = {"stop": "end_turn", "tool_calls": "tool_use"}
 _DELTAS = {
@@ -101,11 +100,8 @@ class AnthropicMessage(PartsTranslation):
         }
 
 
-class AnthropicTokenCount(TokenTranslation):
-    def read(self, body: Body) -> RequestBuilder[Any]:
-        chat = RequestBuilder(Chat, self.context.id)
-        read_conversation(body, chat, self.context.model)
-        return tokenizing(body, chat)
+class AnthropicTokenCount(ChatTokenization):
+    read_chat = read_conversation
 
     def whole(self, result: Tokenized) -> JsonObject:
         return {"input_tokens": len(result.tokens)}

@@ -40,11 +40,4 @@ class Classification(ReplyTranslation):
             {"index": index, "label": self._labels[index], "probability": probability}
             for index, probability in ranked_labels(reply.choices)
         ]
-        return {
-            "id": self.context.id,
-            "object": "list",
-            "model": self.context.model.name,
-            "results": results,
-            "usage": openai_usage(reply.usage),
-            **self.dropped,
-        }
+        return self.listing(results=results, usage=openai_usage(reply.usage), **self.dropped)

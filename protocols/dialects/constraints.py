@@ -47,9 +47,14 @@ def read_format(builder: RequestBuilder[Any], *forms: Body) -> None:
         return
     if kind not in ("json_object", "json_schema"):
         raise form.wrong_type("only text, json_object and json_schema are supported")
-    holder = form if form.raw("json_schema") is None else form.child("json_schema")
+    holder = schema_holder(form)
     schema = holder.need("schema", dict) if kind == "json_schema" else holder.get("schema", dict)
     _set_once(builder, "json_schema", {"type": "object"} if schema is None else schema, form.place)
+
+
+def schema_holder(form: Body) -> Body:
+    """Chat completions nest the schema and its name under `json_schema`, and responses do not."""
+    return form if form.raw("json_schema") is None else form.child("json_schema")
 
 
 def _set_once(builder: RequestBuilder[Any], field: str, value: object, name: str) -> None:

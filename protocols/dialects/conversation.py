@@ -38,7 +38,7 @@ def read_chat_options(
         builder.take(body, "reasoning_budget", key)
     # Anthropic's and OpenRouter's.
     for name, key in (("thinking", "budget_tokens"), ("reasoning", "max_tokens")):
-        holder = body.child(name) if isinstance(body.raw(name), dict) else Body({})
+        holder = body.child_if_object(name)
         if holder.raw("type") != "disabled" and holder.raw(key) != -1:
             builder.take(holder, "reasoning_budget", key)
 

@@ -56,13 +56,7 @@ class Embeddings(ReplyTranslation):
     def whole(self, reply: Reply) -> object:
         tokens = reply.usage.prompt_tokens
         usage: JsonObject = {"prompt_tokens": tokens, "total_tokens": tokens}
-        return {
-            "id": self.context.id,
-            "object": "list",
-            "model": self.context.model.name,
-            "data": OneByOne(self.entry, reply.choices),
-            "usage": usage,
-        }
+        return self.listing(data=OneByOne(self.entry, reply.choices), usage=usage)
 
     def entry(self, choice: Choice) -> JsonObject:
         return {

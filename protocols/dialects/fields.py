@@ -22,8 +22,8 @@ def checked(value: object, kind: Any, name: str) -> Any:
         raise InvalidRequestError(f"is invalid: {problem:.200}", path=name + inside.rstrip("`")) from None
 
 
-def unsupported(name: str, reason: str = "") -> InvalidRequestError:
-    return InvalidRequestError(f"is not supported{reason and ': '}{reason}", "unsupported", path=name)
+def unsupported(name: str, reason: str) -> InvalidRequestError:
+    return InvalidRequestError(f"is not supported: {reason}", "unsupported", path=name)
 
 
 class Body:
@@ -63,6 +63,10 @@ class Body:
 
     def child(self, key: str) -> "Body":
         return Body(self.get(key, dict) or {}, self.name(key))
+
+    def child_if_object(self, key: str) -> "Body":
+        """For a field that some clients send as a scalar, which then counts as an empty object."""
+        return self.child(key) if isinstance(self.raw(key), dict) else Body({})
 
     def children(self, key: str) -> list["Body"]:
         name = self.name(key)

@@ -58,7 +58,6 @@ class LlamaCompletion(StreamTranslation):
         self._fields = body.get("response_fields", _ResponseFields)
         self._least_indent = body.get("n_indent", int) or 0
         self._guards: defaultdict[int, _IndentGuard] = defaultdict(lambda: _IndentGuard(self._least_indent))
-        self._tripped: set[int] = set()
         self._generated: Counter[int] = Counter()
         self._stopwatch = Stopwatch(body, builder, self.context.clock)
         return builder
@@ -66,13 +65,12 @@ class LlamaCompletion(StreamTranslation):
     def trimmed(self, delta: Delta) -> Delta:
         if self._least_indent <= 0:
             return delta
-        if delta.index in self._tripped:
-            return Delta(id=delta.id, index=delta.index)
         guard = self._guards[delta.index]
+        if guard.tripped:
+            return Delta(id=delta.id, index=delta.index)
         text = guard.keep(delta.text)
         if guard.tripped:
-            self._tripped.add(delta.index)
-            self.satisfied = len(self._tripped) == self.choices
+            self.satisfied = sum(each.tripped for each in self._guards.values()) == self.choices
         return msgspec.structs.replace(delta, text=text)
 
     def whole(self, reply: Reply) -> object:
@@ -119,7 +117,7 @@ class LlamaCompletion(StreamTranslation):
 
     def _result(self, end: Choice | Finished, content: JsonObject) -> JsonObject:
         model, usage = self.context.model, end.usage
-        stopped = end.finish_reason == "stop" and end.index not in self._tripped
+        stopped = end.finish_reason == "stop" and not self._guards[end.index].tripped
         result = {
             "id": self.context.id,
             "index": end.index,

@@ -1,8 +1,9 @@
 """llama-server's `/tokenize`, `/detokenize` and `/apply-template`."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
-from ..events import Tokenized
+from ..events import ModelInfo, Tokenized
 from ..requests import Chat, Detokenize, JsonObject, Tokenize
 from .encoding import OneByOne
 from .fields import Body, RequestBuilder
@@ -11,13 +12,20 @@ from .options import read_length
 from .translation import TokenTranslation
 
 
-def tokenizing(body: Body, chat: RequestBuilder[Chat], *length_keys: str) -> RequestBuilder[Tokenize]:
-    """The request for a chat's prompt. The answer's length decides how much `truncate` drops."""
-    read_length(body, chat, *length_keys)
-    builder = RequestBuilder(Tokenize, chat.values["id"])
-    builder.set("input", chat.build())
-    builder.names, builder.origins = chat.names, chat.origins
-    return builder
+class ChatTokenization(TokenTranslation):
+    """A route that counts or shows a conversation's prompt. The answer's length decides how much `truncate` drops."""
+
+    read_chat: ClassVar[Callable[[Body, RequestBuilder[Chat], ModelInfo], object]]
+    length_keys: ClassVar[tuple[str, ...]] = ()
+
+    def read(self, body: Body) -> RequestBuilder[Any]:
+        chat = RequestBuilder(Chat, self.context.id)
+        type(self).read_chat(body, chat, self.context.model)
+        read_length(body, chat, *self.length_keys)
+        builder = RequestBuilder(Tokenize, self.context.id)
+        builder.set("input", chat.build())
+        builder.names, builder.origins = chat.names, chat.origins
+        return builder
 
 
 class Tokenization(TokenTranslation):
@@ -47,11 +55,9 @@ class Detokenization(TokenTranslation):
         return {"content": result.text}
 
 
-class TemplateApplication(TokenTranslation):
-    def read(self, body: Body) -> RequestBuilder[Any]:
-        chat = RequestBuilder(Chat, self.context.id)
-        read_conversation(body, chat, self.context.model)
-        return tokenizing(body, chat, "max_completion_tokens")
+class TemplateApplication(ChatTokenization):
+    read_chat = read_conversation
+    length_keys = ("max_completion_tokens",)
 
     def whole(self, result: Tokenized) -> JsonObject:
         return {"prompt": result.text}

@@ -12,13 +12,12 @@ from .constraints import read_format
 from .encoding import OneByOne, Pieces, named_event
 from .errors import STATUSES, openai_error
 from .fields import Body, RequestBuilder
-from .llama_tokens import tokenizing
+from .llama_tokens import ChatTokenization
 from .openai_chat import token_logprob
 from .options import only_fills_cache, only_one_choice, read_generation
 from .parts import Events, Part, PartsTranslation
 from .responses_input import read_conversation
 from .responses_settings import settings_used
-from .translation import TokenTranslation
 
 _ITEM_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _STREAMS = {
@@ -177,11 +176,9 @@ class OpenAIResponse(PartsTranslation):
         return {"type": "custom_tool_call", **call, "input": text if isinstance(text, str) else arguments}
 
 
-class ResponseTokenCount(TokenTranslation):
-    def read(self, body: Body) -> RequestBuilder[Any]:
-        chat = RequestBuilder(Chat, self.context.id)
-        read_conversation(body, chat, self.context.model)
-        return tokenizing(body, chat, "max_output_tokens")
+class ResponseTokenCount(ChatTokenization):
+    read_chat = read_conversation
+    length_keys = ("max_output_tokens",)
 
     def whole(self, result: Tokenized) -> JsonObject:
         return {"object": "response.input_tokens", "input_tokens": len(result.tokens)}

@@ -47,13 +47,7 @@ class Reranking(ReplyTranslation):
         if self._bare:
             return results
         tokens = reply.usage.prompt_tokens
-        return {
-            "id": self.context.id,
-            "object": "list",
-            "model": self.context.model.name,
-            "results": results,
-            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
-        }
+        return self.listing(results=results, usage={"prompt_tokens": tokens, "total_tokens": tokens})
 
     def _result(self, index: int, score: float | None) -> JsonObject:
         if self._sigmoid and score is not None:

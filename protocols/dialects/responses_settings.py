@@ -4,6 +4,7 @@ from typing import Any
 
 from ..events import ModelInfo
 from ..requests import JsonObject
+from .constraints import schema_holder
 from .fields import Body
 from .responses_input import Conversation
 
@@ -52,7 +53,7 @@ def _tool_choice(choice: Any) -> object:
 def _text(form: Body, text: Body) -> JsonObject:
     shown: JsonObject = {"type": form.raw("type") or "text"}
     if shown["type"] == "json_schema":
-        holder = form if form.raw("json_schema") is None else form.child("json_schema")
+        holder = schema_holder(form)
         shown |= {
             "name": holder.get("name", str) or "response",
             "description": holder.get("description", str),

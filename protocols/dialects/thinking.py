@@ -31,7 +31,9 @@ def template_variables(body: Body, template: str, effort: str | None) -> JsonObj
     """`effort` is from the dialect's own field. The caller's `chat_template_kwargs` have the last word."""
     given = body.get("chat_template_kwargs", dict) or {}
     given = {name: value for name, value in given.items() if value is not None}
-    effort = effort or body.get("reasoning_effort", str) or _reasoning(body).get("effort", str)
+    effort = (
+        effort or body.get("reasoning_effort", str) or body.child_if_object("reasoning").get("effort", str)
+    )
     on = _switch(body)
     if on is None and effort:
         on = effort != "none"
@@ -44,17 +46,13 @@ def template_variables(body: Body, template: str, effort: str | None) -> JsonObj
     return implied | given
 
 
-def _reasoning(body: Body) -> Body:
-    return body.child("reasoning") if isinstance(body.raw("reasoning"), dict) else Body({})
-
-
 def _switch(body: Body) -> bool | None:
     """Anthropic's and DeepSeek's `thinking`, OpenRouter's `reasoning.enabled`, or Alibaba's `enable_thinking`."""
     if isinstance(thinking := body.raw("thinking"), bool):
         return thinking
     if kind := thinking if isinstance(thinking, str) else body.child("thinking").get("type", str):
         return None if kind == "auto" else kind not in _OFF
-    enabled = _reasoning(body).get("enabled", bool)
+    enabled = body.child_if_object("reasoning").get("enabled", bool)
     return body.get("enable_thinking", bool) if enabled is None else enabled
 
 

@@ -81,6 +81,10 @@ class ReplyTranslation(Translation):
             count = self._origins[min(lead + count, len(roles) - 1)] - self._origins[lead]
         return {"dropped_messages": count} if count or getattr(request, "truncate", False) else {}
 
+    def listing(self, **fields: object) -> JsonObject:
+        """The response of a route that answers with a list of results."""
+        return {"id": self.context.id, "object": "list", "model": self.context.model.name, **fields}
+
     def trimmed(self, delta: Delta) -> Delta:
         """Sees every delta first, streamed or not."""
         return delta

@@ -147,14 +147,10 @@ def _header(text: str) -> tuple[str, bool | None]:
     return found[1], None if found[2] is None else found[2] == "true"
 
 
-def read_elements(scanner: Scanner, prefix: str, shape: Shape, out: Sink) -> Reading[None]:
-    """Reads MiniMax M3's nested elements, in which a token, `prefix`, comes before every tag."""
-    yield from _children(scanner, prefix, shape, out, is_list=False, depth=0)
-
-
-def _children(
-    scanner: Scanner, prefix: str, shape: Shape, out: Sink, *, is_list: bool, depth: int
+def read_elements(
+    scanner: Scanner, prefix: str, shape: Shape, out: Sink, *, is_list: bool = False, depth: int = 0
 ) -> Reading[None]:
+    """Reads MiniMax M3's nested elements, in which a token, `prefix`, comes before every tag."""
     out("[" if is_list else "{")
     count = 0
     while True:
@@ -190,4 +186,4 @@ def _element(scanner: Scanner, prefix: str, shape: Shape, out: Sink, depth: int)
         return
     has_items = is_leaf or (yield from scanner.sees(prefix + "<item>"))
     is_list = bool(has_items) and "array" in shape.kinds
-    yield from _children(scanner, prefix, shape, out, is_list=is_list, depth=depth + 1)
+    yield from read_elements(scanner, prefix, shape, out, is_list=is_list, depth=depth + 1)

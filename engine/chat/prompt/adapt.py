@@ -68,18 +68,21 @@ def _with_instructions(
 
 def _calls_as_text(messages: list[JsonObject]) -> list[JsonObject]:
     """Results become one user turn, with any user text beside them: many templates want turns to alternate."""
+    return _merged_into_user([_as_text(message) for message in messages], "tool")
+
+
+def _merged_into_user(messages: list[JsonObject], role: str) -> list[JsonObject]:
+    """Joins the messages of `role`, and the user's messages beside them, into one user turn."""
     result: list[JsonObject] = []
-    for incoming, group in groupby(messages, lambda message: message["role"] in ("user", "tool")):
+    for _, group in groupby(messages, lambda message: message["role"] in ("user", role)):
         run = list(group)
-        texts = [_as_text(message) for message in run]
-        has_results = incoming and any(message["role"] == "tool" for message in run)
-        result += [joined(texts, "user")] if has_results else texts
+        result += [joined(run, "user")] if any(message["role"] == role for message in run) else run
     return result
 
 
 def _as_text(message: JsonObject) -> JsonObject:
     if message["role"] == "tool":
-        return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+        return {"role": "tool", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
     message = dict(message)
     calls = [
         f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in message.pop("tool_calls", ())
@@ -159,9 +162,4 @@ def _fit_system(messages: list[JsonObject], *, first: bool, later: bool) -> list
         return messages
     lead = leading_systems(messages)
     result = [joined(messages[:lead], "system")] if first and lead else []
-    rest = messages[lead:] if first else messages
-    for incoming, group in groupby(rest, lambda message: message["role"] in ("user", "system")):
-        run = list(group)
-        has_system = incoming and any(message["role"] == "system" for message in run)
-        result += [joined(run, "user")] if has_system else run
-    return result
+    return result + _merged_into_user(messages[lead:] if first else messages, "system")

@@ -64,15 +64,6 @@ class ChatFormatter:
         self._warned = False
         self._end_mark = new_mark()
 
-    def format(
-        self, request: Chat, see: See | None = None, check: Callable[[str], None] | None = None
-    ) -> ChatPrompt:
-        """`check` sees the prompt's text before it is tokenised, and may refuse it."""
-        try:
-            return self._format(request, see, check)
-        except RecursionError:
-            raise InvalidRequestError("The messages, tools or template arguments nest too deeply") from None
-
     def check(self, variables: JsonObject) -> None:
         """Raises `ModelError` if the text is no chat template. Any text compiles as Jinja."""
         if self._template.loses_messages(variables):
@@ -80,11 +71,10 @@ class ChatFormatter:
                 f"The chat template leaves a trial message out of the prompt, so it is not one: {self.source[:80]!r}"
             )
 
-    def _name(self, role: Role) -> str:
-        token = self._vocabulary.roles.get(role)
-        return "" if token is None else self._vocabulary.pieces[token].decode(errors="replace")
-
-    def _format(self, request: Chat, see: See | None, check: Callable[[str], None] | None) -> ChatPrompt:
+    def format(
+        self, request: Chat, see: See | None = None, check: Callable[[str], None] | None = None
+    ) -> ChatPrompt:
+        """`check` sees the prompt's text before it is tokenised, and may refuse it."""
         pictures = Pictures(partial(_can_see, see))
         messages = read_messages(request.messages, pictures)
         if pictures.parts and see is None:
@@ -137,6 +127,10 @@ class ChatFormatter:
             verbatim=request.json_schema is not None or (shaped and not names),
         )
         return self._prompt(text, tokens, _placed(layout, text, final))
+
+    def _name(self, role: Role) -> str:
+        token = self._vocabulary.roles.get(role)
+        return "" if token is None else self._vocabulary.pieces[token].decode(errors="replace")
 
     def _render_somehow(
         self, variables: JsonObject, tools: list[JsonObject], pictures: Pictures

@@ -51,9 +51,8 @@ def read_messages(messages: list[JsonObject], pictures: Pictures) -> list[JsonOb
     return [_message(given, index, pictures) for index, given in enumerate(messages)]
 
 
-def _message(given: object, index: int, pictures: Pictures) -> JsonObject:
+def _message(given: JsonObject, index: int, pictures: Pictures) -> JsonObject:
     path = f"messages[{index}]"
-    given = _expect(given, dict, path)
     role = _ROLES.get(_expect(given.get("role"), str, f"{path}.role"))
     if role is None:
         raise InvalidRequestError(

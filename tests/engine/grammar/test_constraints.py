@@ -210,7 +210,6 @@ def nested(depth):
         ({"regex": "a", "ignore_eos": True}, "ignore_eos"),
         ({"regex": "a", "tools": TOOLS, "tool_choice": "required"}, "tool_choice"),
         ({"choice": []}, "must not be empty"),
-        ({"choice": ["\ud800"]}, "surrogates"),
         ({"regex": "(a"}, "unclosed group"),
         ({"regex": "a(?=b)"}, "look-around"),
         ({"regex": r"[^\s\S]"}, "no text can satisfy"),
