@@ -22,7 +22,7 @@ from .tier import Span, Tier
 # A snapshot holds a whole sequence, which is too much to spend on saving fewer tokens than this.
 MIN_TOKENS_TO_SAVE = 16
 # A restore is given up once computing would have been as quick, but a disk may need a moment to start.
-MIN_PATIENCE_SECONDS = 2.0
+MIN_RESTORE_TIMEOUT_SECONDS = 2.0
 
 
 @dataclass(slots=True)
@@ -104,7 +104,7 @@ class Pool:
             recompute = self._costs.prefill_seconds(spans[-1].end - match.length, spans[-1].end)
             saved = recompute - tier.copy_seconds(sum(span.piece.size for span in spans))
             if saved > most_saved:
-                most_saved, deadline = saved, self._clock() + max(recompute, MIN_PATIENCE_SECONDS)
+                most_saved, deadline = saved, self._clock() + max(recompute, MIN_RESTORE_TIMEOUT_SECONDS)
                 self.restores[slot] = Restore(tier, spans, cache_key, tokens[:limit], deadline)
         return self.continue_restore(slot) if slot in self.restores else match.length
 
@@ -116,7 +116,7 @@ class Pool:
                 restore.stop()
         length, left = self.tree.length(slot), restore.deadline - self._clock()
         if restore.spans and (left > 0 or length > before):
-            self._wake(max(left, MIN_PATIENCE_SECONDS / 2))
+            self._wake(max(left, MIN_RESTORE_TIMEOUT_SECONDS / 2))
         else:
             self._stop_restore(slot)
         return length

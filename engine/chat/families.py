@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from .formats import GPT_OSS, HERMES_SPELLING, RAW_QUOTE, CallFormat, Tags
+from .formats import GPT_OSS, HERMES_DELIMITERS, RAW_QUOTE, CallFormat, Tags
 
 _CALLS_BEGIN, _CALLS_END, _CALL_BEGIN, _CALL_END, _SEPARATOR = (
     f"<｜tool▁{name}｜>" for name in ("calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep")
@@ -17,8 +17,8 @@ def _json_list(
 ) -> CallFormat:
     return CallFormat(
         name,
-        sign=rf'{re.escape(opener)}\s*\[\s*\{{[^{{}}]*"{keys[0]}": "probe"',
-        spelling=(f'{opener}[{{"{keys[0]}": "', f'", "{keys[1]}": ', "}"),
+        signature=rf'{re.escape(opener)}\s*\[\s*\{{[^{{}}]*"{keys[0]}": "probe"',
+        delimiters=(f'{opener}[{{"{keys[0]}": "', f'", "{keys[1]}": ', "}"),
         separator=", ",
         ending=f"]{closer}",
         first_only=f"{opener}[",
@@ -31,12 +31,12 @@ def _invocations(name: str, opener: str, closer: str, start: str, end: str, tags
     """A section that holds an `<invoke name="f">` element for each call."""
     return CallFormat(
         name,
-        sign=rf'{re.escape(opener)}\s*{re.escape(start)}"probe"',
-        spelling=(f'{opener}\n{start}"', '">\n', f"\n{end}"),
+        signature=rf'{re.escape(opener)}\s*{re.escape(start)}"probe"',
+        delimiters=(f'{opener}\n{start}"', '">\n', f"\n{end}"),
         ending=f"\n{closer}",
         first_only=f"{opener}\n",
         openers=(opener,),
-        strays=(start,),
+        fallback_openers=(start,),
         closers=(end, closer),
         name_start=start,
         name_ends=(">",),
@@ -50,13 +50,13 @@ def _dsml(name: str, section: str) -> CallFormat:
     return _invocations(name, f"<{_DSML}{section}>", f"</{_DSML}{section}>", *invoke, tags)
 
 
-def _python(name: str, sign: str, opener: str, closer: str, *, bare: bool = False) -> CallFormat:
+def _python(name: str, signature: str, opener: str, closer: str, *, bare: bool = False) -> CallFormat:
     """`**` lets an enforced call have its arguments in JSON, and still be Python."""
     start, end = ("[", "]") if bare else (f"{opener}[", f"]{closer}")
     return CallFormat(
         name,
-        sign=sign,
-        spelling=(start, "(**", ")"),
+        signature=signature,
+        delimiters=(start, "(**", ")"),
         separator=", ",
         ending=end,
         first_only=start,
@@ -69,10 +69,10 @@ def _python(name: str, sign: str, opener: str, closer: str, *, bare: bool = Fals
 
 _QWEN_XML = CallFormat(
     "Qwen XML",
-    sign=r"<tool_call>\s*<function=probe>",
-    spelling=HERMES_SPELLING,
+    signature=r"<tool_call>\s*<function=probe>",
+    delimiters=HERMES_DELIMITERS,
     openers=("<tool_call>",),
-    strays=("<function=",),
+    fallback_openers=("<function=",),
     closers=("</function>", "</tool_call>"),
     name_start="<function=",
     name_ends=(">",),
@@ -80,13 +80,13 @@ _QWEN_XML = CallFormat(
 )
 _DEEPSEEK = CallFormat(
     "DeepSeek V3.1",
-    sign=f"{_CALL_BEGIN}probe{_SEPARATOR}",
-    spelling=(_CALLS_BEGIN + _CALL_BEGIN, _SEPARATOR, _CALL_END),
+    signature=f"{_CALL_BEGIN}probe{_SEPARATOR}",
+    delimiters=(_CALLS_BEGIN + _CALL_BEGIN, _SEPARATOR, _CALL_END),
     separator="",
     ending=_CALLS_END,
     first_only=_CALLS_BEGIN,
     openers=(_CALLS_BEGIN,),
-    strays=(_CALL_BEGIN,),
+    fallback_openers=(_CALL_BEGIN,),
     closers=(_CALL_END, _CALLS_END),
     name_start=_CALL_BEGIN,
     arguments_start=_SEPARATOR,
@@ -100,8 +100,8 @@ CALL_FORMATS = (
     GPT_OSS,
     CallFormat(
         "Hermes",
-        sign=r'<tool_call>\s*\{"name": ?"probe"',
-        spelling=HERMES_SPELLING,
+        signature=r'<tool_call>\s*\{"name": ?"probe"',
+        delimiters=HERMES_DELIMITERS,
         openers=("<tool_call>",),
         closers=("</tool_call>",),
     ),
@@ -109,16 +109,16 @@ CALL_FORMATS = (
     replace(
         _QWEN_XML,
         name="Seed-OSS",
-        sign=r"<seed:tool_call>\s*<function=probe>",
-        spelling=("<seed:tool_call>\n<function=", ">\n", "\n</function>\n</seed:tool_call>"),
+        signature=r"<seed:tool_call>\s*<function=probe>",
+        delimiters=("<seed:tool_call>\n<function=", ">\n", "\n</function>\n</seed:tool_call>"),
         openers=("<seed:tool_call>",),
         closers=("</function>", "</seed:tool_call>"),
         tags=Tags("<parameter=", ">", "", "</parameter>"),
     ),
     CallFormat(
         "GLM",
-        sign=r"<tool_call>probe\s*<arg_key>",
-        spelling=HERMES_SPELLING,
+        signature=r"<tool_call>probe\s*<arg_key>",
+        delimiters=HERMES_DELIMITERS,
         openers=("<tool_call>",),
         closers=("</tool_call>",),
         name_start="",
@@ -126,16 +126,16 @@ CALL_FORMATS = (
     ),
     CallFormat(
         "Llama 3",
-        sign=r'<\|end_header_id\|>\s*\{"name": "probe", "parameters"',
-        spelling=('{"name": "', '", "parameters": ', "}"),
+        signature=r'<\|end_header_id\|>\s*\{"name": "probe", "parameters"',
+        delimiters=('{"name": "', '", "parameters": ', "}"),
         separator=None,
         openers=("<|python_tag|>",),
         bare=True,
     ),
     CallFormat(
         "Mistral",
-        sign=r"\[TOOL_CALLS\]probe\[",
-        spelling=("[TOOL_CALLS]", "[ARGS]", ""),
+        signature=r"\[TOOL_CALLS\]probe\[",
+        delimiters=("[TOOL_CALLS]", "[ARGS]", ""),
         separator="",
         openers=("[TOOL_CALLS]",),
         name_start="",
@@ -145,8 +145,8 @@ CALL_FORMATS = (
     ),
     CallFormat(
         "Gemma 4",
-        sign=r"<\|tool_call>call:probe\{",
-        spelling=("<|tool_call>call:", "", "<tool_call|>"),
+        signature=r"<\|tool_call>call:probe\{",
+        delimiters=("<|tool_call>call:", "", "<tool_call|>"),
         separator="",
         openers=("<|tool_call>",),
         closers=("<tool_call|>",),
@@ -158,8 +158,8 @@ CALL_FORMATS = (
     replace(
         _DEEPSEEK,
         name="DeepSeek R1",
-        sign=f"{_CALL_BEGIN}function{_SEPARATOR}probe",
-        spelling=(f"{_CALLS_BEGIN}{_CALL_BEGIN}function{_SEPARATOR}", "\n```json\n", f"\n```{_CALL_END}"),
+        signature=f"{_CALL_BEGIN}function{_SEPARATOR}probe",
+        delimiters=(f"{_CALLS_BEGIN}{_CALL_BEGIN}function{_SEPARATOR}", "\n```json\n", f"\n```{_CALL_END}"),
         separator="\n",
         name_start=f"{_CALL_BEGIN}function{_SEPARATOR}",
         arguments_start="",
@@ -169,8 +169,8 @@ CALL_FORMATS = (
     _dsml("DeepSeek V4", "tool_calls"),
     CallFormat(
         "Kimi K2",
-        sign=r"<\|tool_calls_section_begin\|>\s*<\|tool_call_begin\|>",
-        spelling=(
+        signature=r"<\|tool_calls_section_begin\|>\s*<\|tool_call_begin\|>",
+        delimiters=(
             "<|tool_calls_section_begin|><|tool_call_begin|>functions.",
             ":0<|tool_call_argument_begin|>",
             "<|tool_call_end|>",
@@ -179,7 +179,7 @@ CALL_FORMATS = (
         ending="<|tool_calls_section_end|>",
         first_only="<|tool_calls_section_begin|>",
         openers=("<|tool_calls_section_begin|>",),
-        strays=("<|tool_call_begin|>",),
+        fallback_openers=("<|tool_call_begin|>",),
         closers=("<|tool_call_end|>", "<|tool_calls_section_end|>"),
         name_start="<|tool_call_begin|>",
         arguments_start="<|tool_call_argument_begin|>",
@@ -187,8 +187,8 @@ CALL_FORMATS = (
     ),
     CallFormat(
         "MiniMax M1",
-        sign=r'<tool_calls>\s*\{"name": "probe"',
-        spelling=('<tool_calls>\n{"name": "', '", "arguments": ', "}"),
+        signature=r'<tool_calls>\s*\{"name": "probe"',
+        delimiters=('<tool_calls>\n{"name": "', '", "arguments": ', "}"),
         ending="\n</tool_calls>",
         first_only="<tool_calls>\n",
         openers=("<tool_calls>",),
@@ -225,8 +225,8 @@ CALL_FORMATS = (
     replace(
         _LLAMA_4,
         name="Llama 4 JSON",
-        sign=r'(<\|header_end\|>|<\|python_end\|>)\s*\{"name": "probe", "parameters"',
-        spelling=('{"name": "', '", "parameters": ', "}"),
+        signature=r'(<\|header_end\|>|<\|python_end\|>)\s*\{"name": "probe", "parameters"',
+        delimiters=('{"name": "', '", "parameters": ', "}"),
         separator=None,
         ending="",
         first_only="",

@@ -30,18 +30,18 @@ class CallFormat:
     """After an opener comes JSON with a name and arguments, a list of such, or a name and then arguments."""
 
     name: str
-    sign: str
+    signature: str
     """A pattern for the way that a template of this family renders a call to `probe`."""
-    spelling: tuple[str, str, str]
+    delimiters: tuple[str, str, str]
     """What a grammar writes before the name, before the arguments (always JSON) and after them."""
     separator: str | None = "\n"
     """What a grammar writes between calls. None if a turn holds only one."""
     ending: str = ""
     """What a grammar writes after the last call."""
     first_only: str = ""
-    """The start of `spelling[0]` that opens the whole run of calls, and is not written again."""
+    """The start of `delimiters[0]` that opens the whole run of calls, and is not written again."""
     openers: tuple[str, ...] = ()
-    strays: tuple[str, ...] = ()
+    fallback_openers: tuple[str, ...] = ()
     """What begins a call to a known tool even when the model has left the opener out."""
     closers: tuple[str, ...] = ()
     bare: bool = False
@@ -65,7 +65,7 @@ class CallFormat:
     @property
     def again(self) -> str:
         """What a grammar writes before the name of each later call, after the separator."""
-        return self.spelling[0].removeprefix(self.first_only)
+        return self.delimiters[0].removeprefix(self.first_only)
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -93,20 +93,20 @@ REASONING_FORMATS = (
     ReasoningFormat("<|START_THINKING|>", "<|END_THINKING|>"),
 )
 
-HERMES_SPELLING = ('<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>")
+HERMES_DELIMITERS = ('<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>")
 
 GPT_OSS = CallFormat(
     "gpt-oss",
-    sign=r"to=functions\.probe.*<\|message\|>",
-    spelling=(f"{CHANNEL}commentary to=functions.", f" <|constrain|>json{MESSAGE}", ""),
+    signature=r"to=functions\.probe.*<\|message\|>",
+    delimiters=(f"{CHANNEL}commentary to=functions.", f" <|constrain|>json{MESSAGE}", ""),
     separator=None,
     closers=MESSAGE_ENDS,
     other_markers=(CHANNEL, MESSAGE, START, "<|constrain|>"),
 )
 GENERIC = CallFormat(
     "generic",
-    sign="",
-    spelling=HERMES_SPELLING,
+    signature="",
+    delimiters=HERMES_DELIMITERS,
     # An untrained model likes to start a new line, and if that committed it to another call it would never stop.
     separator="",
     openers=("<tool_call>",),
@@ -116,7 +116,7 @@ GENERIC = CallFormat(
 
 
 @dataclass(frozen=True)
-class Layout:
+class OutputLayout:
     """What the output that follows one prompt may hold."""
 
     calls: CallFormat = GENERIC

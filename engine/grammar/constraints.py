@@ -14,14 +14,14 @@ from callboard.protocols.errors import InvalidRequestError
 from callboard.protocols.requests import Generation
 
 from ..chat import ChatPrompt
-from ..chat.formats import Layout
+from ..chat.formats import OutputLayout
 from ..vocabulary import Vocabulary
+from .exact_tokenizer import ExactTokenizer
 from .grammars import KINDS, Grammar, grammar_for, is_constrained
 from .intersection import Intersection, Matcher
 from .lexer_memory import LexerMemory
 from .matching import Compiled, Constraint, error_of
 from .schemas import Subject
-from .spelling import Speller
 
 # Verbose errors would quote the output so far, which must stay out of logs.
 # A row needs room for the end of an object, which completes an item for each of up to 2,000 keys.
@@ -53,7 +53,7 @@ class _Cache:
         with self._lock:
             compiled = self._in_use.get(key)
             self.kept.pop(key, None)
-            if compiled is None or compiled.is_worn:
+            if compiled is None or compiled.is_oversized:
                 return None
             return self._keep(key, compiled)
 
@@ -99,7 +99,7 @@ class ConstraintCompiler:
         self._memory = LexerMemory()
 
     def compile(self, request: Generation, chat: ChatPrompt | None) -> ConstraintMaker | None:
-        layout = chat.layout if chat else Layout()
+        layout = chat.layout if chat else OutputLayout()
         if not is_constrained(request, layout):
             return None
         key = sha256(repr([layout, *(getattr(request, kind) for kind in KINDS)]).encode()).digest()
@@ -113,18 +113,18 @@ class ConstraintCompiler:
         _ = self._tokenizer
 
     @cached_property
-    def speller(self) -> Speller:
-        return Speller(self._vocabulary)
+    def exact_tokenizer(self) -> ExactTokenizer:
+        return ExactTokenizer(self._vocabulary)
 
-    def _compiled(self, request: Generation, layout: Layout) -> Compiled:
-        grammar = grammar_for(request, layout, self.speller.control)
+    def _compiled(self, request: Generation, layout: OutputLayout) -> Compiled:
+        grammar = grammar_for(request, layout, self.exact_tokenizer.control)
         try:
             matcher = self._matcher(grammar)
         except InvalidRequestError:
             if not layout.tools:
                 raise
             # Trying each tool by itself finds those at fault.
-            grammar = grammar_for(request, layout, self.speller.control, self._matcher)
+            grammar = grammar_for(request, layout, self.exact_tokenizer.control, self._matcher)
             matcher = self._matcher(grammar)
         return Compiled(matcher, grammar, self._memory)
 
@@ -151,5 +151,5 @@ class ConstraintCompiler:
         if not ends:
             raise InvalidRequestError("Constraints need a model with an end token", "unsupported")
         # Each of these calls holds the GIL, so they are two short ones and not one long one.
-        plain = LLTokenizer(TokenizerWrapper(self.speller), eos_token=ends, slices=[])
+        plain = LLTokenizer(TokenizerWrapper(self.exact_tokenizer), eos_token=ends, slices=[])
         return plain.with_slices(LLTokenizer.json_slices())

@@ -11,12 +11,12 @@ from callboard.protocols.events import Failed, ToolCall
 from callboard.protocols.requests import Generation
 
 from ..chat.control import ControlTokens
-from ..chat.formats import Layout
+from ..chat.formats import OutputLayout
+from .duplicate_keys import has_duplicate_key
 from .gbnf import gbnf_to_lark
 from .json_grammars import Grammars, joined, json_grammars
-from .repeats import repeats_a_key
 from .schemas import MAX_PATTERN_LENGTH, Schema, Subject, prepared_schema
-from .turns import Turn, quoted
+from .turns import TurnGrammar, quoted
 
 KINDS = ("json_schema", "grammar", "regex", "choice")
 
@@ -45,7 +45,7 @@ class Checks:
 
 
 def _passes(output: str, schema: Schema) -> bool:
-    if repeats_a_key(output):
+    if has_duplicate_key(output):
         return False
     if not schema.loosened:
         return True
@@ -77,7 +77,7 @@ def _kinds_in(request: Generation) -> list[str]:
     return [kind for kind in KINDS if getattr(request, kind) is not None]
 
 
-def is_constrained(request: Generation, layout: Layout) -> bool:
+def is_constrained(request: Generation, layout: OutputLayout) -> bool:
     kinds = _kinds_in(request)
     if len(kinds) > 1:
         raise InvalidRequestError(
@@ -95,7 +95,7 @@ def is_constrained(request: Generation, layout: Layout) -> bool:
 
 def grammar_for(
     request: Generation,
-    layout: Layout,
+    layout: OutputLayout,
     control: ControlTokens,
     try_out: Callable[[Grammar], object] | None = None,
 ) -> Grammar:
@@ -120,7 +120,7 @@ def grammar_for(
             if isinstance(schema, Failed) or schema.needs_check:
                 checks.tools[name] = schema
         parts.append(arguments)
-    turn = Turn(layout, control)
+    turn = TurnGrammar(layout, control)
     lark = turn.free() if free else turn.shaped(answers=kind is not None)
     subject = (
         Subject(kind, "with the tools' parameters " if layout.tools else "") if kind else Subject("tools")
@@ -129,7 +129,7 @@ def grammar_for(
 
 
 def _arguments(
-    name: str, rule: str, layout: Layout, try_out: Callable[[Grammar], object] | None
+    name: str, rule: str, layout: OutputLayout, try_out: Callable[[Grammar], object] | None
 ) -> tuple[list[Grammars], Schema | Failed]:
     """A tool's grammar, and its schema or why that cannot be used."""
     schema = None

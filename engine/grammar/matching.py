@@ -61,7 +61,7 @@ class Compiled:
     """The bytes that they are known to have added."""
 
     @property
-    def is_worn(self) -> bool:
+    def is_oversized(self) -> bool:
         return self.growth >= _MOST_GROWTH
 
     def run(self, action: Callable[[Matcher], T], matcher: Matcher) -> tuple[T, float]:

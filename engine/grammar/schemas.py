@@ -9,9 +9,9 @@ from urllib.parse import unquote
 from callboard.protocols.errors import InvalidRequestError
 from callboard.protocols.requests import JsonObject
 
+from .duplicate_keys import allows_unlisted_keys
 from .nesting import greatest_depth
 from .relaxing import MAX_OPTIONAL, Relaxer
-from .repeats import allows_unlisted_keys
 from .values import has_optional_keys
 
 MAX_PATTERN_LENGTH = 4096
@@ -29,7 +29,7 @@ _NESTED = (
 )
 _BY_NAME = ("properties", "patternProperties", "dependentSchemas", "dependencies")
 _KEEP_OPEN = {"additionalProperties", "patternProperties", "minProperties", "enum", "const"}
-_IDLE: dict[str, tuple[object, ...]] = {"uniqueItems": (False,), "propertyNames": ({}, {"type": "string"})}
+_NO_OPS: dict[str, tuple[object, ...]] = {"uniqueItems": (False,), "propertyNames": ({}, {"type": "string"})}
 _MAX_JSON_DEPTH = 64
 _MAX_DEPTH = 128
 _MAX_KEYS = 2000
@@ -71,7 +71,7 @@ def prepared_schema(schema: JsonObject, subject: Subject) -> Schema:
         _check_sizes(nodes)
         whole = _with_own_definitions(whole, nodes)
         for node in nodes:
-            _drop_idle_keywords(node)
+            _drop_no_op_keywords(node)
             _modernise(node)
         prepared = _for_grammar(whole, subject)
         if prepared.loosened:
@@ -252,10 +252,10 @@ def _narrow_bounds(node: JsonObject) -> None:
             node[key] = sign * _MAX_BOUND
 
 
-def _drop_idle_keywords(node: JsonObject) -> None:
+def _drop_no_op_keywords(node: JsonObject) -> None:
     """Generators write keywords that ask for nothing, such as `"required": null`, and the library refuses them."""
     for key, value in list(node.items()):
-        if (value is None and key != "const") or value in _IDLE.get(key, ()):
+        if (value is None and key != "const") or value in _NO_OPS.get(key, ()):
             del node[key]
 
 

@@ -6,7 +6,7 @@ import re
 from llguidance import regex_to_lark
 
 from ..chat.control import ControlTokens
-from ..chat.formats import ANALYSIS, FINAL_HEADER, Layout, ReasoningFormat
+from ..chat.formats import ANALYSIS, FINAL_HEADER, OutputLayout, ReasoningFormat
 
 _ANY = "(?s:.*)"
 
@@ -19,10 +19,10 @@ def _escaped(text: str) -> str:
     return regex_to_lark(re.escape(text))
 
 
-class Turn:
+class TurnGrammar:
     """It refers to the grammars `@answer`, and `@tool_0` and on for the arguments of the layout's tools."""
 
-    def __init__(self, layout: Layout, control: ControlTokens) -> None:
+    def __init__(self, layout: OutputLayout, control: ControlTokens) -> None:
         self._layout = layout
         self._control = control
         self._rules: list[str] = []
@@ -36,14 +36,14 @@ class Turn:
         layout, form = self._layout, self._layout.calls
         if layout.channels:
             return self._lark(self._whole_bodies(f"/{_ANY}/"))
-        before, between, after = form.spelling
+        before, between, after = form.delimiters
         opener = next((each for each in form.openers if before.startswith(each)), "")
         # How a call with no opener begins, up to the first character after its name.
         bare = before.removeprefix(opener).lstrip()
         heads = {
             name: _escaped(bare + name + between[:1]) for name in [*layout.tools, *sorted(layout.barred)]
         }
-        banned = [_ANY + _escaped(marker) for marker in (*form.openers, *form.strays)]
+        banned = [_ANY + _escaped(marker) for marker in (*form.openers, *form.fallback_openers)]
         banned += [rf"\s*{head}" for head in heads.values() if form.bare]
         self._rules.append(f"TEXT: /{_ANY}/ & ~/(?:{'|'.join(banned)}){_ANY}/")
         bodies = ["TEXT"]
@@ -53,33 +53,33 @@ class Turn:
         for index, name in enumerate(layout.tools if form.bare else ()):
             self._rules.append(rf"head_{index}[lazy]: /\s*{heads[name]}/")
             closing = after.removesuffix("".join(form.closers[-1:])).rstrip() if opener else after
-            rest = self._spelt(closing) + " " + self._further_calls()
-            bodies.append(f"head_{index} {self._spelt(between[1:])} @tool_{index} {rest}")
+            rest = self._literal(closing) + " " + self._further_calls()
+            bodies.append(f"head_{index} {self._literal(between[1:])} @tool_{index} {rest}")
         return self._lark(bodies)
 
     def _lark(self, bodies: list[str]) -> str:
         layout = self._layout
         thought = self._thought(layout.reasoning) if layout.reasoning and layout.start != "answer" else ""
         if layout.tools:
-            _, between, after = layout.calls.spelling
+            _, between, after = layout.calls.delimiters
             choices = (
-                f"{self._spelt(name + between)} @tool_{index}" for index, name in enumerate(layout.tools)
+                f"{self._literal(name + between)} @tool_{index}" for index, name in enumerate(layout.tools)
             )
-            self._rules.append(f"call: ({' | '.join(choices)}) {self._spelt(after)}")
+            self._rules.append(f"call: ({' | '.join(choices)}) {self._literal(after)}")
         return "\n".join([f"start: {thought} ({' | '.join(bodies)})", *self._rules])
 
     def _whole_bodies(self, answer: str | None) -> list[str]:
         layout, bodies = self._layout, []
         if answer is not None:
             header = FINAL_HEADER if layout.channels and layout.start != "answer" else ""
-            bodies.append(f"{self._spelt(header)} {answer}")
+            bodies.append(f"{self._literal(header)} {answer}")
         if layout.tools:
             # On channels a call is a message of its own, so one that is being continued must end first.
             ending = ANALYSIS.closer + ANALYSIS.gap if layout.channels and layout.start == "answer" else ""
-            bodies.append(self._calls(ending + layout.calls.spelling[0]))
+            bodies.append(self._calls(ending + layout.calls.delimiters[0]))
         return bodies
 
-    def _spelt(self, text: str) -> str:
+    def _literal(self, text: str) -> str:
         """Fixed text, with control tokens where the vocabulary has them."""
         return " ".join(
             f"<[{self._control.ids[part]}]>" if index % 2 else quoted(part)
@@ -91,32 +91,32 @@ class Turn:
         """Free text and then the opener. A lexeme takes all that it can, so it must hold the opener's start."""
         start, *rest = self._control.split(opener)
         if not start:
-            return f"TEXT? {self._spelt(opener)}"
+            return f"TEXT? {self._literal(opener)}"
         self._rules.append(f"lead{'' if rest else '[lazy]'}: LEAD\nLEAD: TEXT {quoted(start)}")
-        return f"lead {self._spelt(''.join(rest))}"
+        return f"lead {self._literal(''.join(rest))}"
 
     def _thought(self, form: ReasoningFormat) -> str:
         closer = _escaped(form.closer)
         if form.closer in self._control.ids:
             # The parser reads text, so the closer must not be spelt out in ordinary tokens either.
             self._rules.append(f"THOUGHT: /{_ANY}/ & ~/{_ANY}{closer}{_ANY}/")
-            rest = f"THOUGHT {self._spelt(form.closer + form.gap)}"
+            rest = f"THOUGHT {self._literal(form.closer + form.gap)}"
         else:
             self._rules.append(f"thought[lazy]: /{_ANY}{closer}/")
-            rest = f"thought {self._spelt(form.gap)}"
+            rest = f"thought {self._literal(form.gap)}"
         if self._layout.start == "reasoning":
             return rest
         if len(self._control.split(form.opener)) > 1:
-            return f"({self._spelt(form.opener)} {rest})?"
+            return f"({self._literal(form.opener)} {rest})?"
         # Lazy, or an answer that may hold any text would swallow the opener.
         self._rules.append(f"opener[lazy]: /{_escaped(form.opener)}/")
         return f"(opener {rest})?"
 
     def _calls(self, before: str) -> str:
-        return f"{self._spelt(before)} call {self._further_calls()}"
+        return f"{self._literal(before)} call {self._further_calls()}"
 
     def _further_calls(self) -> str:
         form, more = self._layout.calls, ""
         if self._layout.parallel and form.separator is not None:
-            more = f"({self._spelt(form.separator + form.again)} call)*"
-        return f"{more} {self._spelt(form.ending)}"
+            more = f"({self._literal(form.separator + form.again)} call)*"
+        return f"{more} {self._literal(form.ending)}"

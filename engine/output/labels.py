@@ -17,18 +17,18 @@ from .sampling import Sampler
 
 
 def label_tokens(labels: list[str], tokenize: Callable[[str], list[int]]) -> list[list[int]]:
-    spellings: dict[tuple[int, ...], str] = {}
+    token_lists: dict[tuple[int, ...], str] = {}
     for index, label in enumerate(labels):
         tokens = tuple(tokenize(label))
         if not label or not tokens:
             raise InvalidRequestError("must not be empty", path=f"labels[{index}]")
-        if tokens in spellings:
+        if tokens in token_lists:
             raise InvalidRequestError(
-                f"has {spellings[tokens][:100]!r} and {label[:100]!r}, which are the same to the model",
+                f"has {token_lists[tokens][:100]!r} and {label[:100]!r}, which are the same to the model",
                 path="labels",
             )
-        spellings[tokens] = label
-    return [list(tokens) for tokens in spellings]
+        token_lists[tokens] = label
+    return [list(tokens) for tokens in token_lists]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -40,7 +40,7 @@ class LabelFactory:
     new_sampler: Callable[[list[int], int], Sampler]
     logprobs: Logprobs
     labels: list[str]
-    spellings: list[list[int]]
+    token_lists: list[list[int]]
     lead: list[int]
     """What comes between the prompt and a label without being scored, such as an empty thought."""
     end_token: int
@@ -60,9 +60,9 @@ class LabelWriter:
         self._number = number
         self._sampler = factory.new_sampler(factory.prompt, number)
         self._lead = factory.lead
-        self._tokens = factory.spellings[number]
+        self._tokens = factory.token_lists[number]
         length = len(self._tokens)
-        longer = [other for other in factory.spellings if len(other) > length]
+        longer = [other for other in factory.token_lists if len(other) > length]
         self._continuations = [other[length] for other in longer if other[:length] == self._tokens]
         self._entries: list[Logprob] = []
         self.finish_reason: FinishReason | None = None

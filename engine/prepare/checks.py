@@ -24,7 +24,7 @@ class PromptChecks:
             bad = next(token for token in tokens if not 0 <= token < size)
             raise InvalidRequestError(f"has the token id {bad}, but ids run from 0 to {size - 1}", path=path)
 
-    def refuse_hopeless(self, characters: int, messages: int = 0) -> None:
+    def refuse_by_characters(self, characters: int, messages: int = 0) -> None:
         """Text that cannot fit is not worth tokenising."""
         at_least = messages + characters // self._longest_piece
         if at_least > self._info.max_length:

@@ -81,7 +81,7 @@ class Conversations:
 
         cut = self._first_kept(request, history, length_from) if history else 0
         if must_fit:
-            self._checks.refuse_hopeless(_characters(kept(cut)), len(kept(cut)))
+            self._checks.refuse_by_characters(_characters(kept(cut)), len(kept(cut)))
         return dataclasses.replace(prompt_from(cut), dropped_messages=cut - lead)
 
     def _first_kept(self, request: Chat, history: History, length_from: Callable[[int], int]) -> int:

@@ -114,7 +114,7 @@ def cuts_in_runs(text: str, splitter: str | None) -> Iterator[int]:
         window = text[end - _WINDOW : end]
         was_in_run, in_run = in_run, _may_be_one_match(window, splitter)
         if was_in_run and in_run:
-            yield end - _WINDOW + _gentlest_cut(window)
+            yield end - _WINDOW + _best_cut(window)
 
 
 def _may_be_one_match(window: str, splitter: str | None) -> bool:
@@ -124,7 +124,7 @@ def _may_be_one_match(window: str, splitter: str | None) -> bool:
     return " " not in window or window.isspace() or not _PHRASE_END.search(window)
 
 
-def _gentlest_cut(window: str) -> int:
+def _best_cut(window: str) -> int:
     """After a line or before a word if possible, and never inside a special token."""
     if line := window.rfind("\n") + 1:
         return line

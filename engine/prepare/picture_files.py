@@ -19,7 +19,7 @@ _MAX_SIDE = 65535
 _DATA_URL = re.compile(r"\s*data:([^,]{0,200}),", re.IGNORECASE)
 _URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")
 # What makes a picture upright, for each EXIF orientation. From 5 on, width and height change places.
-_TURNS = {
+_TRANSPOSITIONS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -77,8 +77,8 @@ class PictureFile:
             # A JPEG can be decoded at a fraction of its size, which is several times quicker. A little short will do.
             image.draft(None, (stored[0] * 7 // 8, stored[1] * 7 // 8))
             result = _as_rgb(image).resize(stored, Image.Resampling.BICUBIC, reducing_gap=2)
-        if self._orientation in _TURNS:
-            result = result.transpose(_TURNS[self._orientation])
+        if self._orientation in _TRANSPOSITIONS:
+            result = result.transpose(_TRANSPOSITIONS[self._orientation])
         return Pixels(*size, result.tobytes())
 
     def _upright(self, size: tuple[int, int]) -> tuple[int, int]:
@@ -109,7 +109,7 @@ def _orientation(image: Image.Image) -> int:
     except Exception:
         # Editors often leave broken metadata in a good picture.
         return 1
-    return value if isinstance(value, int) and value in _TURNS else 1
+    return value if isinstance(value, int) and value in _TRANSPOSITIONS else 1
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

@@ -3,7 +3,7 @@
 A projector cuts a picture into slices, and encodes each slice as rows that take cells as tokens do. In a prompt a row
 is a negative key, drawn from a hash of the pixels, so the caches tell pictures apart as they do texts.
 
-Sizes follow from a file's header. So a prompt is laid out, truncated and checked with stand-ins for the keys, and
+Sizes follow from a file's header. So a prompt is laid out, truncated and checked with placeholders for the keys, and
 only the pictures that are left in it are decoded.
 """
 
@@ -65,7 +65,7 @@ class Pictures:
         return digest.digest()
 
 
-class _StandIn(NamedTuple):
+class _Placeholder(NamedTuple):
     read: Callable[[], Pixels]
     number: int
     rows: int
@@ -81,7 +81,7 @@ class Album:
         self._seen = 0
         # Truncation looks at pictures that it then drops.
         self._most_seen = self._limits.max_images * (_LOOKED_AT_FACTOR if truncates else 1)
-        self._stand_ins: list[_StandIn] = []
+        self._placeholders: list[_Placeholder] = []
 
     @property
     def see(self) -> See | None:
@@ -89,7 +89,7 @@ class Album:
         return self._see if self._slicer else None
 
     def _see(self, part: JsonObject) -> list[int]:
-        """The tokens of an `image_url` part, with stand-ins for its rows."""
+        """The tokens of an `image_url` part, with placeholders for its rows."""
         assert self._slicer
         checkpoint()
         if self._seen >= self._most_seen:
@@ -104,14 +104,14 @@ class Album:
             if isinstance(piece, list):
                 tokens += piece
             else:
-                self._stand_ins.append(_StandIn(read, number, piece))
-                tokens += [-len(self._stand_ins)] * piece
+                self._placeholders.append(_Placeholder(read, number, piece))
+                tokens += [-len(self._placeholders)] * piece
                 number += 1
         return tokens
 
     def fill(self, prompt: list[int]) -> tuple[list[int], tuple[Slice, ...]]:
         """Decodes the prompt's pictures, and returns it with their keys."""
-        if self._slicer is None or not self._stand_ins:
+        if self._slicer is None or not self._placeholders:
             return prompt, ()
         placed = self._placed(prompt)
         if excess := self._excess(placed):
@@ -127,25 +127,27 @@ class Album:
 
     def holds(self, prompt: list[int]) -> bool:
         """Whether the prompt's pictures are within the limits."""
-        return not (self._stand_ins and self._excess(self._placed(prompt)))
+        return not (self._placeholders and self._excess(self._placed(prompt)))
 
-    def _excess(self, placed: list[tuple[int, _StandIn]]) -> str | None:
-        if len({stand_in.read for _, stand_in in placed}) > self._limits.max_images:
+    def _excess(self, placed: list[tuple[int, _Placeholder]]) -> str | None:
+        if len({placeholder.read for _, placeholder in placed}) > self._limits.max_images:
             return self._too_many()
-        if (tokens := sum(stand_in.rows for _, stand_in in placed)) > (most := self._limits.max_image_tokens):
+        if (tokens := sum(placeholder.rows for _, placeholder in placed)) > (
+            most := self._limits.max_image_tokens
+        ):
             return f'the images take {tokens} tokens, and the limit is {most}: send fewer, or set `detail` to "low"'
         return None
 
     def _too_many(self) -> str:
         return f"the prompt has more than the limit of {self._limits.max_images} images"
 
-    def _placed(self, prompt: list[int]) -> list[tuple[int, _StandIn]]:
+    def _placed(self, prompt: list[int]) -> list[tuple[int, _Placeholder]]:
         placed, position = [], 0
         while position < len(prompt):
             if prompt[position] < 0:
-                stand_in = self._stand_ins[-prompt[position] - 1]
-                placed.append((position, stand_in))
-                position += stand_in.rows
+                placeholder = self._placeholders[-prompt[position] - 1]
+                placed.append((position, placeholder))
+                position += placeholder.rows
             else:
                 position += 1
         return placed

@@ -22,11 +22,11 @@ class Prompts:
         self._rerank_layout = rerank_layout
 
     def plain(self, parts: Sequence[int | str | list[int]]) -> list[int]:
-        self._checks.refuse_hopeless(sum(len(part) for part in parts if isinstance(part, str)))
+        self._checks.refuse_by_characters(sum(len(part) for part in parts if isinstance(part, str)))
         return self._joined(parts, truncate=False)
 
     def infill(self, request: Infill) -> list[int]:
-        self._checks.refuse_hopeless(len(request.prefix) + len(request.suffix))
+        self._checks.refuse_by_characters(len(request.prefix) + len(request.suffix))
         length = self._length
         room = length - max(1, min(length // 4, length if request.max_tokens is None else request.max_tokens))
         return infill_prompt(self._vocabulary, request, room)
@@ -34,7 +34,7 @@ class Prompts:
     def embedding(self, item: str | list[int], truncate: bool) -> list[int]:
         if isinstance(item, str) and not truncate:
             # Most embedding vocabularies drop white space, however much there is.
-            self._checks.refuse_hopeless(len(item) - sum(map(item.count, " \t\r\n")))
+            self._checks.refuse_by_characters(len(item) - sum(map(item.count, " \t\r\n")))
         if isinstance(item, list) and item and not self._are_own(item):
             raise InvalidRequestError(
                 "these token ids are not from this model's tokenizer, or lack its special tokens. Send text, or "

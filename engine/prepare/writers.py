@@ -9,7 +9,7 @@ from callboard.protocols.events import ModelInfo
 from callboard.protocols.requests import Chat, Complete, Generation
 
 from ..chat import ChatPrompt
-from ..chat.formats import FINAL_HEADER, Layout
+from ..chat.formats import FINAL_HEADER, OutputLayout
 from ..grammar.constraints import ConstraintCompiler
 from ..output.labels import LabelFactory, label_tokens
 from ..output.logprobs import Logprobs
@@ -82,15 +82,15 @@ class Writers:
             raise InvalidRequestError(
                 f"must be the number of `labels`, {len(labels)}, not {request.n}", path="n"
             )
-        self._checks.refuse_hopeless(max(map(len, labels)))
+        self._checks.refuse_by_characters(max(map(len, labels)))
         lead = _up_to_the_answer(chat.layout)
         # SentencePiece models begin an answer with a space, unless white space or the caller's text is before it.
         joined = chat.layout.continued or (chat.text + lead)[-1].isspace()
-        spellings = label_tokens(
-            labels, self._constraints.speller.spell if joined else self._vocabulary.tokenize
+        token_lists = label_tokens(
+            labels, self._constraints.exact_tokenizer.encode if joined else self._vocabulary.tokenize
         )
-        lead_tokens = self._constraints.speller.spell_markers(lead)
-        longest = len(lead_tokens) + max(map(len, spellings))
+        lead_tokens = self._constraints.exact_tokenizer.encode_special(lead)
+        longest = len(lead_tokens) + max(map(len, token_lists))
         new_sampler = self._samplers.prepare(request)
         logprobs = Logprobs(self._vocabulary.pieces, request.logprobs or 0)
 
@@ -104,7 +104,7 @@ class Writers:
                 new_sampler=new_sampler,
                 logprobs=logprobs,
                 labels=labels,
-                spellings=spellings,
+                token_lists=token_lists,
                 lead=lead_tokens,
                 end_token=min(self._vocabulary.end_of_generation, default=0),
             )
@@ -122,13 +122,15 @@ class Writers:
                 offsets[token] = offsets.get(token, 0) + offset
         return replace(request, logit_bias=offsets)
 
-    def _budget(self, request: Chat, layout: Layout) -> ReasoningBudget | None:
+    def _budget(self, request: Chat, layout: OutputLayout) -> ReasoningBudget | None:
         if request.reasoning_budget is None or layout.reasoning is None:
             return None
         closing = layout.reasoning.closer + layout.reasoning.gap
         # Left to choose a channel, the model might begin another thought.
         closing += FINAL_HEADER if layout.channels and not layout.tools else ""
-        return ReasoningBudget(request.reasoning_budget, self._constraints.speller.spell_markers(closing))
+        return ReasoningBudget(
+            request.reasoning_budget, self._constraints.exact_tokenizer.encode_special(closing)
+        )
 
     def _shown_tokens(self, stop: list[str], chat: ChatPrompt | None) -> frozenset[int]:
         """Control tokens have no text, unless the parser or a stop string is looking for them."""
@@ -142,7 +144,7 @@ def _without_pictures(prompt: list[int]) -> list[int]:
     return prompt if min(prompt) >= 0 else [token for token in prompt if token >= 0]
 
 
-def _up_to_the_answer(layout: Layout) -> str:
+def _up_to_the_answer(layout: OutputLayout) -> str:
     """What a model that does not reason this time writes before its answer."""
     form = layout.reasoning
     if form is None or layout.start == "answer":

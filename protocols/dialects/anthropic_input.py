@@ -133,13 +133,13 @@ def _parts(block: Body) -> list[object]:
         return [block.need("text", str)]
     if kind == "image":
         source = block.child("source")
-        key = source.spelling("data", "url", "file_id", "path")
+        key = source.alias("data", "url", "file_id", "path")
         return [picture("data:image/*;base64," * (key == "data") + source.need(key, str))]
     if kind == "search_result":
         texts = [each.need("text", str) for each in _blocks(block, "content")]
         return [block.get("title", str) or "", block.get("source", str) or "", *texts]
     if kind == "document" and _kind(source := block.child("source")) in ("text", "content"):
-        inside = _blocks(source, source.spelling("data", "content"))
+        inside = _blocks(source, source.alias("data", "content"))
         heading = [block.get(key, str) or "" for key in ("title", "context")]
         return [*heading, *(part for each in inside for part in _parts(each))]
     if any(word in kind for word in _MEDIA):

@@ -7,13 +7,13 @@ from ..errors import InvalidRequestError
 from .fields import Body, RequestBuilder
 
 # Each native field, its key in vLLM's `structured_outputs`, and its other keys in the body.
-_SPELLINGS = {
+_ALIASES = {
     "json_schema": ("json", ["guided_json"]),
     "grammar": ("grammar", ["ebnf", "guided_grammar"]),
     "regex": ("regex", ["guided_regex"]),
     "choice": ("choice", ["guided_choice"]),
 }
-CONSTRAINT_FIELDS = frozenset(_SPELLINGS)
+CONSTRAINT_FIELDS = frozenset(_ALIASES)
 _MAX_SCHEMA_DEPTH = 200
 
 
@@ -28,7 +28,7 @@ def read_constraints(body: Body, builder: RequestBuilder[Any]) -> None:
             "disable_additional_properties": (False,),
         }
     )
-    for field, (nested_key, keys) in _SPELLINGS.items():
+    for field, (nested_key, keys) in _ALIASES.items():
         for holder, key in [(body, field), *((body, key) for key in keys), (nested, nested_key)]:
             value, name = holder.raw(key), holder.name(key)
             if field == "json_schema" and isinstance(value, str):

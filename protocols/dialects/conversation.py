@@ -17,7 +17,7 @@ _BUDGET_KEYS = (
     "thinking_token_budget",
 )
 # vLLM's and SGLang's.
-_HARMLESS: dict[str, tuple[object, ...]] = {
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "add_special_tokens": (False,),
     "chat_template": (),
     "documents": ([],),
@@ -30,11 +30,11 @@ def read_chat_options(
     body: Body, builder: RequestBuilder[Chat], model: ModelInfo, effort: str | None = None
 ) -> None:
     """The fields of every route for conversations. `effort` is from the dialect's own field."""
-    body.refuse(_HARMLESS)
+    body.refuse(_UNSUPPORTED)
     builder.set("chat_template_kwargs", template_variables(body, model.chat_template or "", effort))
     builder.take(body, "continue_final_message")
     builder.take(body, "truncate")
-    if body.get(key := body.spelling(*_BUDGET_KEYS), int) != -1:
+    if body.get(key := body.alias(*_BUDGET_KEYS), int) != -1:
         builder.take(body, "reasoning_budget", key)
     # Anthropic's and OpenRouter's.
     for name, key in (("thinking", "budget_tokens"), ("reasoning", "max_tokens")):

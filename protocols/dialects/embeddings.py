@@ -13,7 +13,7 @@ from .options import read_scheduling
 from .translation import ReplyTranslation
 
 # Fields of llama-server, vLLM, SGLang, TEI, Cohere, Jina and Voyage that would change the vectors.
-_HARMLESS: dict[str, tuple[object, ...]] = {
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("input_type", "task", "prompt_name", "instruction"), (None, "")),
     **dict.fromkeys(("truncate_prompt_tokens", "lora_path", "embed_overrides"), ()),
     **dict.fromkeys(("stream", "late_chunking", "return_multivector"), (False,)),
@@ -32,10 +32,10 @@ class Embeddings(ReplyTranslation):
     id_prefix = "embd-"
 
     def read(self, body: Body) -> RequestBuilder[Any]:
-        body.refuse(_HARMLESS)
+        body.refuse(_UNSUPPORTED)
         builder = RequestBuilder(Embed, self.context.id)
         read_scheduling(body, builder)
-        key = body.spelling("input", "content")
+        key = body.alias("input", "content")
         given = body.need_items(key, str | list[Any])
         if isinstance(given, list) and isinstance(given[0], int):
             given = [body.need(key, list[int])]
@@ -43,7 +43,7 @@ class Embeddings(ReplyTranslation):
         builder.set("normalize", body.raw("embd_normalize") != -1)
         builder.take(body, "normalize", "normalize", "normalized", "use_activation")
         builder.take(body, "truncate")
-        key = body.spelling("dimensions", "output_dimension")
+        key = body.alias("dimensions", "output_dimension")
         if body.get(key, int) not in (None, size := self.context.model.embedding_size):
             raise unsupported(key, f"this model's vectors have {size}")
         self._format = body.get("encoding_format", str) or "float"

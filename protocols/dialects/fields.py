@@ -39,7 +39,7 @@ class Body:
     def raw(self, key: str) -> Any:
         return self.values.get(key)
 
-    def spelling(self, *keys: str) -> str:
+    def alias(self, *keys: str) -> str:
         """The first of a field's names that the client used, else the first of all."""
         return next((key for key in keys if self.values.get(key) is not None), keys[0])
 
@@ -74,9 +74,9 @@ class Body:
             Body(each, f"{name}[{index}]") for index, each in enumerate(self.get(key, list[JsonObject]) or ())
         ]
 
-    def refuse(self, harmless: Mapping[str, tuple[object, ...]]) -> None:
+    def refuse(self, no_op_values: Mapping[str, tuple[object, ...]]) -> None:
         """Refuses fields that cannot be honoured, unless their value asks for nothing."""
-        for key, values in harmless.items():
+        for key, values in no_op_values.items():
             if (value := self.values.get(key)) is not None and value not in values:
                 allowed = msgspec.json.encode(values[0]).decode() if values else "null"
                 raise unsupported(self.name(key), f"leave it out, or set it to {allowed}")
@@ -110,11 +110,11 @@ class RequestBuilder(Generic[AnyRequest]):
 
     def take(self, body: Body, field: str, *keys: str) -> None:
         """Copies the first of `keys` that is given, by default the field's own name."""
-        key = body.spelling(*keys) if keys else field
+        key = body.alias(*keys) if keys else field
         self.set(field, body.raw(key), body.name(key))
 
     def require(self, body: Body, field: str, *keys: str) -> None:
-        body.need(body.spelling(*keys) if keys else field, Any)
+        body.need(body.alias(*keys) if keys else field, Any)
         self.take(body, field, *keys)
 
     def build(self) -> AnyRequest:

@@ -32,7 +32,7 @@ class Tokenization(TokenTranslation):
     def read(self, body: Body) -> RequestBuilder[Any]:
         builder = RequestBuilder(Tokenize, self.context.id)
         # The second name of each is vLLM's.
-        key = body.spelling("content", "prompt")
+        key = body.alias("content", "prompt")
         builder.set("input", body.need(key, str), key)
         builder.take(body, "add_special", "add_special", "add_special_tokens")
         builder.take(body, "parse_special")

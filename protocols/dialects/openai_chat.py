@@ -11,7 +11,7 @@ from .encoding import OneByOne
 from .fields import Body, RequestBuilder, unsupported
 from .openai_choices import OpenAIChoices
 
-_HARMLESS: dict[str, tuple[object, ...]] = {
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "functions": ([],),
     "function_call": ("none",),
     "modalities": (["text"],),
@@ -25,7 +25,7 @@ _HARMLESS: dict[str, tuple[object, ...]] = {
 
 def read_conversation(body: Body, builder: RequestBuilder[Chat], model: ModelInfo) -> None:
     """The fields that decide the prompt. Messages and tools already have the native shape."""
-    body.refuse(_HARMLESS)
+    body.refuse(_UNSUPPORTED)
     builder.require(body, "messages")
     messages = builder.values["messages"]
     if messages and messages[0].get("role") in ("system", "developer"):

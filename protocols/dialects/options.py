@@ -41,7 +41,7 @@ _SAMPLERS: dict[str, JsonObject] = {
 }
 # Editors name `infill` in every request, and the other two are off unless a refused field turns them on.
 _ABSENT_SAMPLERS = ("infill", "top_n_sigma", "adaptive_p")
-_HARMLESS: dict[str, tuple[object, ...]] = {
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "dynatemp_range": (0,),
     "top_n_sigma": (-1, 0),
     "adaptive_target": (-1,),
@@ -87,7 +87,7 @@ def read_scheduling(body: Body, builder: RequestBuilder[Any]) -> None:
 
 def read_generation(body: Body, builder: RequestBuilder[Any], *length_keys: str) -> None:
     """`length_keys` are the dialect's names for `max_tokens`."""
-    body.refuse(_HARMLESS)
+    body.refuse(_UNSUPPORTED)
     for field in Generation.__struct_fields__:
         if field not in _READ_APART:
             builder.take(body, field, field, *_OTHER_NAMES.get(field, ()))
@@ -100,7 +100,7 @@ def read_generation(body: Body, builder: RequestBuilder[Any], *length_keys: str)
         builder.set("id_slot", slot)
     if (milliseconds := body.get("t_max_predict_ms", float) or 0) > 0:
         builder.set("max_generation_time", milliseconds / 1000, "t_max_predict_ms")
-    stop_key = body.spelling("stop", "stop_sequences")
+    stop_key = body.alias("stop", "stop_sequences")
     stop = body.raw(stop_key)
     builder.set("stop", [stop] if isinstance(stop, str) else stop, stop_key)
     _read_biases(body, builder)
@@ -113,7 +113,7 @@ def only_fills_cache(body: Body) -> bool:
 
 def read_length(body: Body, builder: RequestBuilder[Any], *keys: str) -> None:
     """To llama-server, a negative length is no limit."""
-    key = body.spelling(*keys, "max_tokens", "n_predict")
+    key = body.alias(*keys, "max_tokens", "n_predict")
     if (length := body.get(key, int)) not in (-1, -2):
         builder.set("max_tokens", length, key)
 

@@ -10,7 +10,7 @@ from .options import read_scheduling
 from .translation import ReplyTranslation
 
 # Fields of vLLM, SGLang, TEI and Cohere that would change the scores.
-_HARMLESS: dict[str, tuple[object, ...]] = {
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("instruct", "instruction"), (None, "")),
     **dict.fromkeys(("max_tokens_per_doc", "max_tokens_per_query"), (None, 0)),
     **dict.fromkeys(("truncation_side", "truncation_direction"), ("right", "Right")),
@@ -25,20 +25,20 @@ class Reranking(ReplyTranslation):
     request: Rerank
 
     def read(self, body: Body) -> RequestBuilder[Any]:
-        body.refuse(_HARMLESS)
+        body.refuse(_UNSUPPORTED)
         builder = RequestBuilder(Rerank, self.context.id)
         read_scheduling(body, builder)
         builder.set("query", _text(body.need("query", str | JsonObject), "query"))
-        key = body.spelling("documents", "texts")
+        key = body.alias("documents", "texts")
         documents = body.need_items(key, list[str | JsonObject])
         builder.set(
             "documents", [_text(each, f"{key}[{index}]") for index, each in enumerate(documents)], key
         )
         builder.take(body, "truncate")
         self._bare = key == "texts"
-        self._top_n = body.get(body.spelling("top_n", "top_k"), Count)
+        self._top_n = body.get(body.alias("top_n", "top_k"), Count)
         self._sigmoid = body.flag("use_activation") or body.get("raw_scores", bool) is False
-        self._shows_text = body.flag(body.spelling("return_documents", "return_text"))
+        self._shows_text = body.flag(body.alias("return_documents", "return_text"))
         return builder
 
     def whole(self, reply: Reply) -> object:

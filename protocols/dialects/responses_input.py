@@ -139,7 +139,7 @@ def _call(item: Body, kind: str) -> JsonObject:
     name = item.raw("name")
     if isinstance(name, str):
         name = Callee(name, item.get("namespace", str)).flat_name
-    given = item.raw(item.spelling("arguments", "action", "operation"))
+    given = item.raw(item.alias("arguments", "action", "operation"))
     arguments = {"input": item.raw("input")} if kind == "custom_tool_call" else given
     return call_of(item.raw("call_id"), name or kind.removesuffix("_call"), arguments)
 
@@ -167,7 +167,7 @@ def _texts(content: object) -> list[str]:
 def _part(part: Body) -> object:
     kind = part.need("type", str)
     if kind == "input_image":
-        key = part.spelling("image_url", "file_id")
+        key = part.alias("image_url", "file_id")
         # Some clients nest the URL, as in chat completions.
         holder, key = (part.child(key), "url") if isinstance(part.raw(key), dict) else (part, key)
         return picture(holder.need(key, str), holder.get("detail", str) or part.get("detail", str))

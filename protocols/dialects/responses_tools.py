@@ -40,7 +40,7 @@ class Callee(NamedTuple):
         return f"{str(self.namespace).removesuffix('__')}__{self.name}"
 
 
-class _Offer(NamedTuple):
+class _Declared(NamedTuple):
     function: JsonObject
     place: str
 
@@ -49,7 +49,7 @@ class Toolset:
     """Other tools that OpenAI defines, such as `web_search`, are skipped, because agents send them unasked."""
 
     def __init__(self, body: Body) -> None:
-        self._offers: list[_Offer] = []
+        self._declared: list[_Declared] = []
         self._callees: dict[str, Callee] = {}
         self._removed: set[str] = set()
         self._lookups = 0
@@ -57,11 +57,11 @@ class Toolset:
 
     @property
     def functions(self) -> list[JsonObject]:
-        return [offer.function for offer in self._active()]
+        return [each.function for each in self._active()]
 
     @property
     def client_paths(self) -> dict[str, str]:
-        return {f"tools[{index}].function": offer.place for index, offer in enumerate(self._active())}
+        return {f"tools[{index}].function": each.place for index, each in enumerate(self._active())}
 
     def add(self, holder: Body, *, only_new: bool = False) -> None:
         for tool in holder.children("tools"):
@@ -71,7 +71,7 @@ class Toolset:
         """Applies the `tools` of a `configuration_update` item."""
         # Each entry may look at every tool, and the body's size bounds only their sum.
         entries = sum(len(change.get(key, list) or ()) for key in ("replace", "add", "remove"))
-        self._lookups += (entries + 1) * (len(self._offers) + entries)
+        self._lookups += (entries + 1) * (len(self._declared) + entries)
         if self._lookups > _MAX_LOOKUPS:
             raise InvalidRequestError(
                 "changes its tools too often: send them as `tools`", "too_large", path="input"
@@ -79,17 +79,17 @@ class Toolset:
         if change.raw("replace") is not None:
             self._removed.update(self._callees)
         for reference in change.children("remove"):
-            self._removed.update(self._meant(reference))
+            self._removed.update(self._names_for(reference))
         for entry in change.children("replace") + change.children("add"):
             if entry.raw("definition") is None:
-                self._removed.difference_update(self._meant(entry.child("reference")))
+                self._removed.difference_update(self._names_for(entry.child("reference")))
             else:
                 self._add_tool(entry.child("definition"), only_new=False)
         # A later definition takes the place of an earlier one.
-        self._offers = list({offer.function["function"]["name"]: offer for offer in self._offers}.values())
+        self._declared = list({each.function["function"]["name"]: each for each in self._declared}.values())
 
-    def _active(self) -> list[_Offer]:
-        return [offer for offer in self._offers if offer.function["function"]["name"] not in self._removed]
+    def _active(self) -> list[_Declared]:
+        return [each for each in self._declared if each.function["function"]["name"] not in self._removed]
 
     def _add_tool(self, tool: Body, only_new: bool) -> None:
         group = tool if tool.need("type", str) == "namespace" else None
@@ -105,11 +105,11 @@ class Toolset:
     def choice(self, choice: Body) -> JsonObject:
         kind = choice.need("type", str)
         if kind == "allowed_tools":
-            allowed = [{"name": name} for each in choice.children("tools") for name in self._meant(each)]
+            allowed = [{"name": name} for each in choice.children("tools") for name in self._names_for(each)]
             return {"type": kind, "mode": choice.raw("mode"), "tools": allowed}
         if kind not in _OWN:
             raise choice.wrong_type("only a function or a custom tool can be chosen")
-        return {"type": "function", "function": {"name": self._meant(choice)[0]}}
+        return {"type": "function", "function": {"name": self._names_for(choice)[0]}}
 
     def _add_member(self, tool: Body, group: Body | None, only_new: bool) -> None:
         namespace = group.need("name", str) if group else None
@@ -118,7 +118,7 @@ class Toolset:
             return
         refuse_indirect(tool)
         # A namespace describes itself once, with its first tool.
-        is_first = group and not (self._offers and self._offers[-1].place.startswith(f"{group.place}."))
+        is_first = group and not (self._declared and self._declared[-1].place.startswith(f"{group.place}."))
         notes = [group.get("description", str) if group and is_first else None, tool.get("description", str)]
         parameters = _text_input() if callee.custom else tool.get("parameters", dict)
         strict = tool.flag("strict")
@@ -127,13 +127,13 @@ class Toolset:
             if callee.custom and tool.child("format").raw("syntax") == "regex":
                 parameters, strict = _text_input(pattern=f"^(?:{grammar})$"), True
         description = "\n\n".join(filter(None, notes))
-        self._offers.append(
-            _Offer(function_tool(callee.flat_name, description, parameters, strict), tool.place)
+        self._declared.append(
+            _Declared(function_tool(callee.flat_name, description, parameters, strict), tool.place)
         )
         self._callees[callee.flat_name] = callee
         self._removed.discard(callee.flat_name)
 
-    def _meant(self, entry: Body) -> list[str]:
+    def _names_for(self, entry: Body) -> list[str]:
         kind = entry.need("type", str)
         if kind == "namespace":
             namespace = entry.need("name", str)

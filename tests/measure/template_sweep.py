@@ -35,7 +35,7 @@ def reads_its_own_call(formatter):
     text = formatter.format(request([USER, caller, said("tool", "Sunny")], tools=TOOLS)).text
     before = text[: text.index("Oslo")]
     start = max(
-        before.rfind(mark) for mark in (*form.openers, *[form.spelling[0]] * form.bare, " to=functions.")
+        before.rfind(mark) for mark in (*form.openers, *[form.delimiters[0]] * form.bare, " to=functions.")
     )
     closer = prompt.layout.reasoning.closer if prompt.layout.start == "reasoning" else ""
     return decoded(parse(prompt, [closer, text[start : text.index("Sunny")]])[2])[:1] == [

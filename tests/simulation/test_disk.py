@@ -7,7 +7,7 @@ from random import Random
 import pytest
 
 from callboard.engine.cache.disk import tier as disk
-from callboard.engine.cache.pool import MIN_PATIENCE_SECONDS
+from callboard.engine.cache.pool import MIN_RESTORE_TIMEOUT_SECONDS
 from tests.simulation.disk import DiskWorld, scenario
 from tests.simulation.library import BYTES_PER_CELL, KINDS, POISON
 
@@ -86,7 +86,7 @@ def test_a_disk_that_hangs_is_given_up(kind):
     call = world.submit(prompt, max_tokens=1)
     world.run()
     assert cached(call) == 0
-    assert MIN_PATIENCE_SECONDS < call.wait < 2 * MIN_PATIENCE_SECONDS
+    assert MIN_RESTORE_TIMEOUT_SECONDS < call.wait < 2 * MIN_RESTORE_TIMEOUT_SECONDS
 
 
 def test_a_cancel_does_not_wait_for_the_disk():

@@ -187,11 +187,11 @@ class DiskCache:
             self._offers.append(_Offer(cache_key, tokens, self._losses))
             self._wake()
 
-    def save(self, pool: PrefixTree, spare: int) -> None:
-        """Hands the store as much of what was offered as it has room for. `spare` is an empty sequence."""
+    def save(self, pool: PrefixTree, scratch: int) -> None:
+        """Hands the store as much of what was offered as it has room for. `scratch` is an empty sequence."""
         while self._offers and self._writing < MAX_BYTES_IN_FLIGHT:
             offer = self._offers[0]
-            if not self._save_piece(pool, spare, offer.cache_key, offer.tokens):
+            if not self._save_piece(pool, scratch, offer.cache_key, offer.tokens):
                 self._unchecked.append(self._offers.popleft())
         if self._unchecked and not self._being_checked:
             self._being_checked = list(self._unchecked)
@@ -199,7 +199,7 @@ class DiskCache:
             chains = (self._stored(offer.cache_key, offer.tokens) for offer in self._being_checked)
             self._store.check(list({span.piece.name for chain in chains for span in chain}))
 
-    def _save_piece(self, pool: PrefixTree, spare: int, cache_key: CacheKey, tokens: list[int]) -> bool:
+    def _save_piece(self, pool: PrefixTree, scratch: int, cache_key: CacheKey, tokens: list[int]) -> bool:
         """Returns whether there is more to save of these tokens."""
         before = self._stored(cache_key, tokens)
         stored = _end(before)
@@ -213,14 +213,14 @@ class DiskCache:
         match = pool.match(cache_key, tokens, end, lambda seq, _: self._trims or pool.length(seq) == end)
         if match.holder is None or match.length < end:
             return False
-        source = spare if self._trims else match.holder
+        source = scratch if self._trims else match.holder
         if self._trims:
-            self._backend.copy_range(match.holder, spare, start, end)
+            self._backend.copy_range(match.holder, scratch, start, end)
         parent = before[-1].piece.name if before else self._store.root(cache_key)
         piece = StoredPiece.of(parent, start, pack(tokens[start:end]), self._backend.state_size(source))
         state = self._backend.save(source) if self._worth_storing(piece, before, end - stored) else None
         if self._trims:
-            self._backend.truncate(spare, 0)
+            self._backend.truncate(scratch, 0)
         if state is None:
             return False
         self._index.add(piece)

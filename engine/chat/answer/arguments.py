@@ -1,6 +1,6 @@
 """Turns a call's arguments, as models write them, into JSON while they stream.
 
-A slip with one plain meaning is mended. Where the output ends midway, or could mean two things, the JSON is left
+A slip with one plain meaning is repaired. Where the output ends midway, or could mean two things, the JSON is left
 unfinished, so that nobody runs half a command, or another one, by mistake.
 """
 
@@ -36,7 +36,7 @@ _NO_WORD = re.compile(r"\s(//|/\*|#)|\A-?[0-9.]+(\s+-?[0-9.]+)+\Z")
 _NEXT_CHARACTER = re.compile(r"\s*(\S)")
 
 
-class UnclearError(Exception):
+class AmbiguousError(Exception):
     """What the model wrote has no one meaning."""
 
 
@@ -102,7 +102,7 @@ class JsonReader:
             # A closing quote with no opening one.
             yield from self._scanner.accept('"')
         if not (yield from self._scanner.accept(":")):
-            raise UnclearError
+            raise AmbiguousError
         return key
 
     def python_arguments(self, names: Sequence[str], out: Sink) -> Reading[None]:
@@ -112,7 +112,7 @@ class JsonReader:
             yield from self.value(out)
             if (yield from self.more()):
                 out(", ")
-                raise UnclearError
+                raise AmbiguousError
             return
         out("{")
         unnamed, given = list(names), set[str]()
@@ -124,9 +124,9 @@ class JsonReader:
             elif unnamed:
                 key, after = unnamed.pop(0), _AFTER_ITEM
             else:
-                raise UnclearError
+                raise AmbiguousError
             if key in given:
-                raise UnclearError
+                raise AmbiguousError
             out(f"{', ' if given else ''}{quoted(key)}: ")
             given.add(key)
             yield from self.value(out, 1, after)
@@ -137,12 +137,12 @@ class JsonReader:
     def _parenthesised(self, out: Sink, depth: int) -> Reading[None]:
         """As in Python, only a comma makes a tuple, and strings side by side are one string."""
         if depth >= _MAX_DEPTH:
-            raise UnclearError
+            raise AmbiguousError
         scanner, values = self._scanner, list[str]()
         yield from scanner.spaces()
         while not (yield from scanner.sees(",", ")")):
             if values and not (values[0].startswith('"') and (yield from scanner.sees(*_QUOTES))):
-                raise UnclearError
+                raise AmbiguousError
             parts: list[str] = []
             yield from self.value(parts.append, depth + 1, _AFTER_ITEM)
             values.append("".join(parts))
@@ -150,13 +150,13 @@ class JsonReader:
         if values and (yield from scanner.accept(")")):
             out(values[0] if len(values) == 1 else '"' + "".join(each[1:-1] for each in values) + '"')
         elif len(values) > 1:
-            raise UnclearError
+            raise AmbiguousError
         else:
             yield from self._container("(", out, depth, first="".join(values))
 
     def _container(self, bracket: str, out: Sink, depth: int, first: str = "") -> Reading[None]:
         if depth >= _MAX_DEPTH:
-            raise UnclearError
+            raise AmbiguousError
         is_object = bracket == "{"
         out("{" if is_object else "[" + first)
         separator = ", " if first else ""
@@ -175,7 +175,7 @@ class JsonReader:
         """Python would join a string that follows with no comma, but the comma may have been forgotten."""
         yield from self._scanner.spaces()
         if (yield from self._scanner.sees(*_QUOTES)):
-            raise UnclearError
+            raise AmbiguousError
 
     def _word(self, out: Sink) -> Reading[None]:
         word = yield from self._scanner.word((",", "\n", '"', "'", *_CLOSING, *self._stops))
@@ -189,7 +189,7 @@ class JsonReader:
         ended = yield from self._scanner.sees(",", *_CLOSING, *self._stops)
         is_code = any(mark in word for mark in "([{=") or _NO_WORD.search(word)
         if is_code or not (self._bare_words and word and ended):
-            raise UnclearError
+            raise AmbiguousError
         out(quoted(word))
 
     def _string(self, quote: str, out: Sink, after: re.Pattern[str]) -> Reading[None]:
@@ -207,10 +207,10 @@ class JsonReader:
                 out(escape := (yield from self._escape()))
                 escapes.add("stray" if escape == "\\\\" and letter != "\\" else letter)
             elif end != quote:
-                raise UnclearError
+                raise AmbiguousError
             elif len(quote) > 1 or (yield from self._ends_string(after, inner_quotes)):
                 if (quote == '"' and inner_quotes % 2) or ("stray" in escapes and escapes & doubtful):
-                    raise UnclearError
+                    raise AmbiguousError
                 out('"')
                 return
             else:
@@ -226,12 +226,12 @@ class JsonReader:
             if after is _AFTER_KEYWORD and (yield from scanner.ahead(_NEXT_CALL)):
                 return True
             if (yield from scanner.ahead(_JOINED)):
-                raise UnclearError
+                raise AmbiguousError
         following = yield from scanner.ahead(_NEXT_CHARACTER)
         may_be_key = after is _AFTER_MEMBER or (after is _AFTER_ITEM and not inner_quotes)
         if may_be_key and following and following[1] in ":=":
             # The quote closes a key, so this string may have run on into the next member.
-            raise UnclearError
+            raise AmbiguousError
         return False
 
     def _escape(self) -> Reading[str]:
@@ -253,21 +253,21 @@ def string_in(source: str) -> str:
         return ""
 
 
-def as_json(text: str, *, mend: bool = True) -> str:
+def as_json(text: str, *, repair: bool = True) -> str:
     """Text that is all there, as the JSON value that it spells, or else as a string.
 
-    With `mend`, words need no quotes, and brackets that are left open are closed.
+    With `repair`, words need no quotes, and brackets that are left open are closed.
     """
     if not text.lstrip().startswith(("{", "[")):
         return _literal(text.strip()) or quoted(text)
-    stop = "\0" if mend else ""
+    stop = "\0" if repair else ""
     scanner = Scanner()
     scanner.add(text + stop)
     scanner.closed = True
     parts: list[str] = []
     try:
-        next(JsonReader(scanner, (stop,) if mend else (), bare_words=mend).value(parts.append), None)
+        next(JsonReader(scanner, (stop,) if repair else (), bare_words=repair).value(parts.append), None)
         json.loads("".join(parts), parse_int=str)
-    except (UnclearError, ValueError):
+    except (AmbiguousError, ValueError):
         return quoted(text)
     return "".join(parts) if scanner.take(len(text) + 1).strip() == stop else quoted(text)

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable
 
-from ..formats import Layout
-from .arguments import JsonReader, UnclearError, as_json, quoted, string_in
+from ..formats import OutputLayout
+from .arguments import AmbiguousError, JsonReader, as_json, quoted, string_in
 from .scanner import Reading, Scanner, Sink, discard
 from .shapes import Shape
 from .tagged import TagReader, read_elements
@@ -25,7 +25,7 @@ class CallReader:
     A reading that has no opener to go by may as well be an answer, so it takes only the names of known tools.
     """
 
-    def __init__(self, scanner: Scanner, layout: Layout, begin: Callable[[str], Sink]) -> None:
+    def __init__(self, scanner: Scanner, layout: OutputLayout, begin: Callable[[str], Sink]) -> None:
         self._scanner = scanner
         self._tools = layout.tools
         self._format = form = layout.calls
@@ -39,7 +39,7 @@ class CallReader:
         before = self._begun
         try:
             yield from reading
-        except UnclearError:
+        except AmbiguousError:
             if self._begun > before:
                 yield from self._scanner.until((*self._format.closers, *self._format.openers), discard)
         return self._begun > before
@@ -83,7 +83,7 @@ class CallReader:
     def following(self, *, closed: bool) -> Reading[None]:
         """Reads a call that comes straight after another, with no opener of its own."""
         form = self._format
-        if form.strays and (yield from self._scanner.sees(*form.strays)):
+        if form.fallback_openers and (yield from self._scanner.sees(*form.fallback_openers)):
             yield from self._named(known_only=False)
         elif form.bare:
             yield from self.bare()
@@ -119,7 +119,7 @@ class CallReader:
             else:
                 yield from self._envelope(known_only=known_only)
             if self._begun == before:
-                raise UnclearError
+                raise AmbiguousError
             known_only = False
 
     def _envelope(self, *, known_only: bool, nested: bool = False) -> Reading[None]:

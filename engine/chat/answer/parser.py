@@ -7,7 +7,7 @@ from msgspec import Struct, field
 
 from callboard.protocols.events import ToolCall
 
-from ..formats import ANALYSIS, CHANNEL, MESSAGE, MESSAGE_ENDS, START, Layout, ReasoningFormat
+from ..formats import ANALYSIS, CHANNEL, MESSAGE, MESSAGE_ENDS, START, OutputLayout, ReasoningFormat
 from .calls import FENCE, TOOL_NAME, CallReader
 from .scanner import Reading, Scanner, Sink, discard
 
@@ -50,7 +50,7 @@ class _Prose:
 class OutputParser:
     """Parses one choice. However the output is cut into pieces, the joined results are the same."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: OutputLayout) -> None:
         self._layout = layout
         self._scanner = Scanner()
         self._calls = CallReader(self._scanner, layout, self._begin_call)
@@ -169,7 +169,7 @@ class OutputParser:
 
     def _read_text_and_calls(self) -> Reading[None]:
         layout, scanner = self._layout, self._scanner
-        starts = (*layout.calls.openers, *layout.calls.strays)
+        starts = (*layout.calls.openers, *layout.calls.fallback_openers)
         yield from scanner.spaces(self._text.write)
         if layout.calls.bare and (layout.must_call or layout.verbatim or not layout.continued):
             yield from self._attempt(self._calls.bare(), meant=layout.must_call)

@@ -51,7 +51,7 @@ class Shape:
             return as_json(text)
         if not said_no_string and any(text in _listed(option) for option in self._options):
             return quoted(text)
-        value = as_json(text, mend=False)
+        value = as_json(text, repair=False)
         kind = _KIND_BY_START.get(value[0], "integer" if value.lstrip("-").isdigit() else "number")
         return value if kind in self.kinds else quoted(text)
 

@@ -7,7 +7,7 @@ forget that tag. So a tag is judged by what follows it.
 import re
 
 from ..formats import CallFormat, Tags
-from .arguments import UnclearError, escaping, quoted
+from .arguments import AmbiguousError, escaping, quoted
 from .scanner import Reading, Scanner, Sink, discard
 from .shapes import Shape
 from .tagged_text import TaggedText, indent_after
@@ -28,7 +28,7 @@ class TagReader:
         self._tags = tags
         self._shape = shape
         self._seen: dict[str, str] = {}
-        self._call_starts = tuple(dict.fromkeys([*form.openers, *form.strays]))
+        self._call_starts = tuple(dict.fromkeys([*form.openers, *form.fallback_openers]))
         self._key = re.compile(
             rf"{re.escape(tags.key_start)}(.*?)(?:{re.escape(tags.key_end)}|\0)", re.DOTALL
         )
@@ -41,7 +41,7 @@ class TagReader:
             junk: list[str] = []
             marker = yield from scanner.until((tags.key_start, *self._form.closers), junk.append)
             if not marker or "".join(junk).replace(tags.value_end, "").strip(" \t\r\n,;>"):
-                raise UnclearError
+                raise AmbiguousError
             if marker != tags.key_start:
                 break
             scanner.take(len(marker))
@@ -50,7 +50,7 @@ class TagReader:
                 return
             if key not in self._shape.keys and any(mark in key for mark in "<=\n"):
                 # The tag has lost its end, and so holds the value too.
-                raise UnclearError
+                raise AmbiguousError
             if tags.value_start:
                 yield from scanner.spaces()
                 yield from scanner.accept(tags.value_start)
@@ -71,7 +71,7 @@ class TagReader:
         self._seen[key] = ""
         text = self._seen[key] = value.finish(closed=(yield from self._text(value, inline)))
         if earlier not in (None, text):
-            raise UnclearError
+            raise AmbiguousError
         out('"' if streams else shape.typed(text, said_no_string=is_string is False))
         return value.held
 
@@ -100,7 +100,7 @@ class TagReader:
                     return False
             quoting = quoting or marker in (tags.key_start, *self._call_starts)
             value.write(marker)
-        raise UnclearError
+        raise AmbiguousError
 
     def _new_key_follows(self) -> Reading[bool]:
         found = yield from self._scanner.ahead(self._key)
@@ -132,7 +132,7 @@ class TagReader:
             marker = yield from self._scanner.through(markers, passed.append)
             passed.append(marker)
             if not marker and quoting and self._scanner.cut_off:
-                raise UnclearError
+                raise AmbiguousError
             if marker not in (tags.value_end, tags.key_start):
                 break
             open_values += 1 if marker == tags.key_start else -1
@@ -158,13 +158,13 @@ def read_elements(
         if (yield from scanner.sees(prefix + "</")):
             break
         if depth > _MAX_DEPTH or not (yield from scanner.accept(prefix + "<")):
-            raise UnclearError
+            raise AmbiguousError
         key = yield from scanner.word((">",))
         yield from scanner.accept(">")
         out((", " if count else "") + ("" if is_list else f"{quoted(key)}: "))
         yield from _element(scanner, prefix, shape.item(count) if is_list else shape.member(key), out, depth)
         if not (yield from scanner.accept(prefix + "</")) or (yield from scanner.word((">",))) != key:
-            raise UnclearError
+            raise AmbiguousError
         yield from scanner.accept(">")
         count += 1
     out("]" if is_list else "}")
@@ -178,7 +178,7 @@ def _element(scanner: Scanner, prefix: str, shape: Shape, out: Sink, depth: int)
         return
     parts: list[str] = []
     if not (yield from scanner.until((prefix,), parts.append)):
-        raise UnclearError
+        raise AmbiguousError
     text = "".join(parts)
     is_leaf = yield from scanner.sees(prefix + "</")
     if text.strip() or (is_leaf and ("string" in shape.kinds or not shape.kinds & {"array", "object"})):

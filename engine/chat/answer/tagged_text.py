@@ -3,7 +3,7 @@
 import re
 
 from ..formats import Tags
-from .arguments import UnclearError
+from .arguments import AmbiguousError
 from .scanner import Sink
 
 # What may turn out to be no part of the value: the start of a line, and a closing tag. Any start of it matches too.
@@ -47,7 +47,7 @@ class TaggedText:
             self._keep(self.held if closed and not self._tags.padding else _LINE_START.sub("", self.held))
         text = "".join(self._parts)
         if self._has_run_on(text, closed):
-            raise UnclearError
+            raise AmbiguousError
         if self._indent:
             self._out(text := _dedented(text, self._indent))
         return text
@@ -64,7 +64,7 @@ class TaggedText:
             return False
         if name == self._key or self._name.startswith(name) or name.startswith(self._name):
             return True
-        raise UnclearError
+        raise AmbiguousError
 
     def _has_run_on(self, text: str, closed: bool) -> bool:
         """Whether the value may have swallowed the next argument, because a tag between them was wrong."""
@@ -84,5 +84,5 @@ def _dedented(text: str, indent: str) -> str:
     lines = text.split("\n")
     text = "\n".join(line.removeprefix(indent) for line in lines)
     if text.startswith((" ", "\t")) or not all(line.startswith(indent) for line in lines if line.strip()):
-        raise UnclearError
+        raise AmbiguousError
     return text

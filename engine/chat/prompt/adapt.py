@@ -23,7 +23,7 @@ def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def fitted(
+def adapted(
     messages: list[JsonObject], tools: list[JsonObject], template: Template, form: CallFormat
 ) -> JsonObject:
     """The template's `messages` and `tools`."""
@@ -56,7 +56,7 @@ def _fit_calls(messages: list[JsonObject], template: Template, form: CallFormat)
 def _with_instructions(
     messages: list[JsonObject], tools: list[JsonObject], form: CallFormat
 ) -> list[JsonObject]:
-    before, between, after = form.spelling
+    before, between, after = form.delimiters
     instructions = _INSTRUCTIONS.format(
         tools="\n".join(_json(tool["function"]) for tool in tools),
         results="Results come back in <tool_response> tags. " if form is GENERIC else "",
@@ -144,7 +144,7 @@ def _with_python_calls(message: JsonObject, form: CallFormat) -> JsonObject:
             f"{key}={_json(value) if isinstance(value, str) else repr(value)}" for key, value in arguments
         )
         calls.append(f"{call['function']['name']}({', '.join(listed)})")
-    return message | {"content": f"{message['content']}{form.spelling[0]}{', '.join(calls)}{form.ending}"}
+    return message | {"content": f"{message['content']}{form.delimiters[0]}{', '.join(calls)}{form.ending}"}
 
 
 def _with_reasoning(message: JsonObject, template: Template) -> JsonObject:

@@ -13,8 +13,8 @@ from ...log import get_logger
 from ...vocabulary import Role, Vocabulary
 from ..answer.parser import OutputParser
 from ..control import ControlTokens, new_mark
-from ..formats import GENERIC, GPT_OSS, CallFormat, Layout
-from .adapt import fitted
+from ..formats import GENERIC, GPT_OSS, CallFormat, OutputLayout
+from .adapt import adapted
 from .messages import read_messages, read_tool_choice, read_tools, strict_names
 from .pictures import SHOWN_AS, Pictures, See
 from .plain_schemas import plain_tool
@@ -44,7 +44,7 @@ class ChatPrompt:
     """Makes the parser for one choice. None when the output is plain text."""
     visible_tokens: frozenset[int]
     """The control tokens whose text the parser needs to see."""
-    layout: Layout
+    layout: OutputLayout
     dropped_messages: int = 0
 
 
@@ -102,7 +102,7 @@ class ChatFormatter:
         # The conversation itself describes a deferred tool, so loading one leaves the earlier prompt as it was.
         pairs = zip(tools.values(), request.tools, strict=True)
         listed = [tool for tool, given in pairs if given.get("defer_loading") is not True]
-        form, (runs, numbers) = self._render_somehow(variables, listed, pictures)
+        form, (runs, numbers) = self._render_with_fallbacks(variables, listed, pictures)
         if tools and form is GENERIC and not self._warned:
             self._warned = True
             log.warning("the chat template has no known format for these tools, so the generic one is used")
@@ -114,7 +114,7 @@ class ChatFormatter:
             assert see is not None
             tokens += [*see(pictures.parts[number]), *self._control.tokenize(run)]
         shaped = any(each is not None for each in (request.grammar, request.regex, request.choice))
-        layout = Layout(
+        layout = OutputLayout(
             calls=form,
             tools={name: tools[name]["function"]["parameters"] for name in names},
             tool_indexes={name: index for index, name in enumerate(tools)},
@@ -132,7 +132,7 @@ class ChatFormatter:
         token = self._vocabulary.roles.get(role)
         return "" if token is None else self._vocabulary.pieces[token].decode(errors="replace")
 
-    def _render_somehow(
+    def _render_with_fallbacks(
         self, variables: JsonObject, tools: list[JsonObject], pictures: Pictures
     ) -> tuple[CallFormat, _Rendered]:
         """A template that fails on the tools gets them spelt more plainly, and then as text."""
@@ -163,7 +163,7 @@ class ChatFormatter:
 
     def _render_once(self, given: JsonObject, form: CallFormat, pictures: Pictures) -> _Rendered:
         template, variables = self._template, dict(given)
-        variables |= fitted(variables["messages"], variables.pop("tools"), template, form)
+        variables |= adapted(variables["messages"], variables.pop("tools"), template, form)
         if pictures.parts and template.picture_tag:
             text = pictures.render_as_parts(variables, template.picture_tag, template.render)
         else:
@@ -177,7 +177,7 @@ class ChatFormatter:
         texts, numbers = pictures.split(text)
         return [self._control.split(each) for each in texts], numbers
 
-    def _prompt(self, text: str, tokens: list[int], layout: Layout) -> ChatPrompt:
+    def _prompt(self, text: str, tokens: list[int], layout: OutputLayout) -> ChatPrompt:
         bos = self._vocabulary.roles.get("bos")
         if bos is not None and "bos" in self._vocabulary.adds and tokens[:1] != [bos]:
             tokens = [bos, *tokens]
@@ -221,7 +221,7 @@ def _message_to_continue(messages: list[JsonObject], wanted: bool | None) -> Jso
     return last if possible and wanted is not False else None
 
 
-def _placed(layout: Layout, prompt: str, final: JsonObject | None) -> Layout:
+def _placed(layout: OutputLayout, prompt: str, final: JsonObject | None) -> OutputLayout:
     """The layout, with where the prompt leaves off."""
     form = layout.reasoning
     if form is None:

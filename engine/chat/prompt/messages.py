@@ -7,8 +7,8 @@ from callboard.protocols.errors import InvalidRequestError
 from callboard.protocols.requests import JsonObject
 
 from ..answer.calls import TOOL_NAME
-from .mending import arguments_of
 from .pictures import Pictures
+from .repair import arguments_of
 
 T = TypeVar("T")
 

@@ -24,7 +24,7 @@ class Pictures:
 
     def add(self, part: JsonObject) -> str:
         self.parts.append(part)
-        return self._spelt(len(self.parts) - 1)
+        return self._placeholder(len(self.parts) - 1)
 
     def split(self, text: str) -> tuple[list[str], list[int]]:
         """The texts around the pictures, and the pictures' numbers."""
@@ -40,10 +40,10 @@ class Pictures:
         if len(rest) != len(numbers):
             # It left one out, so there is no telling which tag is whose.
             return render(variables)
-        placed = (self._spelt(number) + text for number, text in zip(numbers, rest, strict=True))
+        placed = (self._placeholder(number) + text for number, text in zip(numbers, rest, strict=True))
         return "".join([first, *placed]).replace(self._guard, "")
 
-    def _spelt(self, number: int) -> str:
+    def _placeholder(self, number: int) -> str:
         return f"{self._mark}{number}{self._mark}"
 
     def _with_parts(self, message: JsonObject, numbers: list[int]) -> JsonObject:

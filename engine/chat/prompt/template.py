@@ -128,7 +128,7 @@ class Template:
         self.shows_tools, self.shows_calls = "probe description" in text, "probe value" in text
         self.calls: CallFormat = GENERIC
         for form in CALL_FORMATS if "probe result" in text else ():
-            if (self.shows_tools or form.needs_listing) and re.search(form.sign, text):
+            if (self.shows_tools or form.needs_listing) and re.search(form.signature, text):
                 self.calls = form
                 break
         fields = (

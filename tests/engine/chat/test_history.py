@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from callboard.engine.chat import ChatFormatter
-from callboard.engine.chat.prompt.mending import arguments_of
+from callboard.engine.chat.prompt.repair import arguments_of
 from tests.measure.template_sweep import sweep
 from tests.support.chat_fixtures import TEMPLATES, TOOLS, USER, VOCABULARY, call, prompt_for, request, said
 from tests.support.histories import ANSWER, FIRST, SECOND, SYSTEM, A, B, calling, result, tool_with

@@ -294,7 +294,7 @@ def test_a_continued_message_goes_on_where_it_stopped(final, expected):
 def test_what_a_grammar_spells_is_read_back(name):
     layout = PROMPTS[name].layout
     form, thought = layout.calls, layout.reasoning.closer if layout.start == "reasoning" else ""
-    before, between, after = form.spelling
+    before, between, after = form.delimiters
     second = "" if form.separator is None else f"{form.separator}{form.again}clock{between}{{}}{after}"
     output = f"{thought}{before}weather{between}{ARGUMENTS}{after}{second}{form.ending}"
     text, _, calls = parse(PROMPTS[name], output)

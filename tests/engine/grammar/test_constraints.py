@@ -127,7 +127,7 @@ def test_a_required_call_is_valid_in_every_format(name):
             jsonschema.validate(arguments, {"weather": PLACE, "clock": {"const": {}}}[tool])
     layout, form = prompt.layout, prompt.layout.calls
     thought = layout.reasoning.closer + layout.reasoning.gap if layout.start == "reasoning" else ""
-    before, between, after = form.spelling
+    before, between, after = form.delimiters
     call = f"clock{between}{{}}{after}"
     twice = thought + before + call + (form.separator or "") + form.again + call + form.ending
     assert follows(another(start), twice) == (form.separator is not None)

@@ -170,7 +170,7 @@ def test_a_call_may_hold_a_skipped_key_in_every_format(name, strict, choice):
     prompt, start = prompt_for(TEMPLATES[name], **options), compiled(TEMPLATES[name], **options)
     layout, form = prompt.layout, prompt.layout.calls
     thought = layout.reasoning.closer + layout.reasoning.gap if layout.start == "reasoning" else ""
-    before, between, closer = form.spelling
+    before, between, closer = form.delimiters
     good, bad = (f"{thought}{before}f{between}{written(keys)}{closer}{form.ending}" for keys in ("ba", "bab"))
     assert [follows(another(start), good), follows(another(start), bad)] == [True, False]
     assert decoded(parse(prompt, good)[2]) == [("f", {"a": 1, "b": 1})]

@@ -37,7 +37,7 @@ def test_free_text_leads_only_to_calls_that_may_be_made(name, tool_choice, possi
     thought = layout.reasoning.closer + layout.reasoning.gap if layout.start == "reasoning" else ""
 
     def call(name, arguments):
-        before, between, after = form.spelling
+        before, between, after = form.delimiters
         return thought + before + name + between + json.dumps(arguments) + after + form.ending
 
     outputs = {
@@ -47,7 +47,7 @@ def test_free_text_leads_only_to_calls_that_may_be_made(name, tool_choice, possi
         "bad count": call("count", {"to": "three"}),
     }
     assert {key for key in outputs if follows(compiled(TEMPLATES[name], **options), outputs[key])} == possible
-    if "note" in possible and form.openers and form.spelling[0].startswith(form.openers):
+    if "note" in possible and form.openers and form.delimiters[0].startswith(form.openers):
         output = thought + "Let me <see.\n" + outputs["note"].removeprefix(thought)
         assert follows(compiled(TEMPLATES[name], **options), output)
         assert parse(prompt, output) == ("Let me <see.", "", [("note", '{"anything": 1}')])

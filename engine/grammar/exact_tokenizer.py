@@ -6,7 +6,7 @@ from ..chat.control import ControlTokens
 from ..vocabulary import Vocabulary
 
 
-class Speller:
+class ExactTokenizer:
     """A vocabulary as llguidance takes it, which calls this to spell the text that a grammar forces."""
 
     bos_token_id = None
@@ -30,15 +30,15 @@ class Speller:
         exact = b"".join(self.tokens[token] for token in tokens) == data
         return tokens if exact and self._special.isdisjoint(tokens) else self._longest_first(data)
 
-    def spell(self, text: str) -> list[int]:
+    def encode(self, text: str) -> list[int]:
         """The tokens of exactly this text, with no space before it."""
         return self(text.encode())
 
-    def spell_markers(self, text: str) -> list[int]:
-        """Like `spell`, for a template's text, in which the names of control tokens count."""
+    def encode_special(self, text: str) -> list[int]:
+        """Like `encode`, for a template's text, in which the names of control tokens count."""
         tokens = []
         for index, part in enumerate(self.control.split(text)):
-            tokens += [self.control.ids[part]] if index % 2 else self.spell(part)
+            tokens += [self.control.ids[part]] if index % 2 else self.encode(part)
         return tokens
 
     @cached_property

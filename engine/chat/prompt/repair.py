@@ -22,10 +22,10 @@ def arguments_of(given: object) -> JsonObject:
         value = _decoded(value) if isinstance(value, str) else value
     if value is None:
         return {}
-    mended: JsonObject = map_text(
+    repaired: JsonObject = map_text(
         value if isinstance(value, dict) else {"arguments": value}, _whole_characters
     )
-    return mended
+    return repaired
 
 
 def _whole_characters(text: str) -> str:

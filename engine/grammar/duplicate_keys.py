@@ -26,7 +26,7 @@ def allows_unlisted_keys(node: JsonObject) -> bool:
     return ("object" in kinds and is_open) or ("array" in kinds and node.get("items", True) is True)
 
 
-def repeats_a_key(text: str) -> bool:
+def has_duplicate_key(text: str) -> bool:
     repeats = False
 
     def look(members: list[tuple[str, object]]) -> None:
