@@ -19,7 +19,7 @@ class Snapshot(Piece):
 
 
 class HostCache:
-    """Drops the least recently used. A hit leaves the snapshot in place for the next prompt that shares it."""
+    """An LRU cache of snapshots. A hit leaves the snapshot in place for the next prompt that shares it."""
 
     def __init__(self, backend: Backend, limit: int, clock: Callable[[], float]) -> None:
         self._backend = backend

@@ -1,7 +1,12 @@
-"""All accounting of the pool: what it holds, what may be shared, and what to evict.
+"""The accounts of the KV cache: what it holds, what may be shared, and what to evict.
 
 A running sequence uses its slot's number as its id, which keeps a batch's ids dense. The ids above those hold
-idle entries: finished or paused sequences, and checkpoints. Every idle entry can be evicted.
+idle entries: finished or paused sequences, and checkpoints. A new sequence takes its longest prefix from the
+`PrefixTree`, or restores a longer one from host memory or the disk when copying is quicker than a prefill.
+
+Eviction is LRU, weighted by cost. The victim is the idle entry with the greatest age for each token that only it
+holds. It is offered to the host cache, and then loses just the cells that are needed, from its end. Memory that
+cannot be trimmed, such as a recurrent state, is dropped whole.
 """
 
 from collections.abc import Callable, Iterable
@@ -55,7 +60,7 @@ class Pool:
         # Pieces pass through a sequence of their own on their way to and from the disk.
         self._ids_kept_free = int(self.disk is not None)
         self.restores: dict[int, Restore] = {}
-        """By slot, those that still wait for their tier."""
+        """The restores that still wait for their tier, by slot."""
         self._uses = 0
         self._start_empty()
 
@@ -193,7 +198,7 @@ class Pool:
         return False
 
     def _restore(self, slot: int, have: int, span: Span[Any], state: object) -> bool:
-        """The library restores only into an empty sequence, so a later piece goes through a spare one."""
+        """The library restores only into an empty sequence, so a later piece goes through a scratch one."""
         backend, piece = self._backend, span.piece
         self.make_room(piece.end - piece.start)
         target = self.free_ids[-1] if have else slot
@@ -232,7 +237,7 @@ class Pool:
         return (self._uses - self.idle[seq].used_at + 1) / len(self.tree.leaves[seq].tokens)
 
     def _evict(self, seq: int, cells: int | None) -> None:
-        """Frees `cells` from the entry's end where that is possible, and otherwise drops it."""
+        """Frees `cells` from the entry's end where that is possible, and otherwise drops the entry."""
         leaf, entry = self.tree.leaves[seq], self.idle[seq]
         own = len(leaf.tokens)
         if own >= MIN_TOKENS_TO_SAVE and not entry.offered_to_host:

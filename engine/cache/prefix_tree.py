@@ -1,4 +1,4 @@
-"""A radix tree that mirrors which cells are shared.
+"""A radix tree over tokens, as in SGLang's RadixAttention, that mirrors which cells of the KV cache are shared.
 
 A node is a run of cells, and its holders are the sequences that contain them. Equal tokens that were computed
 apart occupy different cells, so they are different nodes, and siblings may begin alike. Each holder ends
@@ -38,7 +38,7 @@ class Match(NamedTuple):
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """Bisects, because comparing slices runs in C."""
+    """The length of the common prefix. It bisects, because comparing slices runs in C."""
     low, high = 0, min(len(first), len(second))
     while low < high:
         middle = (low + high + 1) // 2
@@ -50,7 +50,7 @@ def common_length(first: Sequence[int], second: Sequence[int]) -> int:
 
 
 class PrefixTree:
-    """Holders below `running_ids` pin their cells."""
+    """The tree, with counts of its cells. Holders below `running_ids` pin their cells against eviction."""
 
     def __init__(self, running_ids: int = 0) -> None:
         self._running_ids = running_ids

@@ -16,7 +16,7 @@ class Restore:
         self.cache_key = cache_key
         self.tokens = tokens
         self.deadline = deadline
-        """When computing would have been as quick."""
+        """The time to give up, at which a prefill would have been as quick."""
         self._reads: deque[Read] = deque()
 
     def take(self) -> tuple[Span[Any], Any] | None:

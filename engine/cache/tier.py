@@ -35,7 +35,7 @@ class Span(NamedTuple, Generic[P]):
 
 
 class Tier(Protocol[P]):
-    """No call waits."""
+    """A store of saved cells. No call waits, because the decode thread makes them all."""
 
     def find(self, cache_key: CacheKey, tokens: list[int], have: int, limit: int) -> list[Span[P]]:
         """What takes a prefix of `have` tokens furthest towards `limit`, in order."""
@@ -43,7 +43,7 @@ class Tier(Protocol[P]):
     def copy_seconds(self, size: int) -> float: ...
 
     def read(self, piece: P) -> Read | None:
-        """None while too much else is being read."""
+        """Starts to read the piece. Returns None while too much else is being read."""
 
     def release(self, read: Read) -> None:
         """The read has been used, or is no longer wanted."""

@@ -55,8 +55,9 @@ def _token_in_any_text(vocabulary: Vocabulary, name: str) -> int | None:
 
 
 class ControlTokens:
-    """`keywords` are strings that the template may compare against, which are never marked at their start.
+    """Marks, finds and tokenises the names of a vocabulary's control tokens.
 
+    `keywords` are strings that the template may compare against, which are never marked at their start.
     `structure` names tags that count as control tokens if they are tokens at all. llama.cpp finds some, such as
     gpt-oss's `<|start|>`, in any text.
     """

@@ -1,4 +1,10 @@
-"""Compiles constraints with llguidance, and keeps the recent ones."""
+"""Compiles constraints for constrained decoding with llguidance, and keeps the recent ones in an LRU cache.
+
+A schema, a GBNF grammar, a regex, a list of choices and the tools' parameters all become llguidance grammars
+(`grammars`). llguidance runs an Earley parser over a lazily built lexer, and gives a bit mask of the tokens that may
+come next (`matching`). Where a schema demands what no grammar can, the grammar is relaxed (`relaxing`), and the
+finished output is validated against the whole schema (`checking`).
+"""
 
 import threading
 from collections import OrderedDict
@@ -42,7 +48,7 @@ def _warnings(matcher: LLMatcher) -> list[str]:
 
 
 class _Cache:
-    """Safe to use from any thread."""
+    """Compiled grammars: the recent ones, and any that a choice still uses. Safe to use from any thread."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -63,7 +69,7 @@ class _Cache:
             return self._keep(key, compiled)
 
     def _keep(self, key: bytes, compiled: Compiled) -> Compiled:
-        """They grow as they are used, so a hit may evict others too."""
+        """Marks an entry as the newest. Entries grow as they are used, so a hit may evict others too."""
         self.kept[key] = compiled
         size = sum(map(_size, self.kept.values()))
         while len(self.kept) > 1 and size > _CACHE_BYTES:
@@ -91,7 +97,7 @@ class ConstraintMaker:
 
 
 class ConstraintCompiler:
-    """Safe to use from any thread."""
+    """Compiles constraints for one vocabulary. Safe to use from any thread."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary

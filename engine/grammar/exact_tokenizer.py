@@ -1,4 +1,4 @@
-"""Turns text that an output has to hold into tokens."""
+"""Tokenises text that an output has to hold, so that the tokens give back exactly its bytes."""
 
 from functools import cached_property
 
@@ -7,7 +7,7 @@ from ..vocabulary import Vocabulary
 
 
 class ExactTokenizer:
-    """A vocabulary as llguidance takes it, which calls this to spell the text that a grammar forces."""
+    """A vocabulary in the form that llguidance takes. llguidance calls it for the text that a grammar forces."""
 
     bos_token_id = None
 

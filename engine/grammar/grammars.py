@@ -67,10 +67,10 @@ def _passes(output: str, schema: Schema) -> bool:
 class Grammar:
     subject: Subject
     sources: tuple[str, ...]
-    """The output has to fit each. There is only one, unless an object has very many optional keys."""
+    """The grammars that the output has to fit. There is only one, unless an object has very many optional keys."""
     checks: Checks = Checks()
     free_text: bool = False
-    """Whether it only governs calls, so that the text may end anywhere."""
+    """Whether the grammar only governs calls, so that the text may end anywhere."""
 
 
 def _kinds_in(request: Generation) -> list[str]:
@@ -99,7 +99,7 @@ def grammar_for(
     control: ControlTokens,
     try_out: Callable[[Grammar], object] | None = None,
 ) -> Grammar:
-    """With `try_out`, which raises for a grammar that cannot be used, a tool that it fails for takes any object."""
+    """The output's grammar. A tool takes any object as its arguments if `try_out` raises for the tool's grammar."""
     kind = None if layout.must_call else next(iter(_kinds_in(request)), None)
     parts: list[list[Grammars]] = []
     to_check = None

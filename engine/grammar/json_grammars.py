@@ -64,7 +64,7 @@ def _needs(option: Option) -> list[list[Value]]:
 
 
 def _drop_impossible_options(values: list[Value]) -> None:
-    """A model that began one of them could never end it."""
+    """Drops the options that no finite text fits, by a least fixed point. A model that began one could never end."""
     possible: set[Value] = set()
     missing: dict[tuple[Value, int], set[int]] = {}
     waiting = defaultdict[Value, list[tuple[Value, int, int]]](list)
@@ -86,7 +86,7 @@ def _drop_impossible_options(values: list[Value]) -> None:
 
 
 def _repeated(rule: str, least: int, most: int | None) -> str:
-    """Each one after a comma."""
+    """The Lark for repeats of `rule`, each after a comma."""
     return "" if most == 0 else f"({COMMA} {rule}){{{least},{'' if most is None else most}}}"
 
 
@@ -110,7 +110,7 @@ class _Writer:
         self._frees_a_key = False
 
     def variants(self) -> list[Grammars]:
-        """None at all if the order of no key would change."""
+        """The variants of the grammar, or an empty list if the order of no key would change."""
         pieces: list[list[Grammars]] = []
         characters = count = 0
         while self._pending:

@@ -22,14 +22,14 @@ except ImportError:  # Only Linux counts for each thread.
 
 
 class LexerMemory:
-    """One engine's. Safe to use from any thread."""
+    """The sizes of one engine's large lexers. Safe to use from any thread."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._large = WeakKeyDictionary[object, int]()
 
     def allows(self, lexer: object, size: int) -> bool:
-        """Counts it until it is dropped. Past the bound, those of the mean size or more have to stop."""
+        """Counts the lexer until it is dropped. Past the bound, lexers of the mean size or more have to stop."""
         if size <= _LARGE_BYTES:
             return True
         with self._lock:

@@ -1,8 +1,8 @@
 """Where one choice stands in its grammar, with llguidance's matcher.
 
-All copies of a matcher share one lexer. It grows with every text that any of them reads, an error in it is everyone's,
-and a copy waits for another's mask without giving up the GIL. So a choice keeps its tokens, and can move to a
-matcher of its own by reading them again.
+All copies of a matcher share one lexer. The lexer grows with every text that any copy reads, an error in the lexer
+fails every copy, and a copy waits for another's mask without giving up the GIL. So a choice keeps its tokens, and
+can move to a matcher of its own by replaying them.
 """
 
 import re
@@ -56,16 +56,16 @@ class Compiled:
     grammar: Grammar
     memory: LexerMemory
     growth: float = 0.0
-    """The most bytes that its copies may have added to its lexer."""
+    """The most bytes that the matcher's copies may have added to the lexer."""
     touched: int = 0
-    """The bytes that they are known to have added."""
+    """The bytes that the copies are known to have added."""
 
     @property
     def is_oversized(self) -> bool:
         return self.growth >= _MOST_GROWTH
 
     def run(self, action: Callable[[Matcher], T], matcher: Matcher) -> tuple[T, float]:
-        """Does it with a copy of the matcher. Gives the result and the seconds that it took, or raises."""
+        """Runs `action` on a copy of the matcher, and counts the growth. Returns the result and the seconds taken."""
         started, touched = time.thread_time(), touched_bytes()
         result = action(matcher)
         seconds = time.thread_time() - started
@@ -82,7 +82,7 @@ class Compiled:
 
 
 class Constraint:
-    """For one thread at a time."""
+    """One choice's position in its grammar. For one thread at a time."""
 
     def __init__(
         self, shared: Compiled, compile_again: Callable[[], Compiled], end_tokens: frozenset[int]
@@ -113,7 +113,7 @@ class Constraint:
             self._leave_matcher()
 
     def compute_mask(self) -> bytes:
-        """It may be called ahead of `mask`. In an ambiguous grammar, its time grows with the text."""
+        """Computes and keeps the bits for `mask`. In an ambiguous grammar, the time for that grows with the text."""
         if self._bits is None:
             self._bits, seconds = self._timed(lambda matcher: matcher.compute_bitmask())
             self.mask_seconds = max(seconds, self.mask_seconds * 3 / 4)
@@ -143,7 +143,7 @@ class Constraint:
         self.compute_mask()
 
     def _timed(self, action: Callable[[Matcher], T]) -> tuple[T, float]:
-        """Raises if the grammar cannot be followed."""
+        """Runs `action`, and once more on a matcher of its own if the shared one fails."""
         compiled, matcher = self._current()
         try:
             return compiled.run(action, matcher)

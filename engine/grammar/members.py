@@ -52,7 +52,7 @@ def _groups(keys: list[str], size: int) -> list[list[str]]:
 
 
 class _Variant:
-    """`group` are the keys that get a bit."""
+    """One variant of an object's rules. `group` are the keys that get a bit."""
 
     def __init__(self, members: list[Member], unlisted: str, group: list[str]) -> None:
         self._unlisted = unlisted

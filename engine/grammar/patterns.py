@@ -58,7 +58,7 @@ class Pattern:
         return "".join(_exact(self._parts))
 
     def size(self) -> int:
-        """Its length once the repeats that it demands are written out, as that package does to compile it."""
+        """The pattern's length once its repeats are written out, as the `regex` package does to compile it."""
         return _size(self._parts)
 
     def regular(self) -> list[str]:

@@ -30,7 +30,7 @@ def _matching(patterns: list[str]) -> JsonObject:
 
 
 class Relaxer:
-    """`resolve` follows a subschema's `$ref`, and `define` gives a `$ref` to one."""
+    """Rewrites subschemas in place. `resolve` follows a subschema's `$ref`, and `define` gives a `$ref` to one."""
 
     def __init__(
         self, resolve: Callable[[object], JsonObject], define: Callable[[object], JsonObject]

@@ -1,4 +1,8 @@
-"""Readies a JSON Schema for llguidance, and turns away what would crash or stall it."""
+"""Readies a JSON Schema for llguidance, and refuses what would crash or stall that library.
+
+Two schemas come out. `whole` is the caller's, in the words of draft 2020-12 and with every `$ref` pointing into one
+`$defs`. `for_grammar` is a copy whose objects are closed to unlisted keys, and whose keywords llguidance can take.
+"""
 
 from collections.abc import Iterator
 from copy import deepcopy

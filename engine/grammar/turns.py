@@ -20,7 +20,7 @@ def _escaped(text: str) -> str:
 
 
 class TurnGrammar:
-    """It refers to the grammars `@answer`, and `@tool_0` and on for the arguments of the layout's tools."""
+    """A turn's Lark rules. They refer to `@answer`, and to `@tool_0` and on for the tools' arguments."""
 
     def __init__(self, layout: OutputLayout, control: ControlTokens) -> None:
         self._layout = layout
@@ -28,7 +28,7 @@ class TurnGrammar:
         self._rules: list[str] = []
 
     def shaped(self, *, answers: bool) -> str:
-        """Calls and nothing else, or if it `answers`, either those or the constrained answer."""
+        """A grammar for calls and nothing else. With `answers`, it allows the constrained answer in their place."""
         return self._lark(self._whole_bodies("@answer" if answers else None))
 
     def free(self) -> str:

@@ -6,7 +6,7 @@ from callboard.protocols.errors import CallboardError
 
 
 class FinalCheck:
-    """Keeps its outcome, even an error: one that has taken too long must not be repeated by the decode thread."""
+    """A check that keeps its outcome, even an error, so that the decode thread never repeats a slow one."""
 
     def __init__(self, passes: Callable[[], bool]) -> None:
         self._passes = passes

@@ -22,7 +22,7 @@ def log_total(logits: Logits) -> float:
 
 
 class Logprobs:
-    """One request's. Its alternatives far outnumber their distinct tokens, so they share all but the number."""
+    """Makes one request's entries. Alternatives repeat their tokens often, so they share all but the number."""
 
     def __init__(self, pieces: Sequence[bytes], alternatives: int) -> None:
         self._pieces = pieces

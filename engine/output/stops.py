@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class StopMatcher:
-    """The stop string that is complete first wins, so how the text is split makes no difference."""
+    """One choice's search. The first stop string to be complete wins, however the text is split."""
 
     def __init__(self, stops: Iterable[str]) -> None:
         self._stops = sorted(stops)

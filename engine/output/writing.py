@@ -1,4 +1,9 @@
-"""One choice's way from logits to deltas: constrain, sample, detokenise, parse and stop."""
+"""One choice's way from logits to deltas: constrain, sample, detokenise, parse and stop.
+
+Each step masks the logits and samples one token. Tokens that the grammar then forces are appended without a
+prediction, which is jump-forward decoding. The tokens' bytes pass through an incremental UTF-8 decoder, the output
+parser and the stop matcher, each of which holds back what later text may change. `drain` takes what is ready.
+"""
 
 import math
 from codecs import getincrementaldecoder
@@ -42,7 +47,7 @@ class WriterFactory:
     request_id: str
     first_index: int
     prompt: list[int]
-    """Its tokens, without the keys of pictures."""
+    """The prompt's tokens, without the keys of pictures."""
     max_tokens: int
     new_sampler: Callable[[list[int], int], Sampler]
     stop: list[str]
@@ -66,7 +71,7 @@ class WriterFactory:
 
     @property
     def choice_bytes(self) -> int:
-        """Its own list of tokens, its penalties' window and its constraint."""
+        """The memory that one choice takes: its list of tokens, its penalties' window and its constraint."""
         return 16 * len(self.prompt) + (PAUSED_CONSTRAINT_BYTES if self.new_constraint else 0)
 
     @property
@@ -195,7 +200,7 @@ class ChoiceWriter:
             self.reasoning_tokens += 1
 
     def _close_thought(self) -> bool:
-        """Begins to, if the budget is spent and no character is half written."""
+        """Begins to close the thought, if the budget is spent and no character is half written."""
         budget = self._factory.budget
         if not (budget and self.reasoning_tokens >= budget.tokens and self._parser and self._parser.thinking):
             return False

@@ -59,7 +59,7 @@ class Markers:
     """Special tokens. Splitting at them takes the library quadratic time, and a cut before one changes no token."""
 
     def __init__(self, swallows_space: Mapping[str, bool]) -> None:
-        """Says for each whether it takes the white space before it."""
+        """`swallows_space` says for each marker whether it takes the white space before it."""
         self._swallows_space = swallows_space
         # There can be thousands in brackets, too many to try one by one.
         others = [marker for marker in swallows_space if marker and not _BRACKETED.fullmatch(marker)]

@@ -39,7 +39,7 @@ class Slicer(Protocol):
     whole_slices: bool
     """A slice's rows see each other, so they have to be in one batch."""
     max_rows: int
-    """Of one slice."""
+    """The most rows that one slice may have."""
 
     def lay_out(self, width: int, height: int) -> Layout: ...
 
@@ -53,7 +53,7 @@ class Pictures:
     def __init__(self, slicer: Slicer | None, limits: Limits) -> None:
         self.slicer = slicer
         self.limits = limits
-        # A large picture takes hundreds of megabytes while it is decoded, so the workers take turns.
+        # A large picture takes hundreds of megabytes while it is decoded, so only one is decoded at a time.
         self._decoding = threading.Lock()
 
     def digest(self, read: Callable[[], Pixels]) -> bytes:
@@ -85,7 +85,7 @@ class Album:
 
     @property
     def see(self) -> See | None:
-        """None for a model that cannot."""
+        """The function that lays out a picture, or None for a model without a projector."""
         return self._see if self._slicer else None
 
     def _see(self, part: JsonObject) -> list[int]:

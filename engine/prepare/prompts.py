@@ -47,7 +47,7 @@ class Prompts:
         return tokens[: self._length - len(closing)] + closing
 
     def pairs(self, query_text: str, truncate: bool) -> Callable[[str], list[int]]:
-        """The result takes a document."""
+        """Returns a function that makes the prompt for this query and a document."""
         vocabulary, layout = self._vocabulary, self._rerank_layout
         query = self._head(query_text, vocabulary.tokenize, truncate)
 

@@ -31,13 +31,13 @@ class Writers:
         self._checks = checks
         self._constraints = ConstraintCompiler(vocabulary)
         if "generate" in info.tasks and vocabulary.end_of_generation:
-            # This holds the GIL, so it is better done while loading than beside running streams.
+            # Building the tokenizer holds the GIL, so it is done while loading and not beside running streams.
             self._constraints.prepare()
 
     def for_request(
         self, request: Generation, chat: ChatPrompt | None, callbacks: Callbacks
     ) -> Callable[[list[int], int, int], WriterFactory | LabelFactory]:
-        """The result takes a prompt, the index of its first choice, and the most tokens to write."""
+        """Returns a function that takes a prompt, the index of its first choice, and the most tokens to write."""
         if isinstance(request, Chat) and request.labels is not None:
             assert chat
             return self._for_labels(request, request.labels, chat)

@@ -94,10 +94,10 @@ def function_tool(name: str, description: str | None, parameters: object, strict
 
 
 def call_of(call_id: object, name: object, arguments: object) -> JsonObject:
-    """Nothing is checked: a model wrote this, and the engine makes the best of it."""
+    """A call in the native shape. Nothing is checked: a model wrote the call, and the engine makes the best of it."""
     return {"id": call_id, "function": {"name": name, "arguments": arguments}}
 
 
 def picture(url: str, detail: str | None = None) -> JsonObject:
-    """The engine refuses all but a data URL, and says why."""
+    """An `image_url` part. The engine refuses all but a data URL, and says why."""
     return {"type": "image_url", "image_url": {"url": url, "detail": detail}}

@@ -47,7 +47,7 @@ _LLAMA_TYPES = {
 
 
 def _sizes(failure: Failed) -> JsonObject:
-    """Of an overflow, under llama-server's names."""
+    """The sizes of an overflow, under llama-server's names."""
     if failure.max_length is None:
         return {}
     return {"n_prompt_tokens": failure.usage.prompt_tokens, "n_ctx": failure.max_length}

@@ -79,7 +79,7 @@ class OpenAIResponse(PartsTranslation):
 
     def extend_part(self, part: Part, text: str, logprobs: list[Logprob]) -> Events:
         if self._is_custom(part):
-            # Its text is inside JSON, and is sent when that is whole.
+            # A custom call's text is inside JSON, and is sent when the JSON is whole.
             return
         event = {"type": f"{_STREAMS[part.kind]}.delta", **self._place(part), "delta": text}
         yield {**event, "logprobs": _logprobs(logprobs)} if part.kind == "text" else event

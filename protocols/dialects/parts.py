@@ -33,7 +33,7 @@ class Part:
 
     @property
     def arguments(self) -> JsonObject | None:
-        """Of a call. None if they are unfinished or no object, so that it must not be run."""
+        """A call's arguments. None if they are unfinished or no object, in which case the call must not be run."""
         try:
             return msgspec.json.decode(self.text, type=JsonObject)
         except (msgspec.DecodeError, RecursionError):

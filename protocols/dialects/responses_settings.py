@@ -8,7 +8,7 @@ from .constraints import schema_holder
 from .fields import Body
 from .responses_input import Conversation
 
-# Each with the value that has no effect, for a model that reports no default.
+# Each setting with the value that has no effect, for a model that reports no default.
 _SAMPLING = {"temperature": 1.0, "top_p": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 
 

@@ -1,4 +1,8 @@
-"""What every route that reaches the engine has in common."""
+"""What every route that reaches the engine has in common.
+
+A `Translation` reads one client's body into a native request, and then writes the native events in the client's
+dialect, whole or as server-sent events. It does no I/O: the HTTP relay carries both directions.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -29,7 +33,7 @@ class Translation(ABC):
 
     id_prefix: ClassVar[str] = "req-"
     kept_bytes = 0
-    """What it keeps of the body until it has answered, beside the request."""
+    """The bytes of the body that are kept until the answer is sent, beside the request."""
 
     def __init__(self, body: Body, context: Context) -> None:
         self.context = context
@@ -86,7 +90,7 @@ class ReplyTranslation(Translation):
         return {"id": self.context.id, "object": "list", "model": self.context.model.name, **fields}
 
     def trimmed(self, delta: Delta) -> Delta:
-        """Sees every delta first, streamed or not."""
+        """The delta as the dialect will show it. Every delta passes through here first, streamed or not."""
         return delta
 
 

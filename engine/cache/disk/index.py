@@ -39,7 +39,7 @@ class StoredPiece(Piece):
 
     @property
     def footprint(self) -> int:
-        """The room that it takes on the disk."""
+        """The room that the piece takes on the disk."""
         return self.size + len(self.keys) + _OVERHEAD_BYTES
 
 
@@ -55,7 +55,7 @@ class DiskIndex:
             insort(self._branches.setdefault((piece.parent, piece.start), []), piece, key=_by_keys)
 
     def remove(self, name: bytes) -> None:
-        """Its children stay, out of reach until an equal piece is added."""
+        """Forgets a piece. Its children stay, out of reach until an equal piece is added."""
         if piece := self._pieces.pop(name, None):
             branches = self._branches[piece.parent, piece.start]
             branches.remove(piece)

@@ -25,7 +25,7 @@ MAX_BYTES_IN_FLIGHT = 128 * 2**20
 MAX_OFFERS = 256
 PAUSE_AFTER_FAILURE_SECONDS = 10.0
 _ASSUMED_BYTES_PER_SECOND = 2e9
-# A whole state repeats the one before it. So a large one has to be longer by this share, which keeps
+# A whole state repeats the one before it. So a large one has to be longer by this fraction, which keeps
 # the cost of a growing conversation in proportion to its length.
 _SMALL_STATE_BYTES = 16 * 2**20
 _GROWTH = 1 / 8
@@ -61,7 +61,7 @@ class _Offer(NamedTuple):
     cache_key: CacheKey
     tokens: list[int]
     losses: int
-    """How many losses were known when it was made."""
+    """How many losses were known when the offer was made."""
 
 
 class Store(Protocol):
@@ -173,7 +173,7 @@ class DiskCache:
         return read
 
     def release(self, read: Read) -> None:
-        # It counts until it is done, or a disk that hangs would collect reads without bound.
+        # A read counts until it is done, or a disk that hangs would collect reads without bound.
         self._released.append(read)
         self._wake()
 
@@ -246,5 +246,5 @@ def _end(spans: list[Span[StoredPiece]]) -> int:
 
 
 def _private(cache_key: CacheKey) -> bool:
-    """Whether its task opted out of the cache."""
+    """Whether the key's task opted out of the cache."""
     return not isinstance(cache_key.salt, str)

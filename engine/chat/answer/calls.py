@@ -1,4 +1,4 @@
-"""Reads tool calls in any format of the table."""
+"""Reads tool calls in any of the formats in `families`."""
 
 import re
 from collections.abc import Callable
@@ -20,7 +20,7 @@ _OTHER_KEYS = ("type", "id", "tool_call_id")
 
 
 class CallReader:
-    """`begin` is told each call's name, and returns the sink for its arguments.
+    """The rules for calls. `begin` is told each call's name, and returns the sink for its arguments.
 
     A reading that has no opener to go by may as well be an answer, so it takes only the names of known tools.
     """

@@ -1,4 +1,12 @@
-"""Sorts a model's output into text, reasoning and tool calls while it streams."""
+"""Sorts a model's output into text, reasoning and tool calls while it streams.
+
+This is a recursive-descent parser whose rules are generators. A rule yields when the `Scanner` has too little text
+to decide, and `feed` resumes it, so the suspended generators are the parser's whole state. A turn is optional
+reasoning, then text and calls. gpt-oss writes a list of messages on channels instead.
+
+What looks like a call is parsed speculatively while the scanner records the text. Once a tool's name has been
+read, the call is committed and its arguments stream. If no name comes, the recorded text is ordinary text.
+"""
 
 import re
 import secrets
@@ -179,7 +187,7 @@ class OutputParser:
             yield from self._attempt(self._calls.opened(), meant=True)
 
     def _attempt(self, reading: Reading[None], *, meant: bool) -> Reading[None]:
-        """Reads a run of calls. What turns out to be none is text, unless it was `meant` as one and ended early."""
+        """Reads a run of calls. Input that holds no call is text, unless it was `meant` as one and ended early."""
         scanner = self._scanner
         taken = scanner.recording = []
         while (yield from self._calls.attempt(reading)):

@@ -33,7 +33,7 @@ def discard(text: str) -> None:
 
 
 class Scanner:
-    """No marker of one read may begin with another."""
+    """A cursor over the unread text. Within one read, no marker may be a prefix of another."""
 
     def __init__(self) -> None:
         self._text = ""

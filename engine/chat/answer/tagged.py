@@ -59,7 +59,7 @@ class TagReader:
         out("}")
 
     def _value(self, key: str, is_string: bool | None, indent: str, out: Sink) -> Reading[str]:
-        """Returns the last of what it has taken, which may be the next tag's indentation."""
+        """Reads a value. Returns the last text taken, which may be the next tag's indentation."""
         shape = self._shape.member(key)
         inline = not (yield from self._padding())
         streams = shape.kinds == {"string"} or (is_string and "string" in shape.kinds)

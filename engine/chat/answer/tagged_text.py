@@ -19,7 +19,7 @@ def indent_after(text: str) -> str | None:
 
 
 class TaggedText:
-    """`indent` is that of the opening tag, if the value is a string that starts on the line below."""
+    """One value. `indent` is that of the opening tag, if the value is a string that starts on the line below."""
 
     def __init__(self, tags: Tags, key: str, indent: str, out: Sink) -> None:
         self._tags = tags

@@ -1,4 +1,9 @@
-"""Turns a chat request into a prompt."""
+"""Turns a chat request into a prompt.
+
+The messages and tools are checked (`messages`), adapted to what the template can show (`adapt`) and rendered. The
+caller's text is escaped first (`control`), so that only the template can write a control token. The text is then
+split at pictures and control tokens, and tokenised. An `OutputLayout` tells the parser and the grammar what may follow.
+"""
 
 import re
 from collections.abc import Callable
@@ -39,7 +44,7 @@ _Rendered = tuple[list[list[str]], list[int]]
 class ChatPrompt:
     text: str
     tokens: list[int]
-    """With the keys of each picture where it stands."""
+    """The text's tokens, with each picture's keys in its place."""
     new_parser: Callable[[], OutputParser] | None
     """Makes the parser for one choice. None when the output is plain text."""
     visible_tokens: frozenset[int]
@@ -49,7 +54,7 @@ class ChatPrompt:
 
 
 class ChatFormatter:
-    """Safe to use from any thread. Without a template it writes ChatML."""
+    """Writes prompts with one template, by default ChatML. Safe to use from any thread."""
 
     def __init__(self, vocabulary: Vocabulary, template: str | None) -> None:
         self.source = CHATML if template is None else template.removeprefix("\ufeff")
@@ -74,7 +79,7 @@ class ChatFormatter:
     def format(
         self, request: Chat, see: See | None = None, check: Callable[[str], None] | None = None
     ) -> ChatPrompt:
-        """`check` sees the prompt's text before it is tokenised, and may refuse it."""
+        """The prompt for a request. `check` sees the prompt's text before it is tokenised, and may refuse it."""
         pictures = Pictures(partial(_can_see, see))
         messages = read_messages(request.messages, pictures)
         if pictures.parts and see is None:
@@ -191,7 +196,7 @@ class ChatFormatter:
 
 
 def _can_see(see: See | None, part: JsonObject) -> bool:
-    """A limit still refuses the request, because the caller can send less."""
+    """Whether the model can take this picture. A limit still refuses the request, because the caller can send less."""
     try:
         return see is not None and bool(see(part))
     except InvalidRequestError as error:

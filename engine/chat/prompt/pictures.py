@@ -38,7 +38,7 @@ class Pictures:
         guarded["messages"] = [self._with_parts(message, numbers) for message in guarded["messages"]]
         first, *rest = render(guarded).split(tag)
         if len(rest) != len(numbers):
-            # It left one out, so there is no telling which tag is whose.
+            # The template left a picture out, so there is no telling which tag is whose.
             return render(variables)
         placed = (self._placeholder(number) + text for number, text in zip(numbers, rest, strict=True))
         return "".join([first, *placed]).replace(self._guard, "")

@@ -65,5 +65,5 @@ def _decoded(text: str) -> object:
 
 
 def _is_member(tail: str) -> bool:
-    """Whether this is no more than the start of a key, or a key and the start of a literal."""
+    """Whether `tail` is no more than the start of a key, or a key and the start of a literal."""
     return bool(re.fullmatch(r',?\s*+(?:"[^"]*+"?\s*+:?\s*+)?[\w.+-]{0,24}', tail))

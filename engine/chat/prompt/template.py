@@ -1,4 +1,4 @@
-"""Runs a Jinja chat template in a sandbox, and finds out by trial what it can show."""
+"""Runs a Jinja chat template in a sandbox, and probes what it can show by rendering sample conversations."""
 
 import re
 from collections.abc import Mapping
@@ -59,7 +59,7 @@ class RefusalError(InvalidRequestError):
 
 
 class Template:
-    """`constants` are the variables that every rendering gets, such as `bos_token`."""
+    """A compiled template. `constants` are the variables that every rendering gets, such as `bos_token`."""
 
     def __init__(self, source: str, constants: Mapping[str, str]) -> None:
         self._constants = constants

@@ -26,7 +26,7 @@ _WORST_OVERESTIMATE = 3
 
 
 class History:
-    """`lead` is the number of system messages at the start, which are never dropped."""
+    """A conversation's turns and their sizes. `lead` counts the first system messages, which are never dropped."""
 
     def __init__(self, given: list[JsonObject], vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
