@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
@@ -26,7 +26,7 @@ class _Gauges(Collector):
             (
                 "vllm:kv_cache_usage_perc",
                 "Share of the pool that cannot be evicted",
-                cache.active / cache.cells,
+                cache.active / (cache.cells or 1),
             ),
             ("callboard_requests_paused", "Waiting prompts that once had a slot", status.paused),
             ("callboard_kv_cells", "Cells in the pool", cache.cells),
@@ -41,7 +41,7 @@ class _Gauges(Collector):
 
 class Metrics:
     def __init__(self, status: Callable[[], Status], held_bytes: Callable[[], int]) -> None:
-        registry = self._registry = CollectorRegistry()
+        registry = self.registry = CollectorRegistry()
         registry.register(_Gauges(status, held_bytes))
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -64,9 +64,6 @@ class Metrics:
         self._step = histogram("step", "One decode")
         self._cancel = histogram("cancel_latency", "From a cancel to the request's last event")
         self._last_served: dict[int, tuple[int, float]] = {}
-
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
 
     def count_request(self, outcome: str) -> None:
         self._requests.labels(outcome).inc()

@@ -1,66 +1,44 @@
-"""An engine, as its owner and its doors see it. It can start again after it has closed."""
+"""An engine, as its application and its doors see it. It can start again after it has closed."""
 
-import anyio
-
-from callboard.engine.log import get_logger
 from callboard.engine.settings import Settings
 from callboard.engine.step.runtime import Loader
 from callboard.protocols.errors import UnavailableError
 from callboard.protocols.events import ModelInfo, Status
 
-from .ingress.channel import Channel
+from .ingress.channel import LocalChannel
 from .metrics import Metrics
-from .supervisor import Supervisor
-from .wiring import Actors
-
-log = get_logger(__name__)
-
-_DRAIN_POLL_SECONDS = 0.02
-_NOT_STARTED = "the engine has not started"
+from .supervisor import NOT_STARTED, Supervisor
 
 
 class ActorSystem:
-    """Between runs it keeps its counters, and answers `info` and `status` from the last one."""
+    """Has a `Supervisor` for each run. Between runs it keeps its counters, and answers from the last one."""
 
     def __init__(self, settings: Settings, load: Loader) -> None:
         self.settings = settings
+        self.metrics = Metrics(self.status, lambda: self.actors.ingress.admission.budget.held)
         self._load = load
-        self._metrics = Metrics(self.status, lambda: self.actors.ingress.admission.budget.held)
         self._run: Supervisor | None = None
-        self._actors: Actors | None = None
+        self._earlier_info: ModelInfo | None = None
 
     @property
-    def actors(self) -> Actors:
-        if self._actors is None:
-            raise UnavailableError(self.problem() or _NOT_STARTED)
-        return self._actors
+    def actors(self) -> Supervisor:
+        if self._run is None:
+            raise UnavailableError(NOT_STARTED)
+        return self._run
 
     @property
-    def info(self) -> ModelInfo:
-        return self.actors.info
+    def info(self) -> ModelInfo | None:
+        """The model as it was last loaded."""
+        return (self._run.ingress.info if self._run else None) or self._earlier_info
 
     def status(self) -> Status:
         return self.actors.status()
 
-    def render_metrics(self) -> bytes:
-        return self._metrics.render()
-
     def problem(self) -> str | None:
-        if (run := self._run) is None:
-            return _NOT_STARTED
-        if run.ended or run.actors is None:
-            return run.ended or _NOT_STARTED
-        return run.actors.ingress.admission.refusal or (
-            "the decode thread is stuck" if run.thread.stuck else None
-        )
+        return self._run.problem() if self._run else NOT_STARTED
 
-    def count_refusal(self, code: str) -> None:
-        self._metrics.count_request(code)
-
-    def connect(self, owner: str = "", *, for_door: bool = True) -> Channel:
-        if self._run is None:
-            raise UnavailableError(_NOT_STARTED)
-        return self._run.connect(for_door, owner)
+    def connect(self, owner: str = "") -> LocalChannel:
+        return self.actors.connect(owner)
 
     async def start(self) -> None:
         if (earlier := self._run) and earlier.ended:
@@ -68,19 +46,14 @@ class ActorSystem:
             await earlier.aclose()
         if self._run and not self._run.ended:
             raise RuntimeError("the engine has already started")
-        self._run = Supervisor(self.settings, self._load, self._metrics)
-        self._actors = await self._run.start()
-        info = self.info
-        log.info(
-            "engine started", model=info.name, slots=info.slots, ctx_size=info.ctx_size, devices=info.devices
-        )
+        self._earlier_info = self.info
+        self._run = Supervisor(self.settings, self._load, self.metrics)
+        await self._run.start()
 
     async def drain(self) -> None:
         """Refuses new requests, and returns when the open ones have ended."""
-        admission = self.actors.ingress.admission
-        admission.refusal = admission.refusal or "the engine is shutting down"
-        while admission.requests:  # noqa: ASYNC110
-            await anyio.sleep(_DRAIN_POLL_SECONDS)
+        if self._run:
+            await self._run.ingress.drain()
 
     async def aclose(self) -> None:
         """Ends open requests with an error, and waits until the model is freed."""

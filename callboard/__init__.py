@@ -3,7 +3,6 @@
 What this module, `callboard.protocols` and `callboard.testing` export is public. The rest is internal.
 """
 
-from callboard.actors.ingress.channel import Channel
 from callboard.engine.hooks import Hooks
 from callboard.engine.policy import Job, Policy
 
@@ -11,6 +10,7 @@ from .asgi import create_app
 from .calls import Ranked
 from .client import Client
 from .local import Engine
+from .protocols.channel import Channel
 from .protocols.errors import (
     CallboardError,
     ContextOverflowError,
@@ -26,6 +26,7 @@ from .protocols.limits import Limits
 from .protocols.replies import Choice, Reply
 from .streams import Stream
 from .sync.calls import SyncClient, SyncEngine
+from .sync.results import SyncChannel, SyncReply, SyncStream
 
 __version__ = "0.2.0"
 
@@ -48,8 +49,11 @@ __all__ = [
     "Reply",
     "RequestTimeoutError",
     "Stream",
+    "SyncChannel",
     "SyncClient",
     "SyncEngine",
+    "SyncReply",
+    "SyncStream",
     "ToolError",
     "UnavailableError",
     "create_app",

@@ -7,8 +7,8 @@ from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, Unpack, overload
 
-import msgspec
-
+from callboard.protocols.channel import Channel
+from callboard.protocols.checking import converted, is_one_prompt, plain
 from callboard.protocols.dialects.classify import ranked_labels
 from callboard.protocols.errors import CallboardError, InvalidRequestError, error_from
 from callboard.protocols.events import Done, Failed, ModelInfo, Record, Tokenized
@@ -38,7 +38,7 @@ from .options import (
     StreamOptions,
     TokenizeOptions,
 )
-from .streams import Exchange, Stream
+from .streams import Stream
 from .tools import Toolbox
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ class Calls(ABC):
     def _limits(self) -> Limits: ...
 
     @abstractmethod
-    async def _send(self, request: Request, functions: Functions) -> Exchange: ...
+    async def _send(self, request: Request, functions: Functions) -> Channel: ...
 
     async def chat(self, messages: Messages, **options: Unpack[ChatOptions[Parsed]]) -> Reply[Parsed]:
         """Answers a conversation."""
@@ -82,9 +82,9 @@ class Calls(ABC):
     async def complete(self, prompt: Prompt, **options: Unpack[CompletionOptions[Parsed]]) -> Reply[Parsed]:
         """Continues text or token ids. With several prompts, choice `i * n + j` answers prompt `i`."""
         pieces.refuse_table(prompt, "prompt")
-        plain = pieces.without_arrays(prompt)
-        count = len(plain) if isinstance(plain, list | tuple) and int not in map(type, plain) else 1
-        return await self._whole(Complete, options, count, prompt=plain)
+        return await self._whole(
+            Complete, options, 1 if is_one_prompt(prompt) else len(prompt), prompt=prompt
+        )
 
     async def infill(
         self, prefix: str, suffix: str, **options: Unpack[InfillOptions[Parsed]]
@@ -107,16 +107,15 @@ class Calls(ABC):
             return self._stream(Chat, options, messages=messages)
         if suffix is not None:
             return self._stream(Infill, options, prefix=prompt, suffix=suffix)
-        return self._stream(Complete, options, prompt=pieces.without_arrays(prompt))
+        return self._stream(Complete, options, prompt=prompt)
 
     async def classify(
         self, messages: Messages, labels: Sequence[str], **options: Unpack[ClassifyOptions]
     ) -> dict[str, float]:
         """The probability of each label as the answer, the likeliest first. They add up to 1."""
-        pieces.refuse_table(labels, "labels")
-        names = [] if isinstance(labels, str) else pieces.without_arrays(list(labels))
+        names = [] if isinstance(labels, str) else pieces.listed(labels, "labels")
         if not names:
-            raise InvalidRequestError("`labels` must be a list of one or more strings")
+            raise InvalidRequestError("must be a list of one or more strings", path="labels")
         if len(names) > (most := self._limits.max_choices):
             raise InvalidRequestError(f"there are {len(names)} labels, and `max_choices` is {most}")
         reply = await self._whole(Chat, options, 1, messages=messages, labels=names, n=len(names))
@@ -171,10 +170,13 @@ class Calls(ABC):
         if top_n is not None and top_n < 0:
             raise ValueError(f"top_n must not be negative, but is {top_n}")
         if isinstance(documents, str):
-            raise InvalidRequestError("`documents` must be a list of strings, and not one string")
-        texts = pieces.without_arrays(pieces.listed(documents, "documents"))
+            raise InvalidRequestError("must be a list of strings, and not one string", path="documents")
+        texts = pieces.listed(documents, "documents")
         choices = await self._in_pieces(Rerank, options, "documents", texts, query=query, truncate=truncate)
-        ranked = [Ranked(index, each.score or 0.0, texts[index]) for index, each in enumerate(choices)]
+        ranked = [
+            Ranked(index, each.score or 0.0, plain(texts[index], self._limits))
+            for index, each in enumerate(choices)
+        ]
         return sorted(ranked, key=lambda each: -each.score)[:top_n]
 
     @overload
@@ -219,7 +221,7 @@ class Calls(ABC):
         return (await self._translate(request))[0].tokens
 
     async def detokenize(self, tokens: "Sequence[int] | NDArray[Any]", *, model: str = "") -> str:
-        request = Detokenize(id=_new_id(), model=model, tokens=pieces.without_arrays(list(tokens)))
+        request = Detokenize(id=_new_id(), model=model, tokens=list(tokens))
         return (await self._translate(request))[0].text
 
     async def apply_template(self, messages: Messages, **options: Unpack[TokenizeOptions]) -> str:
@@ -258,11 +260,14 @@ class Calls(ABC):
             return _finished(await self._whole(kind, options, len(piece), **{field: piece}, **content))
 
         many = pieces.listed(items, field)
-        return await pieces.send_all(send, many, options, self._share(), self._limits) if many else []
+        return await pieces.send_all(send, field, many, options, self._share(), self._limits) if many else []
 
     def _stream(self, kind: type[Request], options: Mapping[str, Any], **content: Any) -> Stream:
-        fields = {**_given(kind, options), **content}
-        request_id, toolbox = _checked_id(fields.pop("request_id", None)), _take_tools(fields)
+        fields = {**_given(options), **content}
+        request_id = converted(
+            plain(fields.pop("request_id", _new_id()), self._limits), RequestId, "request_id"
+        )
+        toolbox = _take_tools(fields)
         shape, functions = None, {}
         if issubclass(kind, Generation):
             functions = {name: given for name in _FUNCTIONS if (given := fields.pop(name, None)) is not None}
@@ -274,13 +279,13 @@ class Calls(ABC):
             partial(self._open, request, functions), request_id, fields.get("timeout"), shape, toolbox
         )
 
-    async def _open(self, request: Request, functions: Functions) -> Exchange:
+    async def _open(self, request: Request, functions: Functions) -> Channel:
         if isinstance(request, Chat):
             request = await pictures.with_data_urls(request, self._limits.max_body_bytes)
         return await self._send(request, functions)
 
     async def _tokenizing(self, messages: Messages | str, options: Mapping[str, Any]) -> Tokenize:
-        fields = {**_given(Chat, options), "messages": messages}
+        fields = {**_given(options), "messages": messages}
         _take_tools(fields)
         chat = await pictures.with_data_urls(Chat(id="chat", **fields), self._limits.max_body_bytes)
         if isinstance(messages, str):
@@ -288,10 +293,10 @@ class Calls(ABC):
         return Tokenize(id=_new_id(), model=chat.model, input=chat)
 
     async def _translate(self, request: Tokenize | Detokenize) -> tuple[Tokenized, Done]:
-        with closing(await self._send(request, {})) as exchange:
-            events = [await exchange.receive()]
+        with closing(await self._send(request, {})) as channel:
+            events = [await channel.receive()]
             if isinstance(events[0], Tokenized):
-                events.append(await exchange.receive())
+                events.append(await channel.receive())
         if isinstance(events[-1], Failed):
             raise error_from(events[-1])
         assert isinstance(events[0], Tokenized) and isinstance(events[1], Done)
@@ -313,15 +318,16 @@ def _finished(reply: Reply) -> list[Choice]:
     return reply.choices
 
 
-def _given(kind: type[Request], options: Mapping[str, Any]) -> dict[str, Any]:
-    """`None` means the default, as `null` does on the wire. A misspelt name stays, to be refused."""
-    known = kind.__struct_fields__
-    return {name: value for name, value in options.items() if value is not None or name not in known}
+def _given(options: Mapping[str, Any]) -> dict[str, Any]:
+    """`None` means the default, as `null` does on the wire."""
+    if unknown := options.keys() - StreamOptions.__optional_keys__:
+        raise TypeError(f"Unexpected keyword argument {min(unknown)!r}")
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def _take_tools(fields: dict[str, Any]) -> Toolbox:
     """Puts each function's definition in its place."""
-    if not isinstance(fields.get("tools"), list | tuple):
+    if isinstance(fields.get("tools"), str) or not isinstance(fields.get("tools"), Sequence):
         return Toolbox(())
     toolbox = Toolbox(fields["tools"])
     fields["tools"] = toolbox.definitions
@@ -337,13 +343,6 @@ def _take_format(fields: dict[str, Any]) -> typed_output.Shape | None:
     if shape := typed_output.shape_of_format(response_format):
         fields["json_schema"] = shape.schema
     return shape
-
-
-def _checked_id(request_id: object) -> str:
-    try:
-        return _new_id() if request_id is None else str(msgspec.convert(request_id, RequestId))
-    except msgspec.ValidationError as error:
-        raise InvalidRequestError(f"`request_id`: {error}") from None
 
 
 def _new_id() -> str:

@@ -1,28 +1,17 @@
 """The engine, inside the caller's process."""
 
-import os
 import warnings
 import weakref
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any, NoReturn, Self
 
-import msgspec
-
-from callboard.actors.ingress.channel import Channel
 from callboard.actors.system import ActorSystem
-from callboard.engine.hooks import Hooks
-from callboard.engine.policy import Policy
-from callboard.engine.settings import (
-    DEFAULT_MODEL,
-    DEFAULT_STEP_BUDGET,
-    CacheType,
-    ModelSource,
-    ProgressCallback,
-    Settings,
-)
+from callboard.engine.settings import EngineArguments, ProgressCallback, Settings, takes_arguments_of
 from callboard.engine.step.runtime import Loader, Runtime
 from callboard.engine.tasks import Callbacks
+from callboard.protocols.channel import Channel
+from callboard.protocols.errors import UnavailableError
 from callboard.protocols.events import ModelInfo, Status
 from callboard.protocols.limits import Limits
 from callboard.protocols.requests import Request
@@ -36,6 +25,9 @@ _ENGINE_OF: "weakref.WeakKeyDictionary[Channel, Engine]" = weakref.WeakKeyDictio
 
 class Engine(Calls):
     """One model, shared by any number of tasks on one asyncio or trio event loop.
+
+        async with Engine("HuggingFaceTB/SmolLM2-360M-Instruct") as engine:
+            reply = await engine.chat([{"role": "user", "content": "Hello!"}])
 
     Args:
         model: A GGUF file, a safetensors folder, or a Hugging Face repo as `org/repo[:quant]`.
@@ -59,77 +51,25 @@ class Engine(Calls):
         cache_disk: MiB that `cache_dir` may hold.
         projector: The GGUF file that lets the model see pictures. By default the one that comes with the model.
         adapters: LoRA adapters by name, for requests to choose with `adapter=`.
+        idle_unload: Seconds without a request after which the model is freed. The next request loads it again.
         hooks: Sees every request, and can refuse or change it.
         limits: The bounds on requests.
         progress: Whether to show a bar on standard error while the model is downloaded and loaded.
         on_progress: Called while loading, from another thread, with a stage, the work done and its total.
     """
 
-    def __init__(
-        self,
-        model: ModelSource = DEFAULT_MODEL,
-        *,
-        slots: int | None = None,
-        ctx_size: int | None = None,
-        threads: int | None = None,
-        gpu_layers: int | None = None,
-        cache_type: CacheType = "f16",
-        cache_ram: int | None = None,
-        step_budget: float = DEFAULT_STEP_BUDGET,
-        policy: Policy | None = None,
-        chat_template: str | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        speculation: bool = True,
-        draft_model: ModelSource | None = None,
-        flash_attention: bool | None = None,
-        repack: bool | None = None,
-        mmap: bool | None = None,
-        cache_dir: str | os.PathLike[str] | None = None,
-        cache_disk: int | None = None,
-        projector: ModelSource | None = None,
-        adapters: Mapping[str, ModelSource] | None = None,
-        hooks: Hooks | None = None,
-        limits: Limits | None = None,
-        progress: bool = False,
-        on_progress: ProgressCallback | None = None,
-    ) -> None:
-        if progress and on_progress:
-            raise TypeError("give `progress` or `on_progress`, not both")
-        self._bar = ProgressBar()
-        settings = Settings(
-            model=model,
-            slots=slots,
-            ctx_size=ctx_size,
-            threads=threads,
-            gpu_layers=gpu_layers,
-            cache_type=cache_type,
-            cache_ram=cache_ram,
-            step_budget=step_budget,
-            policy=policy,
-            chat_template=chat_template,
-            chat_template_kwargs=_as_json(chat_template_kwargs),
-            speculation=speculation,
-            draft_model=draft_model,
-            flash_attention=flash_attention,
-            repack=repack,
-            mmap=mmap,
-            cache_dir=cache_dir,
-            cache_disk=cache_disk,
-            projector=projector,
-            adapters=dict(adapters or {}),
-            hooks=hooks,
-            limits=limits or Limits(),
-            on_progress=self._bar if progress else on_progress,
-        )
-        self._system = ActorSystem(settings, self._loader())
+    @takes_arguments_of(EngineArguments)
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        self._system = ActorSystem(Settings.of(EngineArguments(*arguments, **named)), self._loader())
         weakref.finalize(self, _abandon, self._system).atexit = False
 
     async def start(self) -> None:
-        """Loads the model, for where `async with` does not fit, such as a notebook. Also after a close."""
-        try:
-            await self._system.start()
-        finally:
-            self._bar.close()
+        """Loads the model, for where `async with` does not fit, such as a notebook. It also works after a close.
+
+        Raises:
+            ModelError: The model could not be found, converted or loaded.
+        """
+        await self._system.start()
 
     async def aclose(self) -> None:
         """Ends open requests with `UnavailableError` and frees the model. Any task may call it."""
@@ -147,7 +87,10 @@ class Engine(Calls):
 
     @property
     def model(self) -> ModelInfo:
-        return self._system.info
+        """The model as it was last loaded: its name, tasks, slots, context and devices."""
+        if (info := self._system.info) is None:
+            raise UnavailableError(self._system.problem() or "the engine has not started")
+        return info
 
     @property
     def models(self) -> list[ModelInfo]:
@@ -155,12 +98,12 @@ class Engine(Calls):
         return [self.model]
 
     def status(self) -> Status:
-        """A snapshot. It never waits for a decode."""
+        """A snapshot of the slots, the queue, the cache and whether the model is loaded. It never waits."""
         return self._system.status()
 
     def connect(self) -> Channel:
         """A channel for protocol messages. Use it in `async with`."""
-        channel = self._system.connect(for_door=False)
+        channel = self._system.connect()
         _ENGINE_OF[channel] = self
         return channel
 
@@ -172,21 +115,13 @@ class Engine(Calls):
         return _load_llama
 
     async def _send(self, request: Request, functions: Functions) -> Channel:
-        channel = self._system.connect(for_door=False)
+        channel = self._system.connect()
         try:
-            await channel._send(request, Callbacks(**functions))
+            await channel.send(request, Callbacks(**functions))
         except BaseException:
             channel.close()
             raise
         return channel
-
-
-def _as_json(variables: Mapping[str, Any] | None) -> dict[str, Any]:
-    """A copy with only JSON's values, as a request's variables have."""
-    try:
-        return msgspec.json.decode(msgspec.json.encode(dict(variables or {})), type=dict[str, Any])
-    except (TypeError, ValueError, RecursionError, msgspec.MsgspecError) as error:
-        raise ValueError(f"chat_template_kwargs must map names to JSON values: {error}") from None
 
 
 def _abandon(system: ActorSystem) -> None:
@@ -194,8 +129,17 @@ def _abandon(system: ActorSystem) -> None:
         warnings.warn(f"unclosed engine of {system.settings.model}", ResourceWarning, stacklevel=1)
 
 
-def _load_llama(settings: Settings, progress: ProgressCallback) -> AbstractContextManager[Runtime]:
+@contextmanager
+def _load_llama(settings: Settings, progress: ProgressCallback) -> Iterator[Runtime]:
     # A program that only has a `Client` does without these imports, which are too slow for the event loop.
     from callboard.engine.llama.starting import start
 
-    return start(settings, progress)
+    def report(stage: str, done: int, total: int) -> None:
+        progress(stage, done, total)
+        if settings.progress:
+            bar(stage, done, total)
+
+    with ExitStack() as loaded:
+        with closing(ProgressBar()) as bar:
+            runtime = loaded.enter_context(start(settings, report))
+        yield runtime

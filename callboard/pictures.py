@@ -5,9 +5,9 @@ import io
 import os
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import anyio.to_thread
 from msgspec.structs import replace
@@ -24,7 +24,7 @@ _loading = threading.Lock()
 
 async def with_data_urls(chat: Chat, max_bytes: int) -> Chat:
     """Leaves the caller's messages as they are. A string is never taken for a path or an address."""
-    if not isinstance(chat.messages, list | tuple) or not any(map(_has_pictures, chat.messages)):
+    if not _is_list(chat.messages) or not any(map(_has_pictures, chat.messages)):
         return chat
 
     def convert() -> Chat:
@@ -54,8 +54,12 @@ def _parts(message: object) -> list[Any]:
     if not isinstance(message, Mapping):
         return []
     content, images = message.get("content"), message.get("images")
-    parts = list(content) if isinstance(content, list | tuple) else [] if content is None else [content]
-    return [{"image": image} for image in images] + parts if isinstance(images, list | tuple) else parts
+    parts = list(content) if _is_list(content) else [] if content is None else [content]
+    return [{"image": image} for image in images] + parts if _is_list(images) else parts
+
+
+def _is_list(value: object) -> TypeGuard[Sequence[Any]]:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray | memoryview)
 
 
 def _picture_in(part: Any) -> Any:
@@ -75,7 +79,7 @@ def _message(message: Any, where: str, max_bytes: int) -> Any:
         content = [_part(part, max_bytes) for part in _parts(message)]
     except Exception as error:
         # Pillow's decoders raise many kinds.
-        raise InvalidRequestError(f"{where} has a picture that cannot be read: {error}") from None
+        raise InvalidRequestError(f"has a picture that cannot be read: {error}", path=where) from None
     return {name: value for name, value in message.items() if name != "images"} | {"content": content}
 
 

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Awaitable, Callable
-from typing import Generic, Protocol, Self, TypeVar
+from typing import Generic, Self, TypeVar
 
 import anyio
 
+from callboard.protocols.channel import Channel
 from callboard.protocols.errors import CallboardError, UnavailableError, error_from
 from callboard.protocols.events import Delta, Done, Event, Failed, RequestEvent
 from callboard.protocols.loop import HostLoop
@@ -25,23 +26,12 @@ def seconds_of(timeout: object) -> float:
     return timeout if isinstance(timeout, int | float) and 0 < timeout <= 1e9 else math.inf
 
 
-class Exchange(Protocol):
-    """The events of one request that has been sent."""
-
-    async def receive(self) -> Event: ...
-
-    def cancel(self, request_id: str) -> object: ...
-
-    def close(self) -> None:
-        """Cancels the request if it is still open. Never waits."""
-
-
 class Stream(Generic[Parsed]):
     """Deltas, as they are written. Use it in `async with`: leaving the block cancels the request."""
 
     def __init__(
         self,
-        send: Callable[[], Awaitable[Exchange]],
+        send: Callable[[], Awaitable[Channel]],
         request_id: str,
         timeout: object,
         shape: Shape | None,
@@ -52,7 +42,7 @@ class Stream(Generic[Parsed]):
         self._timeout = seconds_of(timeout)
         self._shape = shape
         self._toolbox = toolbox
-        self._exchange: Exchange | None = None
+        self._channel: Channel | None = None
         self._builder = ReplyBuilder()
         self._cancelled = False
         self._ended = False
@@ -61,15 +51,15 @@ class Stream(Generic[Parsed]):
 
     async def __aenter__(self) -> Self:
         """Raises here if the request is refused."""
-        if self._exchange:
+        if self._channel:
             raise RuntimeError("a stream can be entered only once")
         self._loop = HostLoop()
         self._deadline = anyio.current_time() + self._timeout
-        self._exchange = await self._in_time(self._send)
+        self._channel = await self._in_time(self._send)
         try:
             if self._cancelled:
                 self.cancel()
-            await self._receive(self._exchange)
+            await self._receive(self._channel)
         except BaseException:
             self.close()
             raise
@@ -79,18 +69,18 @@ class Stream(Generic[Parsed]):
         self.close()
 
     def __del__(self) -> None:
-        if self._exchange and not self._closed:
+        if self._channel and not self._closed:
             # Never at once: the collector may have interrupted the engine's own code.
-            self._loop.call_from_thread(self._exchange.close)
+            self._loop.call_from_thread(self._channel.close)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Delta:
-        if self._exchange is None:
+        if self._channel is None:
             raise RuntimeError("use the stream in `async with`")
         while not self._ended:
-            if isinstance(event := await self._receive(self._exchange), Delta):
+            if isinstance(event := await self._receive(self._channel), Delta):
                 return event
         if self._error:
             raise self._error
@@ -99,17 +89,17 @@ class Stream(Generic[Parsed]):
     def cancel(self) -> None:
         """Never waits, and works from any thread. Iteration ends after the text that was already written."""
         self._cancelled = True
-        if self._exchange:
-            self._exchange.cancel(self._id)
+        if self._channel:
+            self._channel.cancel(self._id)
 
     def close(self) -> None:
         """Does what leaving the block does. Never waits, and works from any thread."""
         self._cancelled = True
         if not self._ended:
             self._error, self._ended = UnavailableError("the stream was left before it ended"), True
-        if self._exchange:
+        if self._channel:
             self._closed = True
-            self._exchange.close()
+            self._channel.close()
 
     async def reply(self) -> Reply[Parsed]:
         """Waits for the end, and returns the whole reply, including the deltas that were already read."""
@@ -141,8 +131,8 @@ class Stream(Generic[Parsed]):
         self.close()
         raise self._error
 
-    async def _receive(self, exchange: Exchange) -> Event:
-        event = await self._in_time(exchange.receive, attempts=4)
+    async def _receive(self, channel: Channel) -> Event:
+        event = await self._in_time(channel.receive, attempts=4)
         if isinstance(event, RequestEvent):
             self._builder.add(event)
         if isinstance(event, Done | Failed):

@@ -37,6 +37,7 @@ class ScriptedEngine(Engine):
         slots: int | None = None,
         ctx_size: int | None = None,
         policy: Policy | None = None,
+        idle_unload: float | None = None,
         hooks: Hooks | None = None,
         limits: Limits | None = None,
     ) -> None:
@@ -50,7 +51,13 @@ class ScriptedEngine(Engine):
         self._task: ScriptedTask = task
         self._token_delay = token_delay
         super().__init__(
-            "scripted", slots=slots, ctx_size=ctx_size, policy=policy, hooks=hooks, limits=limits
+            "scripted",
+            slots=slots,
+            ctx_size=ctx_size,
+            policy=policy,
+            idle_unload=idle_unload,
+            hooks=hooks,
+            limits=limits,
         )
 
     def _loader(self) -> Loader:

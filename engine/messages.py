@@ -9,6 +9,7 @@ from callboard.protocols.events import (
     Accepted,
     CacheStatus,
     Delta,
+    Failed,
     Finished,
     Progress,
     RequestEvent,
@@ -27,6 +28,24 @@ EarlyEnd = Literal["cancelled", "timeout", "error"]
 
 class Internal(Struct, frozen=True, tag=True):
     pass
+
+
+class Load(Internal, frozen=True):
+    """Answered by `Loaded` or `LoadFailed`."""
+
+
+class LoadFailed(Internal, frozen=True):
+    error: BaseException | None
+
+
+class Unload(Internal, frozen=True):
+    """No request is open, and the model is to be freed."""
+
+
+class Resize(Internal, frozen=True):
+    """A model with this many slots has been loaded. The message takes the path of tasks, so it comes before them."""
+
+    slots: int
 
 
 class Enqueue(Internal, frozen=True):
@@ -152,7 +171,8 @@ class Ended(Internal, frozen=True):
 
     task: int
     reason: EarlyEnd
-    message: str = ""
+    failure: Failed | None = None
+    """What went wrong, if the reason is an error."""
 
 
 class Results(Internal, frozen=True):
@@ -214,7 +234,7 @@ class Posted(Internal, frozen=True):
     threads: int
 
 
-ToTaskQueue = Enqueue | CancelTasks | Hold | Release | Tick | Room | Placed
-ToTaskDispatcher = Offer | CancelTasks | Pause | EndWave | Reprioritise | StepReport
+ToTaskQueue = Resize | Enqueue | CancelTasks | Hold | Release | Tick | Room | Placed
+ToTaskDispatcher = Resize | Offer | CancelTasks | Pause | EndWave | Reprioritise | StepReport
 Command = Admit | Pause | EndWave | Reprioritise | CancelTasks
 ToResultQueue = Route | Conclude | Results | Drained

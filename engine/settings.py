@@ -1,12 +1,15 @@
 """How an engine is set up."""
 
+import inspect
 import math
 import os
-from collections.abc import Mapping
-from typing import Any, Literal, get_args
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Concatenate, Literal, NamedTuple, ParamSpec, Self, get_args, get_origin
 
 from msgspec import Struct, field
+from msgspec.structs import asdict, fields
 
+from callboard.protocols.checking import converted, plain
 from callboard.protocols.limits import Limits
 
 from .hooks import Hooks
@@ -21,58 +24,105 @@ MAX_SLOTS = 192
 CacheType = Literal["f32", "f16", "bf16", "q8_0", "q4_0"]
 ModelSource = str | os.PathLike[str]
 ProgressCallback = Progress
+Parameters = ParamSpec("Parameters")
 
 
-class Settings(Struct, frozen=True, kw_only=True):
-    """The arguments of `Engine`, which documents them."""
+class Range(NamedTuple):
+    """The bounds of a whole number, as a field's annotation."""
 
+    low: int
+    high: int
+
+
+class _Model(Struct, frozen=True):
     model: ModelSource = DEFAULT_MODEL
-    slots: int | None = None
-    ctx_size: int | None = None
-    threads: int | None = None
-    gpu_layers: int | None = None
+
+
+class EngineArguments(_Model, frozen=True, kw_only=True):
+    """The one list of `Engine`'s arguments. Its signature, `SyncEngine`'s and the flags are derived from it."""
+
+    slots: Annotated[int | None, Range(1, MAX_SLOTS)] = None
+    ctx_size: Annotated[int | None, Range(8, 2**24)] = None
+    threads: Annotated[int | None, Range(1, 512)] = None
+    gpu_layers: Annotated[int | None, Range(-1, 2**16)] = None
     cache_type: CacheType = "f16"
-    cache_ram: int | None = None
+    cache_ram: Annotated[int | None, Range(0, 2**30)] = None
     step_budget: float = DEFAULT_STEP_BUDGET
     policy: Policy | None = None
     chat_template: str | None = None
-    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    chat_template_kwargs: Mapping[str, Any] | None = None
     speculation: bool = True
     draft_model: ModelSource | None = None
     flash_attention: bool | None = None
     repack: bool | None = None
     mmap: bool | None = None
-    memory_share: float = 1.0
     cache_dir: str | os.PathLike[str] | None = None
-    cache_disk: int | None = None
+    cache_disk: Annotated[int | None, Range(1, 2**30)] = None
     projector: ModelSource | None = None
-    adapters: Mapping[str, ModelSource] = field(default_factory=dict)
+    adapters: Mapping[str, ModelSource] | None = None
+    idle_unload: float | None = None
     hooks: Hooks | None = None
-    limits: Limits = field(default_factory=Limits)
+    limits: Limits | None = None
+    progress: bool = False
     on_progress: ProgressCallback | None = None
 
+
+RANGES = {
+    each.name: each.type.__metadata__[0]
+    for each in fields(EngineArguments)
+    if get_origin(each.type) is Annotated
+}
+
+
+class Settings(EngineArguments, frozen=True, kw_only=True):
+    """The arguments, checked, and with an empty value in place of each that was left out."""
+
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    adapters: Mapping[str, ModelSource] = field(default_factory=dict)
+    limits: Limits = field(default_factory=Limits)
+    memory_share: float = 1.0
+    """The part of the machine's memory that defaults may count on, where several engines are served together."""
+
+    @classmethod
+    def of(cls, given: EngineArguments) -> Self:
+        try:
+            variables = plain(dict(given.chat_template_kwargs or {}), Limits())
+            variables = converted(variables, dict[str, Any])
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"chat_template_kwargs must map names to JSON values: {error}") from None
+        copies: dict[str, Any] = {"adapters": dict(given.adapters or {}), "limits": given.limits or Limits()}
+        return cls(**asdict(given) | copies | {"chat_template_kwargs": variables})
+
     def __post_init__(self) -> None:
-        _check_range("slots", self.slots, 1, MAX_SLOTS)
-        _check_range("ctx_size", self.ctx_size, 8, 2**24)
-        _check_range("threads", self.threads, 1, 512)
-        _check_range("gpu_layers", self.gpu_layers, -1, 2**16)
-        _check_range("cache_ram", self.cache_ram, 0, 2**30)
-        _check_range("cache_disk", self.cache_disk, 1, 2**30)
-        if not 0 < self.step_budget < math.inf:
-            raise ValueError(f"step_budget must be a positive number of seconds, not {self.step_budget!r}")
-        if not 0 < self.memory_share <= 1:
-            raise ValueError(f"memory_share must be above 0 and at most 1, not {self.memory_share!r}")
+        for name, (low, high) in RANGES.items():
+            if (value := getattr(self, name)) is not None and not (
+                isinstance(value, int) and low <= value <= high
+            ):
+                raise ValueError(f"{name} must be a whole number from {low} to {high}, not {value!r}")
+        for name in ("step_budget", "idle_unload"):
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise ValueError(f"{name} must be a positive number of seconds, not {value!r}")
         if self.cache_type not in get_args(CacheType):
             raise ValueError(f"cache_type must be one of {get_args(CacheType)}, not {self.cache_type!r}")
         if not isinstance(self.chat_template, str | None):
             raise TypeError("chat_template is the template's text, and not its file")
         if self.draft_model is not None and not self.speculation:
             raise ValueError("draft_model needs speculation to be on")
+        if self.progress and self.on_progress:
+            raise TypeError("give `progress` or `on_progress`, not both")
 
     def scheduling_policy(self) -> Policy:
         return GuardedPolicy(self.policy) if self.policy else Policy()
 
 
-def _check_range(name: str, value: int | None, low: int, high: int) -> None:
-    if value is not None and not (isinstance(value, int) and low <= value <= high):
-        raise ValueError(f"{name} must be a whole number from {low} to {high}, not {value!r}")
+def takes_arguments_of(
+    source: Callable[Parameters, object],
+) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, Parameters], None]]:
+    """Gives a constructor the signature of `source`, for type checkers, editors and `help`."""
+
+    def decorate(method: Any) -> Any:
+        this = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+        method.__signature__ = inspect.Signature([this, *inspect.signature(source).parameters.values()])
+        return method
+
+    return decorate

@@ -7,13 +7,14 @@ import anyio.lowlevel
 
 
 class Changes:
-    """Wakes those who wait for some state to change."""
+    """A condition variable without a lock: tasks wait `until` a condition holds, and whoever changes it announces."""
 
     def __init__(self) -> None:
         self._event: anyio.Event | None = None
 
     async def until(self, condition: Callable[[], object]) -> None:
-        await anyio.lowlevel.checkpoint()
+        if condition():
+            await anyio.lowlevel.checkpoint()
         while not condition():
             self._event = self._event or anyio.Event()
             await self._event.wait()

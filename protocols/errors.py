@@ -121,6 +121,14 @@ def failure_from(error: CallboardError, request_id: str | None) -> Failed:
     return failure
 
 
+def about(path: str, error: CallboardError) -> CallboardError:
+    """The same error, as one about this part of the request."""
+    failure = failure_from(error, None)
+    if error.path:
+        return error_from(renamed(failure, {error.path: path}))
+    return error_from(replace(failure, path=path, message=f"{_subject(path)}is refused: {error}"))
+
+
 def renamed(failure: Failed, names: Mapping[str, str]) -> Failed:
     """The failure in the caller's own terms. `names` maps paths in the native request to the caller's."""
     old = failure.path

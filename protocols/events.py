@@ -26,6 +26,7 @@ ErrorCode = Literal[
     "internal",
 ]
 Phase = Literal["idle", "decoding", "aborting"]
+ModelState = Literal["loaded", "loading", "unloaded"]
 ModelTask = Literal["generate", "infill", "embed", "rerank"]
 MemoryKind = Literal["attention", "sliding_window", "hybrid", "recurrent", "none"]
 
@@ -97,12 +98,12 @@ class ToolCall(Record, frozen=True, kw_only=True):
 
 
 class Welcome(Tagged, frozen=True, kw_only=True):
-    """Answers `hello`."""
+    """Answers `hello`. `model` is the one of `models` that a request without a name goes to."""
 
     version: int
     model: ModelInfo
-    models: list[ModelInfo] = field(default_factory=list)
-    limits: Limits = field(default_factory=Limits)
+    models: list[ModelInfo]
+    limits: Limits
 
 
 class Accepted(Tagged, frozen=True, kw_only=True):
@@ -212,7 +213,10 @@ class CacheStatus(Record, frozen=True, kw_only=True):
 
 
 class Status(Tagged, frozen=True, kw_only=True):
-    """The engine now. `queue` counts prompts without a slot, of which `paused` once had one."""
+    """The engine now. `queue` counts prompts without a slot, of which `paused` once had one.
+
+    `model_state` says whether the model is in memory. Requests wait for it to be loaded, and `queue` counts them.
+    """
 
     phase: Phase
     slots: list[SlotStatus]
@@ -221,6 +225,7 @@ class Status(Tagged, frozen=True, kw_only=True):
     cache: CacheStatus
     threads: int = 0
     model: str = ""
+    model_state: ModelState = "loaded"
 
 
 class StepPart(Record, frozen=True, kw_only=True):

@@ -8,18 +8,18 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from .checking import converted, plain, too_deep
 from .decoding import decode_object
-from .errors import CallboardError, InvalidRequestError
-from .events import ErrorCode, Failed
+from .errors import CallboardError, InvalidRequestError, failure_from
+from .events import Failed
 from .limits import Limits
 from .packing import check_counts
-from .requests import Message, RequestId, Tagged
+from .requests import JsonObject, Message, RequestId, Tagged
 
 Encoding = Literal["json", "msgpack"]
 
 HEAD_BYTES = 1024
 _LENGTH_BYTES = 4
-_MAX_ERROR_LENGTH = 400
 _JSON_ID = re.compile(rb'\s*\{\s*(?:"type"\s*:\s*"\w*"\s*,\s*)?"id"\s*:\s*("(?:[^"\\]|\\.)*")')
 _MSGPACK_ID = re.compile(
     rb"(?:[\x80-\x8f]|\xde..)(?:\xa4type[\xa0-\xbf][a-z]*)?\xa2id([\xa0-\xbf]|\xd9.)", re.DOTALL
@@ -121,35 +121,38 @@ def decode_message(frame: Frame, encoding: Encoding, limits: Limits) -> Message 
     """Never raises: a bad frame becomes its refusal, with its id if that can be read."""
     if isinstance(frame, Oversized):
         reason = f"the message is larger than the limit of {limits.max_body_bytes} bytes"
-        return _refusal(_leading_id(frame.head, encoding), reason, "too_large")
+        frame = Dropped(frame.head, InvalidRequestError(reason, "too_large"))
     if isinstance(frame, Dropped):
-        return _refusal(_leading_id(frame.head, encoding), str(frame.error), frame.error.code)
-    too_deep = f"the message is nested more than {limits.max_json_depth} levels deep"
+        return refusal(frame.error, _leading_id(frame.head, encoding))
+    fields: JsonObject = {}
     try:
-        fields = _decode(frame, encoding, limits)
+        fields = decode_object(frame, limits) if encoding == "json" else _unpack(frame, limits)
+        message: Message = converted(_without_nulls(plain(fields, limits)), Message)
     except InvalidRequestError as error:
-        return _refusal(_leading_id(frame, encoding), str(error), error.code)
-    except RecursionError:
-        return _refusal(_leading_id(frame, encoding), too_deep)
-    except (ValueError, TypeError, OverflowError, msgspec.MsgspecError) as error:
-        return _refusal(_leading_id(frame, encoding), f"the message cannot be read: {error}")
-    if not isinstance(fields, dict):
-        return _refusal(None, "a message must be an object with a `type`")
-    if _deeper_than(fields, limits.max_json_depth):
-        return _refusal(fields.get("id"), too_deep)
-    try:
-        message: Message = msgspec.convert(_without_nulls(fields), Message, str_keys=True)
-    except (ValueError, OverflowError, msgspec.MsgspecError) as error:
-        return _refusal(fields.get("id"), str(error))
+        return refusal(error, fields.get("id") or _leading_id(frame, encoding))
     return message
 
 
-def _decode(frame: bytes, encoding: Encoding, limits: Limits) -> Any:
+def refusal(error: CallboardError, request_id: object) -> Failed:
+    """It names the request only if the id is a valid one."""
+    try:
+        return failure_from(error, converted(request_id, RequestId))
+    except InvalidRequestError:
+        return failure_from(error, None)
+
+
+def _unpack(frame: bytes, limits: Limits) -> JsonObject:
     """A frame of millions of empty lists would hold the loop for seconds, so its parts are counted first."""
-    if encoding == "json":
-        return decode_object(frame, limits.max_json_depth)
     check_counts(frame)
-    return msgspec.msgpack.decode(frame)
+    try:
+        fields = msgspec.msgpack.decode(frame)
+    except RecursionError:
+        raise too_deep(limits) from None
+    except (ValueError, TypeError, OverflowError, msgspec.MsgspecError) as error:
+        raise InvalidRequestError(f"the message cannot be read: {error!s:.200}") from None
+    if not isinstance(fields, dict):
+        raise InvalidRequestError("a message must be an object with a `type`")
+    return fields
 
 
 def _without_nulls(fields: dict[Any, Any]) -> dict[Any, Any]:
@@ -157,16 +160,6 @@ def _without_nulls(fields: dict[Any, Any]) -> dict[Any, Any]:
     if isinstance(chat := present.get("input"), dict):
         present["input"] = {name: value for name, value in chat.items() if value is not None}
     return present
-
-
-def _deeper_than(fields: dict[Any, Any], most: int) -> bool:
-    level: list[Any] = [fields]
-    for _ in range(most):
-        members = (each.values() if type(each) is dict else each for each in level)
-        level = [value for values in members for value in values if type(value) in (dict, list)]
-        if not level:
-            return False
-    return True
 
 
 def _leading_id(frame: bytes, encoding: Encoding) -> object:
@@ -179,13 +172,3 @@ def _leading_id(frame: bytes, encoding: Encoding) -> object:
             length = found[1][1] if len(found[1]) == 2 else found[1][0] & 0x1F
             return msgspec.msgpack.decode(head[found.start(1) : found.end(1) + length])
     return None
-
-
-def _refusal(request_id: object, reason: str, code: ErrorCode = "invalid_request") -> Failed:
-    # The decoder quotes what it rejects, at any length, and ends with where that was.
-    if len(reason) > _MAX_ERROR_LENGTH:
-        reason = f"{reason[: _MAX_ERROR_LENGTH // 2]} ... {reason[-_MAX_ERROR_LENGTH // 2 :]}"
-    try:
-        return Failed(id=msgspec.convert(request_id, RequestId), code=code, message=reason)
-    except msgspec.ValidationError:
-        return Failed(id=None, code=code, message=reason)

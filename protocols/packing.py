@@ -1,9 +1,6 @@
 """Counts the parts of a MessagePack message without building them. msgspec has no limits of its own."""
 
-from .decoding import MAX_CONTAINERS
-from .errors import InvalidRequestError
-
-_MAX_VALUES = 2_200_000
+from .checking import MAX_CONTAINERS, MAX_VALUES, too_many
 
 # By a value's first byte: its whole size if that tells it, or else the width of the length that follows.
 _SIZES = {
@@ -38,10 +35,6 @@ def check_counts(data: bytes) -> None:
         containers += 1
         declared += 2 * length if first in _MAPS else length
         if containers > MAX_CONTAINERS:
-            raise _too_many(MAX_CONTAINERS, "arrays and objects")
-        if declared > _MAX_VALUES:
-            raise _too_many(_MAX_VALUES, "values")
-
-
-def _too_many(most: int, things: str) -> InvalidRequestError:
-    return InvalidRequestError(f"the message has more than {most} {things}", "too_large")
+            raise too_many(MAX_CONTAINERS, "arrays and objects")
+        if declared > MAX_VALUES:
+            raise too_many(MAX_VALUES, "values")

@@ -13,7 +13,6 @@ from pathlib import Path
 
 import click
 import msgspec
-from prometheus_client.parser import text_string_to_metric_families
 
 import callboard
 import callboard.protocols
@@ -111,7 +110,7 @@ def route_lines():
 
 def metric_lines():
     status = Status(phase="idle", slots=[], queue=0, paused=0, cache=CacheStatus(cells=1))
-    for family in text_string_to_metric_families(Metrics(lambda: status, lambda: 0).render().decode()):
+    for family in Metrics(lambda: status, lambda: 0).registry.collect():
         if not family.name.endswith("_created"):
             yield f"metric {family.name}{'_total' * (family.type == 'counter')} {family.type}"
 

@@ -3,24 +3,49 @@
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 
-from callboard.engine.hooks import GuardedHooks, Hooks
+from callboard.engine.hooks import GuardedHooks
 from callboard.engine.log import get_logger
-from callboard.engine.messages import CancelTasks, Conclude, Enqueue, Route, Tick
-from callboard.engine.preparation import Prepares
+from callboard.engine.messages import (
+    CancelTasks,
+    Conclude,
+    Enqueue,
+    Load,
+    LoadFailed,
+    Resize,
+    Route,
+    Tick,
+    Unload,
+)
+from callboard.engine.preparation import Cost
 from callboard.engine.settings import Settings
+from callboard.engine.step.runtime import Loaded, Runtime
 from callboard.engine.tasks import Callbacks
-from callboard.protocols.errors import CallboardError, failure_from
-from callboard.protocols.events import Done, Failed, Usage
-from callboard.protocols.mailbox import Mailbox
+from callboard.protocols.changes import Changes
+from callboard.protocols.checking import checked
+from callboard.protocols.errors import (
+    CallboardError,
+    ModelError,
+    OverloadedError,
+    UnavailableError,
+    failure_from,
+    without_frames,
+)
+from callboard.protocols.events import Done, Failed, ModelInfo, Usage
+from callboard.protocols.loop import HostLoop
 from callboard.protocols.requests import Request
 
 from ..base import Actor, Inbox
 from ..metrics import Metrics
-from .admission import Admission, IngressMessage, OpenRequest
-from .workers import Workers
+from .admission import Admission, AdmissionMessage, OpenRequest, Sender
+from .loading import Loading
+from .naming import with_named_adapter
+from .turns import Prepared, Turn, take_turn
 
 log = get_logger(__name__)
+
+IngressMessage = AdmissionMessage | Loaded | LoadFailed
 
 
 class Ingress(Actor[IngressMessage]):
@@ -28,59 +53,121 @@ class Ingress(Actor[IngressMessage]):
         self,
         inbox: Inbox[IngressMessage],
         settings: Settings,
-        preparer: Prepares,
-        workers: Workers,
-        leave_cores: Callable[[int], None],
+        loop: HostLoop,
         metrics: Metrics,
-        to_queue: Callable[[Enqueue | CancelTasks], None],
+        to_queue: Callable[[Resize | Enqueue | CancelTasks], None],
+        to_slots: Callable[[Load | Unload], None],
         to_results: Callable[[Route | Conclude], None],
     ) -> None:
         super().__init__(inbox)
-        self.workers = workers
-        self.source = os.path.abspath(settings.model)
-        self._preparer = preparer
-        self._leave_cores = leave_cores
+        self._source = os.path.abspath(settings.model)
+        self._loop = loop
         self._metrics = metrics
-        self._hooks = GuardedHooks(settings.hooks or Hooks())
+        self._to_queue = to_queue
+        self._hooks = GuardedHooks(settings.hooks) if settings.hooks else None
+        self._changes = Changes()
+        self._runtime: Runtime | None = None
+        self._start_failure: CallboardError | None = None
+        self.info: ModelInfo | None = None
+        """The model as it was last loaded."""
+        self.loading = Loading(settings.idle_unload, time.monotonic, to_slots)
         self.admission = Admission(
-            settings.limits, preparer, time.monotonic, self, inbox.send, workers.send, to_queue, to_results
+            settings.limits, time.monotonic, self, inbox.send, self._prepare, to_queue, to_results
         )
 
-    @property
-    def requests(self) -> dict[int, OpenRequest]:
-        return self.admission.requests
+    async def load_first(self) -> None:
+        self.loading.update(is_needed=True)
+        await self._changes.until(lambda: self.info or self._start_failure or self.admission.refusal)
+        if self._start_failure:
+            try:
+                raise self._start_failure
+            finally:
+                # The error now has the caller's frames, which must not live as long as the engine.
+                self._start_failure = None
+        if self.admission.refusal:
+            raise UnavailableError(self.admission.refusal)
 
-    def admit(
-        self,
-        request: Request,
-        callbacks: Callbacks,
-        mailbox: Mailbox,
-        on_end: Callable[[str], object],
-        owner: str,
-    ) -> OpenRequest | Failed:
+    async def drain(self) -> None:
+        self.admission.refusal = self.admission.refusal or "the engine is shutting down"
+        await self._changes.until(lambda: not self.admission.requests)
+
+    def stop(self, reason: str) -> None:
+        self.admission.refusal = reason
+        self.admission.fail_all(reason)
+        self._use(None)
+        self._changes.announce()
+
+    def admit(self, request: Request, callbacks: Callbacks, sender: Sender) -> OpenRequest | Failed:
         log.debug("request received", request_id=request.id, kind=type(request).__name__)
+        assert self.info
         try:
-            request = self._hooks.on_request(request)
+            request = with_named_adapter(request, self.info, self._source)
+            if self._hooks:
+                # Admission checks what the hook leaves, and this makes what the hook sees the same at every door.
+                request = self._hooks.on_request(checked(request, self.admission.limits)[0])
         except CallboardError as error:
             refusal = failure_from(error, request.id)
             self._record(request, refusal, error.code)
             return refusal
-        return self.admission.admit(request, callbacks, mailbox, on_end, owner)
-
-    def fail_all(self, reason: str) -> None:
-        self.workers.stop()
-        self._leave_cores(0)
-        self.admission.fail_all(reason)
+        return self.admission.admit(request, callbacks, sender)
 
     def handle(self, message: IngressMessage) -> None:
-        self.admission.handle(message)
-        self._leave_cores(self.admission.rota.cores_needed)
+        match message:
+            case Loaded(runtime):
+                self._see_loaded(runtime)
+            case LoadFailed(error):
+                self._see_load_failed(error)
+            case _:
+                self.admission.handle(message)
+        self.loading.update(is_needed=self.admission.is_busy)
+        if self._runtime and self.loading.state == "loaded":
+            self._runtime.stepper.turn.leave_cores("preparation", self.admission.rota.cores_needed)
+        else:
+            self._use(None)
+        self._changes.announce()
 
     def next_alarm(self) -> float | None:
-        return self.admission.next_deadline
+        return min(filter(None, (self.admission.next_deadline, self.loading.deadline)), default=None)
 
     def on_alarm(self) -> None:
         self.handle(Tick())
+
+    def _see_loaded(self, runtime: Runtime) -> None:
+        info = self.info = runtime.info
+        log.info(
+            "model loaded", model=info.name, slots=info.slots, ctx_size=info.ctx_size, devices=info.devices
+        )
+        self.loading.see_success()
+        self._to_queue(Resize(info.slots))
+        self._use(runtime)
+
+    def _see_load_failed(self, error: BaseException | None) -> None:
+        cause = str(error) or type(error).__name__
+        if self.info:
+            log.error("model failed to load", model=self.info.name, error=cause)
+        elif isinstance(error, CallboardError):
+            self._start_failure = error
+        else:
+            self._start_failure = ModelError(f"the engine failed to start: {cause}")
+            self._start_failure.__cause__ = error
+        self.loading.see_failure(reason := f"the model could not be loaded again: {cause}")
+        self.admission.fail_all(reason)
+
+    def _use(self, runtime: Runtime | None) -> None:
+        if self._runtime:
+            self._runtime.stepper.turn.leave_cores("preparation", 0)
+        self._runtime = runtime
+        self.admission.use(runtime and runtime.preparer)
+
+    def _prepare(self, turn: Turn) -> None:
+        def work() -> None:
+            self._loop.call_from_thread(partial(self.inbox.send, take_turn(turn, time.monotonic)))
+
+        assert self._runtime
+        try:
+            self._runtime.workers.submit(work)
+        except OverloadedError as error:
+            self.inbox.send(Prepared(turn.serial, Cost(), without_frames(error)))
 
     def task_ended(self, usage: Usage) -> None:
         self._metrics.observe_task(usage)
@@ -91,7 +178,8 @@ class Ingress(Actor[IngressMessage]):
             outcome = "cancelled"
             self._metrics.observe_cancel(time.monotonic() - cancelled_at)
         self._record(request, event, outcome)
-        self._hooks.on_end(request, event)
+        if self._hooks:
+            self._hooks.on_end(request, event)
 
     def _record(self, request: Request, event: Done | Failed, outcome: str) -> None:
         self._metrics.count_request(outcome)

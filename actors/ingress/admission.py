@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Protocol, assert_never
+from typing import NamedTuple, Protocol, assert_never
 
 from msgspec.structs import replace
 
@@ -21,15 +21,16 @@ from callboard.engine.messages import (
     Wrote,
 )
 from callboard.engine.preparation import Arrival, Cost, Preparation, Prepares
-from callboard.engine.prepare.validation import count_parts, with_own_inputs
+from callboard.engine.prepare.validation import count_parts
 from callboard.engine.tasks import Callbacks, Task
 from callboard.engine.usage import total_usage
+from callboard.protocols.checking import checked
 from callboard.protocols.errors import (
     CallboardError,
-    InvalidRequestError,
     OverloadedError,
     RequestTimeoutError,
     UnavailableError,
+    error_from,
     failure_from,
     without_frames,
 )
@@ -37,7 +38,7 @@ from callboard.protocols.events import Accepted, Done, Failed, Finished, Request
 from callboard.protocols.limits import Limits
 from callboard.protocols.mailbox import Mailbox
 from callboard.protocols.requests import Request, Scheduled
-from callboard.protocols.sizes import CHOICE_BYTES, request_bytes
+from callboard.protocols.sizes import CHOICE_BYTES
 
 from .budget import Budget, Holding
 from .rota import Rota, Standing
@@ -48,19 +49,30 @@ log = get_logger(__name__)
 _TIMED_OUT = "the request's timeout ran out"
 
 
+class Sender(NamedTuple):
+    """The channel that a request came through."""
+
+    mailbox: Mailbox
+    on_end: Callable[[str], object]
+    """Takes a request's id, just before its last event is written."""
+    owner: str = ""
+
+
 @dataclass(slots=True, eq=False)
 class OpenRequest:
     """One request, from its arrival until its last event has been read."""
 
-    serial: int
     id: str
-    mailbox: Mailbox
-    on_end: Callable[[str], object]
+    arrival: Arrival
+    sender: Sender
     prompts: int
     choices: int
     holding: Holding
     request: Request | None
-    preparation: Preparation | None
+    """As it was given. Hooks may know it by its identity."""
+    checked: Request | None
+    preparation: Preparation | None = None
+    has_reader: bool = True
     cancelled_at: float | None = None
     is_cut_short: bool = False
     """A cancel that comes after the last token cuts nothing short."""
@@ -68,6 +80,10 @@ class OpenRequest:
     usages: list[Usage] = field(default_factory=list)
     failure: CallboardError | None = None
     last_event: Done | Failed | None = None
+
+    @property
+    def serial(self) -> int:
+        return self.arrival.serial
 
 
 class Submit(Internal, frozen=True):
@@ -79,7 +95,7 @@ class CancelRequest(Internal, frozen=True):
     serial: int
 
 
-IngressMessage = Submit | Prepared | CancelRequest | Wrote | Settled | Tick
+AdmissionMessage = Submit | Prepared | CancelRequest | Wrote | Settled | Tick
 
 
 class Observer(Protocol):
@@ -89,12 +105,14 @@ class Observer(Protocol):
 
 
 class Admission:
-    """`admit`, `cancel` and the releases are its front door: they reserve room in every inbox, and never wait."""
+    """Channels call `admit`, `cancel` and `release` directly. These reserve room in every inbox, and never wait.
+
+    Without a model, requests are admitted, cancelled and timed out as ever, and wait to be prepared.
+    """
 
     def __init__(
         self,
         limits: Limits,
-        preparer: Prepares,
         clock: Callable[[], float],
         observer: Observer,
         to_self: Callable[[Submit | CancelRequest], None],
@@ -103,7 +121,7 @@ class Admission:
         to_results: Callable[[Route | Conclude], None],
     ) -> None:
         self.limits = limits
-        self._preparer = preparer
+        self._preparer: Prepares | None = None
         self._clock = clock
         self._observer = observer
         self._to_self = to_self
@@ -113,7 +131,7 @@ class Admission:
         self._next_serial = 1
         self._owners: dict[int, OpenRequest] = {}
         self._preparing_until = Deadlines()
-        self._admitted_prompts = 0
+        self.prompts = 0
         self.rota = Rota()
         self.budget = Budget(limits.max_held_bytes)
         self.requests: dict[int, OpenRequest] = {}
@@ -124,38 +142,41 @@ class Admission:
     def next_deadline(self) -> float | None:
         return self._preparing_until.next
 
-    def admit(
-        self,
-        request: Request,
-        callbacks: Callbacks,
-        mailbox: Mailbox,
-        on_end: Callable[[str], object],
-        owner: str = "",
-    ) -> OpenRequest | Failed:
-        request, holding = with_own_inputs(request), Holding()
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.requests or self.rota.running)
+
+    def use(self, preparer: Prepares | None) -> None:
+        """Takes the loaded model's preparer, or None while there is no model."""
+        self._preparer = preparer
+        self._prepare_more()
+
+    def admit(self, given: Request, callbacks: Callbacks, sender: Sender) -> OpenRequest | Failed:
+        holding = Holding()
         try:
+            request, size = checked(given, self.limits)
             prompts, n = count_parts(request, self.limits)
             choices = prompts * n if isinstance(request, Scheduled) else 0
             if self.refusal:
                 raise UnavailableError(self.refusal)
-            if self._admitted_prompts + prompts > self.limits.max_queue:
+            if self.prompts + prompts > self.limits.max_queue:
                 raise OverloadedError(f"the queue is full: it holds at most {self.limits.max_queue} prompts")
-            self.budget.reserve(holding, Cost(request_bytes(request), CHOICE_BYTES * max(1, choices)))
+            self.budget.reserve(holding, Cost(size, CHOICE_BYTES * max(1, choices)))
         except CallboardError as error:
-            refusal = failure_from(error, request.id)
-            self._observer.request_ended(request, refusal, None)
+            refusal = failure_from(error, given.id)
+            self._observer.request_ended(given, refusal, None)
             return refusal
-        arrival = Arrival(self._next_serial, self._clock(), callbacks, owner)
+        arrival = Arrival(self._next_serial, self._clock(), callbacks, sender.owner)
         self._next_serial += prompts
-        self._admitted_prompts += prompts
-        preparation = self._preparer.prepare(request, arrival)
-        opened = self.requests[arrival.serial] = OpenRequest(
-            arrival.serial, request.id, mailbox, on_end, prompts, choices, holding, request, preparation
+        self.prompts += prompts
+        opened = OpenRequest(request.id, arrival, sender, prompts, choices, holding, given, request)
+        self.requests[opened.serial] = opened
+        priority, timeout = (
+            (request.priority, request.timeout) if isinstance(request, Scheduled) else (0, None)
         )
-        timeout = getattr(request, "timeout", None)
-        if isinstance(timeout, int | float) and 0 < timeout <= 1e9:
+        if timeout:
             self._preparing_until.set(opened.serial, arrival.time + timeout)
-        self._to_self(Submit(opened.serial, _standing(request, holding)))
+        self._to_self(Submit(opened.serial, Standing(priority, request.tenant, holding.size)))
         return opened
 
     def cancel(self, opened: OpenRequest) -> None:
@@ -163,20 +184,19 @@ class Admission:
             opened.cancelled_at = self._clock()
             self._to_self(CancelRequest(opened.serial))
 
-    def release_inputs(self, opened: OpenRequest) -> None:
-        """The request has ended, and only its results are left."""
-        self.budget.release_inputs(opened.holding)
-
     def release(self, opened: OpenRequest) -> None:
         """The request's last event has been read, or never will be."""
-        self.budget.release(opened.holding)
+        opened.has_reader = False
+        if opened.last_event:
+            self.budget.release(opened.holding)
+        else:
+            self.cancel(opened)
 
     def fail_all(self, reason: str) -> None:
-        self.refusal = reason
         for opened in list(self.requests.values()):
             self._end(opened, Failed(id=opened.id, code="unavailable", message=reason))
 
-    def handle(self, message: IngressMessage) -> None:
+    def handle(self, message: AdmissionMessage) -> None:
         match message:
             case Submit(serial, standing):
                 if serial in self.requests:
@@ -195,10 +215,15 @@ class Admission:
                     self._fail(self.requests[serial], RequestTimeoutError(_TIMED_OUT), "timeout")
             case _:
                 assert_never(message)
-        while (chosen := self.rota.begin_turn()) is not None:
-            self._begin_turn(self.requests[chosen])
+        self._prepare_more()
 
-    def _begin_turn(self, opened: OpenRequest) -> None:
+    def _prepare_more(self) -> None:
+        while self._preparer and (chosen := self.rota.begin_turn()) is not None:
+            self._begin_turn(self.requests[chosen], self._preparer)
+
+    def _begin_turn(self, opened: OpenRequest, preparer: Prepares) -> None:
+        if opened.checked:
+            opened.preparation, opened.checked = preparer.prepare(opened.checked, opened.arrival), None
         assert opened.preparation
         self._to_workers(Turn(opened.serial, opened.preparation, lambda: opened.last_event is not None))
 
@@ -207,9 +232,6 @@ class Admission:
         if (opened := self.requests.get(prepared.serial)) is None:
             return
         outcome = prepared.outcome
-        if isinstance(outcome, list) and len(outcome) > opened.prompts:
-            # The further tasks would have the ids of another request's.
-            outcome = InvalidRequestError("the request's inputs were changed after it was sent")
         if not isinstance(outcome, BaseException):
             try:
                 self.budget.reserve(opened.holding, prepared.cost)
@@ -242,7 +264,7 @@ class Admission:
             prompt_tokens=sum(len(task.prompt) for task in tasks),
             dropped_messages=tasks[0].dropped_messages,
         )
-        self._to_results(Route(accepted, tasks, opened.mailbox))
+        self._to_results(Route(accepted, tasks, opened.sender.mailbox))
         self._to_queue(Enqueue(tasks))
 
     def _count_results(self, opened: OpenRequest, size: int) -> None:
@@ -275,8 +297,7 @@ class Admission:
         opened.is_cut_short |= end is not None
         self._observer.task_ended(settled.usage)
         if end and end.reason != "cancelled" and opened.failure is None:
-            timed_out = end.reason == "timeout"
-            opened.failure = RequestTimeoutError(_TIMED_OUT) if timed_out else CallboardError(end.message)
+            opened.failure = error_from(end.failure) if end.failure else RequestTimeoutError(_TIMED_OUT)
             if opened.open_tasks:
                 self._stop(opened, end.reason)
         if opened.open_tasks:
@@ -288,21 +309,17 @@ class Admission:
     def _end(self, opened: OpenRequest, event: Done | Failed, before: Sequence[RequestEvent] = ()) -> None:
         request = opened.request
         assert request
-        opened.request, opened.preparation, opened.last_event = None, None, event
+        opened.request = opened.checked = opened.preparation = None
+        opened.last_event = event
         del self.requests[opened.serial]
-        self._admitted_prompts -= opened.prompts
+        self.prompts -= opened.prompts
         self._preparing_until.discard(opened.serial)
         self.rota.discard(opened.serial)
-        self._to_results(Conclude([*before, event], opened.mailbox, partial(opened.on_end, opened.id)))
+        if not opened.has_reader:
+            self.budget.release(opened.holding)
+        mailbox, on_end, _ = opened.sender
+        self._to_results(Conclude([*before, event], mailbox, partial(on_end, opened.id)))
         self._observer.request_ended(request, event, opened.cancelled_at)
-
-
-def _standing(request: Request, holding: Holding) -> Standing:
-    """The request has not been checked yet. If these are of the wrong type, its first turn refuses it."""
-    priority, tenant = getattr(request, "priority", 0), getattr(request, "tenant", "")
-    return Standing(
-        priority if isinstance(priority, int) else 0, tenant if isinstance(tenant, str) else "", holding.size
-    )
 
 
 def _last_event(opened: OpenRequest) -> Done | Failed:

@@ -62,10 +62,6 @@ class Budget:
         with self._changing(holding):
             holding.written += size
 
-    def release_inputs(self, holding: Holding) -> None:
-        with self._changing(holding):
-            holding.inputs = 0
-
     def release(self, holding: Holding) -> None:
         with self._changing(holding):
             holding.inputs = holding.reserved = holding.written = 0

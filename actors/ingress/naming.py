@@ -3,7 +3,8 @@
 from msgspec.structs import replace
 
 from callboard.protocols.errors import InvalidRequestError
-from callboard.protocols.requests import Request
+from callboard.protocols.events import ModelInfo
+from callboard.protocols.requests import Generation, Request
 
 
 def is_name_of(given: str, name: str) -> bool:
@@ -20,13 +21,32 @@ def is_name_of(given: str, name: str) -> bool:
 
 def unknown_name(given: str, names: list[str]) -> InvalidRequestError:
     listed = ", ".join(map(repr, dict.fromkeys(names)))
-    return InvalidRequestError(f"`model` is {given!r:.200}, and has to name one of: {listed}", "not_found")
+    return InvalidRequestError(
+        f"is {given!r:.200}, and has to name one of: {listed}", "not_found", path="model"
+    )
+
+
+def with_named_adapter(request: Request, info: ModelInfo, source: str) -> Request:
+    """Reads `model` for one engine. If the engine has adapters, it must name one of them or the model."""
+    name = request.model
+    if not (info.adapters and isinstance(request, Generation) and isinstance(name, str)) or name in (
+        "",
+        info.name,
+    ):
+        return request
+    if name in info.adapters:
+        return with_adapter(request, name)
+    if request.adapter or is_name_of(name, info.name) or is_name_of(name, source):
+        return request
+    raise unknown_name(name, [info.name, *info.adapters])
 
 
 def with_adapter(request: Request, named: str) -> Request:
     """For a request whose `model` names an adapter."""
     if (given := getattr(request, "adapter", None)) not in (None, named):
-        raise InvalidRequestError(f"`model` names the adapter {named!r}, but `adapter` is {given!r:.200}")
+        raise InvalidRequestError(
+            f"names the adapter {named!r}, but `adapter` is {given!r:.200}", path="model"
+        )
     return replace(request, adapter=named)
 
 

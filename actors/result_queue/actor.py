@@ -14,7 +14,7 @@ STATUS_INTERVAL = 0.05
 
 
 class Steps(Internal, frozen=True):
-    """The decode thread has posted, so the status may have changed too."""
+    """The decode thread has posted, started or ended, so the status may have changed too."""
 
     steps: list[Step]
 
@@ -71,7 +71,8 @@ class ResultQueue(Actor[ResultQueueMessage]):
         self._status_due = time.monotonic() + STATUS_INTERVAL
         status = self._status()
         # Whatever changes an idle engine sends a message here, but the other actors may act on it a little later.
-        self._at_rest, self._last_status = status.phase == "idle" and status == self._last_status, status
+        is_idle = status.phase == "idle" and status.model_state != "loading"
+        self._at_rest, self._last_status = is_idle and status == self._last_status, status
         for mailbox, last_sent in self._status_watchers.items():
             if status != last_sent:
                 self._status_watchers[mailbox] = status

@@ -85,9 +85,9 @@ class Delivery:
             case _:
                 assert_never(message)
 
-    def end_all(self, message: str) -> None:
+    def end_all(self) -> None:
         for task in list(self.routes):
-            self._end(Ended(task, "error", message))
+            self._end(Ended(task, "error"))
 
     def _deliver(self, task: int, event: Delta | Progress | Finished) -> None:
         routed = self.routes.get(task)

@@ -5,19 +5,19 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from functools import partial
 
 import anyio
 
-from callboard.engine.loan import Loan
 from callboard.engine.log import get_logger
-from callboard.engine.messages import Posted
+from callboard.engine.machine import return_freed_memory
+from callboard.engine.messages import Command, Internal, Posted
 from callboard.engine.settings import Settings
 from callboard.engine.step.runtime import Loader, Runtime
 from callboard.engine.user_calls import UserCall, call_on, calling
 from callboard.protocols.errors import UnavailableError
 from callboard.protocols.loop import HostLoop
 
-from .chore_threads import ChoreThreads
 from .outbox import Outbox
 
 log = get_logger(__name__)
@@ -29,23 +29,45 @@ _STUCK_FACTOR = 20
 _EXIT_WAIT_SECONDS = 10.0
 
 
+class ThreadLoaded(Internal, frozen=True):
+    runtime: Runtime
+
+
+class ThreadPosted(Internal, frozen=True):
+    """The outbox is no longer empty."""
+
+
+class ThreadStopped(Internal, frozen=True):
+    """No step follows. Freeing the model may still take seconds."""
+
+    error: BaseException | None
+
+
+class ThreadEnded(Internal, frozen=True):
+    """The model has been freed, or could not be loaded."""
+
+    error: BaseException | None
+
+
+ThreadNews = ThreadLoaded | ThreadPosted | ThreadStopped | ThreadEnded
+
+
 class DecodeThread:
-    def __init__(self, settings: Settings, load: Loader, loop: HostLoop) -> None:
+    def __init__(
+        self, settings: Settings, load: Loader, loop: HostLoop, to_slots: Callable[[ThreadNews], None]
+    ) -> None:
         self._settings = settings
         self._load = load
         self._loop = loop
+        self._to_slots = to_slots
         self._thread = threading.Thread(target=self._run, name="callboard-decode", daemon=True)
         self._stopping = False
         self._step_began: float | None = None
         self._announced_at = 0.0
         self.outbox = Outbox()
-        self.on_posted: Callable[[], None] = lambda: None
-        self.loan = Loan()
         self.runtime: Runtime | None = None
-        self.error: BaseException | None = None
-        self.loaded = anyio.Event()
-        """Also set if loading fails."""
-        self.stopped_stepping = anyio.Event()
+        self.is_unloading = False
+        """Whether it was stopped only to free an idle model."""
         self.freed = anyio.Event()
 
     def start(self) -> None:
@@ -59,10 +81,9 @@ class DecodeThread:
         """The user's function that the thread is in."""
         return call_on(self._thread.native_id)
 
-    def take_error(self) -> BaseException | None:
-        """Once raised, the error has the caller's frames, which must not live as long as the engine."""
-        error, self.error = self.error, None
-        return error
+    def post(self, command: Command) -> None:
+        if runtime := self.runtime:
+            runtime.stepper.gate.post(command)
 
     def stop(self) -> None:
         self._stopping = True
@@ -74,6 +95,15 @@ class DecodeThread:
         """Returns at once after `freed`."""
         if self._thread.ident:
             self._thread.join(_EXIT_WAIT_SECONDS)
+
+    async def wait_until_freed(self) -> None:
+        """Gives up on a thread that is stuck."""
+        while not self.freed.is_set():
+            if self.stuck:
+                return
+            with anyio.move_on_after(1):
+                await self.freed.wait()
+        self.join()
 
     @property
     def stuck(self) -> bool:
@@ -88,61 +118,59 @@ class DecodeThread:
         except BaseException as error:
             self._end(error)
         else:
-            self._end(self.error)
+            self._end(None)
 
     def _load_and_serve(self) -> None:
         with self._load(self._settings, self._report_progress) as runtime:
             # A daemon thread that is still decoding at exit would crash in the library's destructors.
             atexit.register(self._stop_and_join)
-            chore_threads = ChoreThreads(runtime.stepper.chores, self.loan)
+            self.runtime = runtime
+            self._tell(ThreadLoaded(runtime))
             try:
                 self._serve(runtime)
+                self._tell(ThreadStopped(None))
+            except BaseException as error:
+                self._tell(ThreadStopped(error))
+                raise
             finally:
-                self._loop.call_from_thread(self.stopped_stepping.set)
-                self.loan.recall()
-                chore_threads.join()
+                runtime.stepper.close()
+                runtime.workers.close()
 
     def _end(self, error: BaseException | None) -> None:
         atexit.unregister(self._stop_and_join)
-        self.runtime, self.error = None, error
+        self.runtime, cause = None, error
         # The locals of an error's frames hold the vocabulary, and whatever else had been loaded.
-        while error:
-            traceback.clear_frames(error.__traceback__)
-            error = error.__context__
-        for event in (self.loaded, self.stopped_stepping, self.freed):
-            self._loop.call_from_thread(event.set)
+        while cause:
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__context__
+        return_freed_memory()
+        self._tell(ThreadEnded(error))
+        self._loop.call_from_thread(self.freed.set)
+
+    def _tell(self, news: ThreadNews) -> None:
+        self._loop.call_from_thread(partial(self._to_slots, news))
 
     def _serve(self, runtime: Runtime) -> None:
-        self.runtime, stepper = runtime, runtime.stepper
-        self._loop.call_from_thread(self.loaded.set)
-        try:
-            while not self._stopping:
-                if not stepper.busy:
-                    stepper.gate.wait()
-                self._step_began = time.monotonic()
-                self.outbox.put(posted := stepper.step())
-                self._step_began = None
-                if self.outbox.is_full:
-                    stepper.release_turn()
-                    self.outbox.wait_until_taken()
-                elif not (self.outbox.is_announced or self._can_wait_a_step(runtime, posted)):
-                    self.outbox.announce()
-                    self._announced_at = time.monotonic()
-                    self._loop.call_from_thread(self.on_posted)
-        except BaseException as error:
-            self.error = error
-        finally:
-            # From here on the gate leaves the abort flag alone, which is about to be freed.
-            stepper.gate.retire()
-            stepper.gate.rest()
-            stepper.release_turn()
-            stepper.turn.leave_cores("chores", 0)
+        stepper = runtime.stepper
+        while not self._stopping:
+            if not stepper.busy:
+                stepper.gate.wait()
+            self._step_began = time.monotonic()
+            self.outbox.put(posted := stepper.step())
+            self._step_began = None
+            if self.outbox.is_full:
+                stepper.release_turn()
+                self.outbox.wait_until_taken()
+            elif not (self.outbox.is_announced or self._can_wait_a_step(runtime, posted)):
+                self.outbox.announce()
+                self._announced_at = time.monotonic()
+                self._tell(ThreadPosted())
 
     def _can_wait_a_step(self, runtime: Runtime, posted: Posted) -> bool:
         """With no core to spare, every turn of the loop stalls all compute threads, so quick steps share one."""
         if not runtime.stepper.turn.takes_every_core or (step := posted.step) is None:
             return False
-        interval = min(self._settings.step_budget, DELIVERY_SECONDS_PER_STREAM * len(step.parts))
+        interval = min(runtime.stepper.times.delivery, DELIVERY_SECONDS_PER_STREAM * len(step.parts))
         return (
             time.monotonic() + step.seconds < self._announced_at + interval
             and not (posted.report and posted.report.changes_slots)

@@ -19,6 +19,7 @@ from callboard.engine.messages import (
     Pause,
     Placed,
     Reprioritise,
+    Resize,
     Room,
     StepReport,
     ToTaskDispatcher,
@@ -36,18 +37,19 @@ class SlotTable:
 
     def __init__(
         self,
-        slots: int,
         policy: Policy,
         to_queue: Callable[[Room | Placed], None],
         to_slots: Callable[[Command], None],
     ) -> None:
-        self.occupants: list[Job | None] = [None] * slots
+        self.occupants: list[Job | None] = []
         self._policy = policy
         self._to_queue = to_queue
         self._to_slots = to_slots
 
     def handle(self, message: ToTaskDispatcher) -> None:
         match message:
+            case Resize(slots):
+                self.occupants = [None] * slots
             case Offer(lines):
                 self._to_queue(Placed(self._place_best(lines), self._free_slots()))
             case CancelTasks(tasks):

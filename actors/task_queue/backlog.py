@@ -25,6 +25,7 @@ from callboard.engine.messages import (
     Placed,
     Release,
     Reprioritise,
+    Resize,
     Results,
     Room,
     StepReport,
@@ -75,13 +76,12 @@ class Backlog:
 
     def __init__(
         self,
-        slots: int,
         policy: Policy,
         clock: Callable[[], float],
         to_dispatcher: Callable[[ToTaskDispatcher], None],
         to_results: Callable[[Results], None],
     ) -> None:
-        self._slots = self._free_slots = slots
+        self._slots = self._free_slots = 0
         self._policy = policy
         self._clock = clock
         self._to_dispatcher = to_dispatcher
@@ -108,6 +108,9 @@ class Backlog:
         # After an offer that placed nothing, the next has to wait for news.
         self._worth_offering |= not isinstance(message, Placed) or bool(message.tasks)
         match message:
+            case Resize(slots):
+                self._slots = self._free_slots = slots
+                self._to_dispatcher(message)
             case Enqueue(tasks):
                 for task in tasks:
                     self._enqueue(task)

@@ -12,11 +12,10 @@ import click
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 from click.core import ParameterSource
 
-from callboard.actors.ingress.channel import Channel
 from callboard.client import Client
-from callboard.client.remote import RemoteChannel
 from callboard.local import Engine
 from callboard.protocols import Chat, Delta, Done, Failed, Finished, Progress
+from callboard.protocols.channel import Channel
 from callboard.protocols.errors import CallboardError, ContextOverflowError, error_from
 
 from .engine_options import ENGINE_FLAGS, EngineCommand, engine_options
@@ -137,7 +136,7 @@ class _Conversation:
 
     def _events(self, request: Chat, opened: ExitStack) -> Iterator[object]:
         """Each answer has a channel of its own, because closing one cancels its request without any waiting."""
-        connect: Callable[[], Channel | RemoteChannel] = self._engine.connect
+        connect: Callable[[], Channel] = self._engine.connect
         channel = self._portal.call(connect)
         opened.callback(self._portal.call, channel.close)
         self._portal.call(channel.send, request)

@@ -2,14 +2,16 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
 import click
+import docstring_parser
 import msgspec
 
-from callboard.engine.settings import DEFAULT_MODEL, DEFAULT_STEP_BUDGET, MAX_SLOTS, CacheType
+from callboard.engine.settings import DEFAULT_MODEL, RANGES, CacheType, EngineArguments
+from callboard.local import Engine
 from callboard.protocols.limits import Limits
 
 Command = Callable[..., Any]
@@ -31,149 +33,77 @@ _SECONDS = Seconds(min=0, min_open=True)
 
 # Each of these belongs to the model that it follows. The other flags apply to all models.
 _OF_ONE_MODEL = ("chat_template", "draft_model", "projector", "adapters")
-_OTHER_SPELLINGS = {"max_tokens": ("--n-predict", "--predict", "-n")}
 _ORDER = "callboard.flag_order"
-
-ENGINE_FLAGS = {
-    "model": click.option(
-        "model",
-        "--model",
-        "-m",
-        default=[DEFAULT_MODEL],
-        multiple=True,
-        metavar="MODEL",
-        help="A GGUF file, a safetensors folder, or a Hugging Face repo as org/repo[:quant].",
-    ),
-    "slots": click.option(
-        "slots",
-        "--slots",
-        "--parallel",
-        "-np",
-        type=click.IntRange(1, MAX_SLOTS),
-        help="Choices that run at once. By default 8, or 128 inputs for a model that embeds or reranks.",
-    ),
-    "ctx_size": click.option(
-        "ctx_size",
-        "--ctx-size",
-        "-c",
-        type=click.IntRange(min=0),
-        callback=lambda _context, _option, size: size or None,
-        help="Tokens in the pool that all slots share. By default, or with 0, sized to the model and to memory.",
-    ),
-    "threads": click.option(
-        "threads", "--threads", "-t", type=_POSITIVE, help="Compute threads. By default the usable cores."
-    ),
-    "gpu_layers": click.option(
-        "gpu_layers",
-        "--gpu-layers",
-        "--n-gpu-layers",
-        "-ngl",
-        type=click.IntRange(min=-1),
-        help="Layers to offload, if the build has a GPU backend. By default all.",
-    ),
-    "cache_type": click.option(
-        "cache_type",
-        "--cache-type",
-        type=click.Choice(get_args(CacheType)),
-        default="f16",
-        help="The number format of the pool.",
-    ),
-    "cache_ram": click.option(
-        "cache_ram",
-        "--cache-ram",
-        "-cram",
-        type=click.IntRange(min=0),
-        help="MiB of host memory for evicted sequences. By default an eighth of what is free, up to 2048.",
-    ),
-    "cache_dir": click.option(
-        "cache_dir",
-        "--cache-dir",
-        # As a `Path`, the empty value of an unset variable would be the current folder.
-        type=click.Path(file_okay=False),
-        help="A folder in which computed prompts outlive the process. Its files reveal the prompts.",
-    ),
-    "cache_disk": click.option(
-        "cache_disk", "--cache-disk", type=_POSITIVE, help="MiB that --cache-dir may hold."
-    ),
-    "flash_attention": click.option(
-        "flash_attention",
-        "--flash-attn",
-        "--flash-attention",
-        "-fa",
-        type=click.Choice(["on", "off", "auto"]),
-        is_flag=False,
-        flag_value="on",
-        callback=lambda _context, _option, value: {"on": True, "off": False}.get(value),
-        help="Whether to use flash attention. By default wherever the backend has it.",
-    ),
-    "repack": click.option(
-        "repack",
-        "--repack/--no-repack",
-        " /-nr",
-        default=None,
-        help="Whether to copy quantised weights into a layout that suits small batches on a CPU.",
-    ),
-    "mmap": click.option(
-        "mmap",
-        "--mmap/--no-mmap",
-        default=None,
-        help="Whether to map the model's file. By default only where overwriting the file can do no harm.",
-    ),
-    "step_budget": click.option(
-        "step_budget",
-        "--step-budget",
-        type=_SECONDS,
-        default=DEFAULT_STEP_BUDGET,
-        help="Seconds that a step may spend on prompts while streams wait.",
-    ),
-    "chat_template": click.option(
-        "chat_template",
-        "--chat-template-file",
-        type=click.Path(exists=True, dir_okay=False, path_type=Path),
-        multiple=True,
-        callback=lambda _context, _option, paths: list(map(_read_template, paths)),
-        help="A Jinja template, or a repository's JSON file with one, to use in place of the model's own.",
-    ),
-    "chat_template_kwargs": click.option(
-        "chat_template_kwargs",
-        "--chat-template-kwargs",
-        default="{}",
-        metavar="JSON",
-        callback=lambda _context, _option, text: _read_variables(text),
-        help='Variables for the template, such as {"enable_thinking": false}. Those of a request win.',
-    ),
-    "speculation": click.option(
-        "speculation",
-        "--no-speculation",
-        is_flag=True,
-        callback=lambda _context, _option, off: not off,
-        help="Never guess tokens ahead.",
-    ),
-    "draft_model": click.option(
-        "draft_model",
-        "--draft-model",
-        "--model-draft",
-        "-md",
-        multiple=True,
-        metavar="MODEL",
-        help="A smaller model to guess with, in place of n-grams.",
-    ),
-    "projector": click.option(
-        "projector",
-        "--mmproj",
-        "-mm",
-        multiple=True,
-        metavar="FILE",
-        help="The GGUF file that lets the model see pictures. By default the one that comes with the model.",
-    ),
-    "adapters": click.option(
-        "adapters",
-        "--adapter",
-        multiple=True,
-        metavar="NAME=SOURCE",
-        help="A LoRA adapter, as a file or a repo, that requests choose by its name. May be repeated.",
-    ),
+# Arguments that are Python objects, or that a command sets itself.
+_WITHOUT_FLAG = ("policy", "hooks", "limits", "progress", "on_progress")
+# A flag has its argument's name, unless it is listed here. Most of these names are llama-server's.
+_SPELLINGS = {
+    "model": "--model -m",
+    "slots": "--slots --parallel -np",
+    "ctx_size": "--ctx-size -c",
+    "threads": "--threads -t",
+    "gpu_layers": "--gpu-layers --n-gpu-layers -ngl",
+    "cache_ram": "--cache-ram -cram",
+    "chat_template": "--chat-template-file",
+    "speculation": "--speculation/--no-speculation",
+    "draft_model": "--draft-model --model-draft -md",
+    "flash_attention": "--flash-attn --flash-attention -fa",
+    "repack": "--repack/--no-repack /-nr",
+    "mmap": "--mmap/--no-mmap",
+    "projector": "--mmproj -mm",
+    "adapters": "--adapter",
+    "idle_unload": "--idle-unload --sleep-idle-seconds",
+    "max_tokens": "--max-tokens --n-predict --predict -n",
 }
+# How a flag is read, where its argument's range and default do not say.
+_READINGS: dict[str, dict[str, Any]] = {
+    "model": {"default": [DEFAULT_MODEL], "metavar": "MODEL"},
+    "ctx_size": {"type": click.IntRange(min=0), "callback": lambda _context, _option, size: size or None},
+    "cache_type": {"type": click.Choice(get_args(CacheType))},
+    "step_budget": {"type": _SECONDS},
+    "idle_unload": {"type": _SECONDS},
+    # As a `Path`, the empty value of an unset variable would be the current folder.
+    "cache_dir": {"type": click.Path(file_okay=False)},
+    "flash_attention": {
+        "type": click.Choice(["on", "off", "auto"]),
+        "is_flag": False,
+        "flag_value": "on",
+        "callback": lambda _context, _option, value: {"on": True, "off": False}.get(value),
+    },
+    "chat_template": {
+        "type": click.Path(exists=True, dir_okay=False, path_type=Path),
+        "callback": lambda _context, _option, paths: list(map(_read_template, paths)),
+    },
+    "chat_template_kwargs": {
+        "metavar": "JSON",
+        "callback": lambda _context, _option, text: _read_variables(text or "{}"),
+    },
+    "draft_model": {"metavar": "MODEL"},
+    "projector": {"metavar": "FILE"},
+    "adapters": {"metavar": "NAME=SOURCE"},
+}
+
+
+def _flag(name: str, **reading: Any) -> Callable[[Command], Command]:
+    spellings = _SPELLINGS.get(name, f"--{name.replace('_', '-')}").split()
+    # To click, a leading space marks another name for the flag that turns an option off.
+    return click.option(name, *[f" {each}" if each[0] == "/" else each for each in spellings], **reading)
+
+
+def _engine_flags() -> Iterator[tuple[str, Callable[[Command], Command]]]:
+    meanings = {each.arg_name: each.description for each in docstring_parser.parse(Engine.__doc__).params}
+    for field in msgspec.structs.fields(EngineArguments):
+        if (name := field.name) not in _WITHOUT_FLAG:
+            reading = {
+                "type": click.IntRange(*RANGES[name]) if name in RANGES else None,
+                "default": field.default,
+                "multiple": name == "model" or name in _OF_ONE_MODEL,
+                "help": meanings.get(name),
+            }
+            yield name, _flag(name, **reading | _READINGS.get(name, {}))
+
+
+ENGINE_FLAGS = dict(_engine_flags())
 
 
 class EngineCommand(click.Command):
@@ -214,10 +144,8 @@ def limit_options(command: Command) -> Command:
     options = {}
     for field in msgspec.structs.fields(Limits):
         kind, meta = get_args(field.type)
-        options[field.name] = click.option(
+        options[field.name] = _flag(
             field.name,
-            f"--{field.name.replace('_', '-')}",
-            *_OTHER_SPELLINGS.get(field.name, ()),
             type=_SECONDS if kind is float else _POSITIVE if field.name.startswith("max_") else click.INT,
             default=field.default,
             help=meta.description,

@@ -12,7 +12,6 @@ import click
 
 from callboard.actors.ingress.http.app import build_app
 from callboard.actors.ingress.http.guards import is_loopback
-from callboard.actors.ingress.on_demand import OnDemand
 from callboard.actors.ingress.serving.access import Access, Authenticate
 from callboard.actors.ingress.serving.connections import MAX_CLOSING
 from callboard.actors.ingress.serving.listening import listen_on_tcp, listen_on_unix
@@ -68,12 +67,6 @@ _OTHER_FILES = 256
     default=25.0,
     help="The time that open requests get after SIGTERM or Ctrl-C.",
 )
-@click.option(
-    "--idle-unload",
-    "--sleep-idle-seconds",
-    type=Seconds(min=0, min_open=True),
-    help="Free a model that has had no request for this long. The next request loads it again.",
-)
 @click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info")
 @limit_options
 def serve(
@@ -86,7 +79,6 @@ def serve(
     api_key: str | None,
     no_api_key: bool,
     authenticate: Authenticate | None,
-    idle_unload: float | None,
     allow_origin: tuple[str, ...],
     allow_host: tuple[str, ...],
     sse_ping_interval: float,
@@ -101,9 +93,7 @@ def serve(
     progress = LoadingProgress()
     try:
         engines = [Engine(**each, limits=limits, on_progress=progress) for each in engine_arguments]
-        service = Service(
-            [OnDemand(each._system, idle_unload) if idle_unload else each._system for each in engines]
-        )
+        service = Service([each._system for each in engines])
         access = Access(api_key, authenticate)
         if no_api_key and not access.is_open:
             raise ValueError("--no-api-key contradicts --api-key, CALLBOARD_API_KEY and --authenticate")

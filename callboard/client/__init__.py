@@ -8,13 +8,13 @@ from typing import Self
 import anyio
 
 from callboard.calls import Calls, Functions, unpicklable
+from callboard.protocols.channel import Channel
 from callboard.protocols.errors import InvalidRequestError, UnavailableError
 from callboard.protocols.events import ModelInfo, Status, Welcome
 from callboard.protocols.limits import Limits
 from callboard.protocols.requests import Request
-from callboard.streams import Exchange
 
-from .remote import RemoteChannel
+from .channel import PrivateChannel, RemoteChannel
 from .shared import SharedConnection
 from .wires import Address
 
@@ -38,7 +38,7 @@ class Client(Calls):
     ) -> None:
         self._address = Address.parse(address)
         self._api_key = api_key
-        self._channels: set[RemoteChannel] = set()
+        self._channels: set[PrivateChannel] = set()
         self._last_welcome: Welcome | None = None
         self._why_not = "the client has not started"
 
@@ -91,16 +91,16 @@ class Client(Calls):
     @property
     def models(self) -> list[ModelInfo]:
         """Every model that the server had when the client connected. A call picks one with `model=`."""
-        return self._welcome.models or [self.model]
+        return self._welcome.models
 
     def status(self, model: str = "") -> Status:
         """The latest that the server has pushed, of the named model or of `self.model`. It never waits."""
         return self._current().status(model)
 
-    def connect(self) -> RemoteChannel:
+    def connect(self) -> Channel:
         """A channel for protocol messages, on a connection of its own. Use it in `async with`."""
         self._current()
-        channel = RemoteChannel(self._address, self._api_key, self._channels.discard)
+        channel = PrivateChannel(self._address, self._api_key, self._channels.discard)
         self._channels.add(channel)
         return channel
 
@@ -116,16 +116,17 @@ class Client(Calls):
     def _limits(self) -> Limits:
         return self._last_welcome.limits if self._last_welcome else Limits()
 
-    async def _send(self, request: Request, functions: Functions) -> Exchange:
+    async def _send(self, request: Request, functions: Functions) -> Channel:
         for name in functions:
             raise InvalidRequestError(
-                f"`{name}` cannot be sent to a server: it needs an `Engine`", "unsupported"
+                "cannot be sent to a server: it needs an `Engine`", "unsupported", path=name
             )
-        shared = self._connected()
-        await shared.connection.ready()
-        self._last_welcome = shared.connection.welcome
-        if not shared.is_open(request.id):
-            return shared.send(request)
+        connection = self._connected().connection
+        await connection.ready()
+        self._last_welcome = connection.welcome
+        if request.id not in connection.receivers:
+            (shared := RemoteChannel(connection)).post(request)
+            return shared
         # Callers may use one id for several requests at once, and a connection may not.
         channel = self.connect()
         try:

@@ -1,25 +1,21 @@
-"""The connection that a client's calls share."""
+"""The connection that a client's calls share, which also brings each model's status."""
 
 from collections.abc import Callable
 
 from callboard.protocols.changes import Changes
 from callboard.protocols.errors import InvalidRequestError, UnavailableError, error_from
-from callboard.protocols.events import Done, Event, Failed, RequestEvent, Status, Welcome
-from callboard.protocols.requests import Cancel, Request, Subscribe
+from callboard.protocols.events import Event, Status, Welcome
+from callboard.protocols.requests import Subscribe
 
-from .remote import Connection, Unread, pack
+from .connection import Connection
 from .wires import Address
 
 
 class SharedConnection:
-    """Sorts events by request, and keeps each model's latest status."""
-
     def __init__(self, address: Address, api_key: str | None, retry: Callable[[], None]) -> None:
-        self._exchanges: dict[str, _Exchange] = {}
         self._statuses: dict[str, Status] = {}
         self._changes = Changes()
-        self.connection = Connection(address, api_key, self._route, self._on_end, retry)
-        self.connection.post(pack(Subscribe(status=True)))
+        self.connection = Connection(address, api_key, self._note, self._changes.announce, retry)
 
     async def subscribed(self) -> Welcome:
         """Waits until every model has a status."""
@@ -37,69 +33,14 @@ class SharedConnection:
             raise InvalidRequestError(f"the server has no model {name!r}: it has {list(self._statuses)}")
         return self._statuses[name]
 
-    def is_open(self, request_id: str) -> bool:
-        """A request that its caller has left keeps its id until its last event arrives."""
-        return request_id in self._exchanges
-
-    def send(self, request: Request) -> "_Exchange":
-        self.connection.post(pack(request))
-        exchange = self._exchanges[request.id] = _Exchange(self.connection, request.id)
-        return exchange
-
     def _has_every_status(self) -> bool:
         welcome = self.connection.welcome
-        return welcome is not None and len(self._statuses) >= max(1, len(welcome.models))
+        return welcome is not None and len(self._statuses) >= len(welcome.models)
 
-    def _route(self, event: Event) -> None:
-        if isinstance(event, Status):
-            self._note(event)
-        elif isinstance(event, RequestEvent) and (exchange := self._exchanges.get(event.id or "")):
-            if isinstance(event, Done | Failed):
-                del self._exchanges[exchange.id]
-            exchange.deliver(event)
-
-    def _note(self, status: Status) -> None:
-        welcome = self.connection.welcome
-        assert welcome
-        if not self._statuses:
-            for model in welcome.models:
-                if model.name != welcome.model.name:
-                    self.connection.post(pack(Subscribe(status=True, model=model.name)))
-        self._statuses[status.model or welcome.model.name] = status
-        self._changes.announce()
-
-    def _on_end(self) -> None:
-        self._changes.announce()
-        for exchange in self._exchanges.values():
-            exchange.unread.changes.announce()
-
-
-class _Exchange:
-    def __init__(self, connection: Connection, request_id: str) -> None:
-        self.id = request_id
-        self.unread = Unread()
-        self._connection = connection
-        self._needs_cancel = True
-
-    def deliver(self, event: Event) -> None:
-        self._needs_cancel &= not isinstance(event, Done | Failed)
-        self.unread.mailbox.put(event)
-
-    async def receive(self) -> Event:
-        return await self.unread.take(self._connection)
-
-    def cancel(self, request_id: str) -> None:
-        self._connection.loop.call(self._cancel)
-
-    def close(self) -> None:
-        self._connection.loop.call(self._close)
-
-    def _cancel(self) -> None:
-        if self._needs_cancel:
-            self._needs_cancel = False
-            self._connection.post(pack(Cancel(id=self.id)))
-
-    def _close(self) -> None:
-        self._cancel()
-        # Another task may still be waiting in `receive`.
-        self.unread.mailbox.put(Failed(id=self.id, code="unavailable", message="the stream was left"))
+    def _note(self, event: Event) -> None:
+        if isinstance(event, Welcome):
+            for model in event.models:
+                self.connection.post(Subscribe(status=True, model=model.name))
+        elif isinstance(event, Status):
+            self._statuses[event.model] = event
+            self._changes.announce()

@@ -4,7 +4,7 @@ import functools
 import inspect
 import os
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable
 from typing import (
     Any,
     Concatenate,
@@ -13,7 +13,6 @@ from typing import (
     NoReturn,
     ParamSpec,
     Self,
-    TypedDict,
     TypeVar,
     Unpack,
     overload,
@@ -22,15 +21,12 @@ from typing import (
 from callboard.bulk import Result, Window
 from callboard.calls import Calls, Inputs, Item, Messages, Prompt, unpicklable
 from callboard.client import DEFAULT_ADDRESS, Client
-from callboard.engine.hooks import Hooks
-from callboard.engine.policy import Policy
-from callboard.engine.settings import DEFAULT_MODEL, CacheType, ModelSource, ProgressCallback
+from callboard.engine.settings import DEFAULT_MODEL, EngineArguments, takes_arguments_of
 from callboard.local import Engine
 from callboard.options import ChatOptions, CompletionOptions, InfillOptions, SchedulingOptions, StreamOptions
 from callboard.pieces import listed, refuse_table
 from callboard.protocols.errors import UnavailableError
 from callboard.protocols.events import ModelInfo, Status
-from callboard.protocols.limits import Limits
 from callboard.protocols.replies import Parsed
 
 from .loop import BackgroundLoop
@@ -205,38 +201,23 @@ class SyncCalls(Generic[Target]):
         return loop
 
 
-class EngineArguments(TypedDict, total=False):
-    slots: int | None
-    ctx_size: int | None
-    threads: int | None
-    gpu_layers: int | None
-    cache_type: CacheType
-    cache_ram: int | None
-    step_budget: float
-    policy: Policy | None
-    chat_template: str | None
-    chat_template_kwargs: Mapping[str, Any] | None
-    speculation: bool
-    draft_model: ModelSource | None
-    flash_attention: bool | None
-    repack: bool | None
-    mmap: bool | None
-    cache_dir: str | os.PathLike[str] | None
-    cache_disk: int | None
-    projector: ModelSource | None
-    adapters: Mapping[str, ModelSource] | None
-    hooks: Hooks | None
-    limits: Limits | None
-    progress: bool
-    on_progress: ProgressCallback | None
-
-
 class SyncEngine(SyncCalls[Engine]):
-    """An `Engine` whose calls block. It takes that class's arguments, or an engine such as a `ScriptedEngine`."""
+    """An `Engine` whose calls block. It takes that class's arguments, or an engine such as a `ScriptedEngine`.
 
-    def __init__(
-        self, model: ModelSource | Engine = DEFAULT_MODEL, **arguments: Unpack[EngineArguments]
-    ) -> None:
+    Any number of threads may call at once, also where an event loop is running. Ctrl-C cancels the request.
+
+        with SyncEngine("HuggingFaceTB/SmolLM2-360M-Instruct") as engine:
+            print(engine.chat([{"role": "user", "content": "Hello!"}]).text)
+    """
+
+    @overload
+    def __init__(self, model: Engine) -> None: ...
+
+    @overload
+    @takes_arguments_of(EngineArguments)
+    def __init__(self) -> None: ...
+
+    def __init__(self, model: Any = DEFAULT_MODEL, **arguments: Any) -> None:
         if isinstance(model, Engine) and arguments:
             raise TypeError("give the arguments to the engine itself")
         super().__init__(model if isinstance(model, Engine) else Engine(model, **arguments))

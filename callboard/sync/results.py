@@ -8,10 +8,9 @@ from typing import Any, Generic, Self, cast
 
 from msgspec.structs import asdict
 
-from callboard.actors.ingress.channel import Channel
-from callboard.actors.threads import Threads
 from callboard.bulk import Outcome, Result, Share, Window, current_share
-from callboard.client.remote import RemoteChannel
+from callboard.engine.threads import ThreadPool
+from callboard.protocols.channel import Channel
 from callboard.protocols.errors import OverloadedError, UnavailableError
 from callboard.protocols.events import Delta, Event
 from callboard.protocols.replies import Parsed, Reply
@@ -76,7 +75,7 @@ class SyncStream(Generic[Parsed]):
 class SyncChannel:
     """A `Channel`, for `with` and `for`."""
 
-    def __init__(self, channel: Channel | RemoteChannel, loop: BackgroundLoop) -> None:
+    def __init__(self, channel: Channel, loop: BackgroundLoop) -> None:
         self._channel = channel
         self._loop = loop
 
@@ -121,17 +120,17 @@ class SyncResults(Generic[Result]):
         self._share = share
         self._outcomes = queue.SimpleQueue[tuple[int, Outcome]]()
         self._left = Latch()
-        self._threads: Threads | None = None
+        self._threads: ThreadPool | None = None
 
     def __enter__(self) -> Self:
-        self._threads = Threads(self._window.width, "callboard-map")
+        self._threads = ThreadPool(self._window.width, "callboard-map")
         return self
 
     def __exit__(self, *exception: object) -> None:
         threads, self._threads = self._threads, None
         assert threads
         self._left.set()
-        threads.join()
+        threads.close()
 
     def __iter__(self) -> Self:
         return self
@@ -148,7 +147,7 @@ class SyncResults(Generic[Result]):
                 return cast("Result", window.take(StopIteration))
             window.finish(*self._outcomes.get())
 
-    def _feed(self, threads: Threads) -> None:
+    def _feed(self, threads: ThreadPool) -> None:
         while self._window.has_room:
             try:
                 item = next(self._items)
@@ -157,7 +156,7 @@ class SyncResults(Generic[Result]):
             else:
                 self._submit(threads, item, self._window.start())
 
-    def _submit(self, threads: Threads, item: Any, number: int) -> None:
+    def _submit(self, threads: ThreadPool, item: Any, number: int) -> None:
         try:
             threads.submit(partial(copy_context().run, self._run, item, number))
         except OverloadedError as error:

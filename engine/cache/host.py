@@ -77,6 +77,10 @@ class HostCache:
         if known.length < len(tokens):
             self._index.extend(key, cache_key, tokens[known.length :])
 
+    def clear(self) -> None:
+        for key in list(self._snapshots):
+            self._drop(key)
+
     def forget(self, cache_key: CacheKey) -> None:
         for key in [key for key, leaf in self._index.leaves.items() if leaf.cache_key == cache_key]:
             self._drop(key)

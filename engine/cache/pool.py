@@ -52,11 +52,11 @@ class Pool:
         self._traits = backend.traits
         self._slots = slots
         self._costs = costs
-        self._host = HostCache(backend, host_limit, clock)
+        self.host = HostCache(backend, host_limit, clock)
         self._clock = clock
         self._wake = wake
         self.disk = DiskCache(store, backend, clock, wake) if store else None
-        self._tiers: list[Tier[Any]] = [self._host, self.disk] if self.disk else [self._host]
+        self._tiers: list[Tier[Any]] = [self.host, self.disk] if self.disk else [self.host]
         # Pieces pass through a sequence of their own on their way to and from the disk.
         self._ids_kept_free = int(self.disk is not None)
         self.restores: dict[int, Restore] = {}
@@ -85,7 +85,7 @@ class Pool:
             cells=self._traits.cells,
             active=tree.pinned,
             cached=tree.cells - tree.pinned,
-            host_bytes=self._host.size,
+            host_bytes=self.host.size,
             disk_bytes=self.disk.size if self.disk else 0,
         )
 
@@ -159,7 +159,7 @@ class Pool:
     def forget(self, cache_key: CacheKey) -> None:
         for seq in [seq for seq in self.idle if self.tree.leaves[seq].cache_key == cache_key]:
             self._drop(seq)
-        self._host.forget(cache_key)
+        self.host.forget(cache_key)
 
     def make_room(self, cells: int) -> None:
         """Evicts until `cells` are free. The caller has checked `spare`."""
@@ -242,7 +242,7 @@ class Pool:
         own = len(leaf.tokens)
         if own >= MIN_TOKENS_TO_SAVE and not entry.offered_to_host:
             entry.offered_to_host = True
-            self._host.save(
+            self.host.save(
                 seq, leaf.cache_key, self.tree.tokens(seq), self._costs.prefill_seconds(own, leaf.end)
             )
         if self._traits.trims and cells is not None and cells < own and len(leaf.holders) == 1:

@@ -17,7 +17,7 @@ from ..cache.disk.identity import Files
 from ..cache.disk.store import DiskStore
 from ..log import get_logger
 from ..settings import Settings
-from ..step.generating import GeneratingStepper
+from ..step.generating import GeneratingRunner
 from .context import LlamaContext
 from .files import ModelFiles
 from .library import llama
@@ -43,15 +43,15 @@ def open_store(
             store.close(time.monotonic() + _CLOSE_SECONDS)
 
 
-def flush(stepper: GeneratingStepper) -> None:
+def flush(runner: GeneratingRunner) -> None:
     """After the last step, stores what has been computed."""
-    if disk := stepper.memory.disk:
+    if disk := runner.memory.disk:
         deadline = time.monotonic() + _FLUSH_SECONDS
-        stepper.residency.offer_all()
-        stepper.memory.exchange_with_disk()
+        runner.residency.offer_all()
+        runner.memory.exchange_with_disk()
         while disk.unsaved and time.monotonic() < deadline:
             time.sleep(_FLUSH_POLL_SECONDS)
-            stepper.memory.exchange_with_disk()
+            runner.memory.exchange_with_disk()
 
 
 def _new_store(settings: Settings, name: str, context: LlamaContext, files: ModelFiles) -> DiskStore | None:

@@ -9,22 +9,23 @@ from pathlib import Path
 
 from callboard.protocols.events import ModelInfo, ModelTask
 
-from ..backend import Row
+from ..backend import Row, Turn
 from ..chat import ChatFormatter
 from ..chat.prompt.formatter import extra_variables
 from ..chat.prompt.template_files import template_in
 from ..cores.turns import CoreTurn
+from ..costs import StepCosts
 from ..log import get_logger, warn
 from ..prepare.layouts import FIM_ROLES
 from ..prepare.preparer import Preparer
 from ..settings import ProgressCallback, Settings
-from ..step.generating import GeneratingStepper
-from ..step.keyed import KeyedStepper
+from ..step.generating import GeneratingRunner
 from ..step.ngrams import NgramDrafter
-from ..step.pooling import PoolingStepper
-from ..step.runtime import Runtime
+from ..step.pooling import PoolingRunner
+from ..step.runtime import Runtime, new_workers
+from ..step.setup import StepSetup
 from ..step.speculation import Drafter
-from ..step.stepper import Stepper, StepperSettings
+from ..step.stepper import Stepper
 from . import devices, disk_cache, sizing
 from .context import LlamaContext
 from .draft import ModelDrafter
@@ -45,13 +46,15 @@ def load(files: ModelFiles, settings: Settings, progress: ProgressCallback, clea
     info, variables = _describe(parts, settings), extra_variables(settings.chat_template_kwargs)
     if settings.chat_template is not None:
         ChatFormatter(vocabulary, info.chat_template).check(variables)
-    stepper: Stepper
-    if parts.kind.pooling is None:
-        stepper = _generating_stepper(parts, files, settings, info.name, cleanup)
-    else:
-        stepper = PoolingStepper(context, StepperSettings.of(settings, parts.slots), time.monotonic)
+    turn = Turn() if model.on_gpu else CoreTurn(parts.plan.threads, partial(_set_threads, parts.contexts))
+    setup = StepSetup.of(settings, context, parts.slots, workers := new_workers(), turn, time.monotonic)
+    generates = parts.kind.pooling is None
+    runner = (
+        _generating_runner(setup, parts, files, settings, info.name, cleanup)
+        if generates
+        else PoolingRunner(setup)
+    )
     if not model.on_gpu:
-        stepper.turn = CoreTurn(parts.plan.threads, partial(_set_threads, parts.contexts))
         if settings.cache_type in ("q8_0", "q4_0"):
             log.warning("a quantised cache makes long prompts up to three times slower on a CPU")
         if settings.gpu_layers:
@@ -59,31 +62,27 @@ def load(files: ModelFiles, settings: Settings, progress: ProgressCallback, clea
                 f"gpu_layers is {settings.gpu_layers}, but llama.cpp has no GPU, so the model runs on the CPU. "
                 "`callboard doctor` says why."
             )
-    _warm_up(context, stepper)
+    _warm_up(context, setup.costs)
     samplers = LlamaSamplers(context, vocabulary, model.sampling_defaults(), info.max_length)
     preparer = Preparer(
         info, vocabulary, samplers, settings.limits, model.rerank_layout(), parts.projector, variables
     )
-    return Runtime(info, preparer, stepper)
+    return Runtime(info, preparer, Stepper(setup, runner), workers)
 
 
-def _generating_stepper(
-    parts: Parts, files: ModelFiles, settings: Settings, name: str, cleanup: ExitStack
-) -> GeneratingStepper:
+def _generating_runner(
+    setup: StepSetup, parts: Parts, files: ModelFiles, settings: Settings, name: str, cleanup: ExitStack
+) -> GeneratingRunner:
     context, drafter, adapters = parts.contexts[0], _drafter(parts, settings), parts.adapters
     encoder = (
         cleanup.enter_context(closing(LlamaEncoder(parts.projector, context))) if parts.projector else None
     )
-    planning = StepperSettings.of(settings, parts.slots, sizing.host_cache(settings, parts.compute_bytes))
+    host_cache_bytes = sizing.host_cache(settings, parts.compute_bytes)
     in_use = files if parts.projector else dataclasses.replace(files, projector=None)
     store = cleanup.enter_context(disk_cache.open_store(settings, name, context, in_use))
-    stepper = (
-        KeyedStepper(context, planning, time.monotonic, drafter, encoder, adapters, store)
-        if encoder or adapters
-        else GeneratingStepper(context, planning, time.monotonic, drafter, store)
-    )
-    cleanup.callback(disk_cache.flush, stepper)
-    return stepper
+    runner = GeneratingRunner(setup, host_cache_bytes, drafter, store, encoder, adapters)
+    cleanup.callback(disk_cache.flush, runner)
+    return runner
 
 
 def _drafter(parts: Parts, settings: Settings) -> Drafter | None:
@@ -99,12 +98,12 @@ def _set_threads(contexts: list[LlamaContext], threads: int) -> None:
         context.set_threads(threads)
 
 
-def _warm_up(context: LlamaContext, stepper: Stepper) -> None:
+def _warm_up(context: LlamaContext, costs: StepCosts) -> None:
     """Touches the weights and starts the compute threads, then gives the scheduler its first cost."""
     for _ in range(2):
         seconds = context.try_decoding([Row(0, 0, [0], 1)])
         context.clear()
-    stepper.costs.observe(1, 0, seconds)
+    costs.observe(1, 0, seconds)
 
 
 def _describe(parts: Parts, settings: Settings) -> ModelInfo:

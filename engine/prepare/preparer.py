@@ -4,7 +4,8 @@ from collections.abc import Callable, Generator, Sequence
 from functools import partial
 from typing import TypeVar, assert_never
 
-from callboard.protocols.errors import InvalidRequestError
+from callboard.protocols.checking import is_one_prompt
+from callboard.protocols.errors import InvalidRequestError, about
 from callboard.protocols.events import ModelInfo, ModelTask, Tokenized
 from callboard.protocols.limits import Limits
 from callboard.protocols.requests import (
@@ -32,12 +33,13 @@ from .conversation import Conversations
 from .layouts import RerankLayout
 from .pictures import Album, Pictures, Slicer
 from .prompts import Prompts
-from .validation import check_text_size, is_one_prompt, validated
+from .validation import check_limits, check_text_size
 from .writers import Writers
 
 Item = TypeVar("Item")
 
 _RESERVED_FROM_BYTES = 2**20
+_PROMPT_FIELDS: dict[type, str] = {Complete: "prompt", Embed: "inputs", Rerank: "documents"}
 _CANNOT: dict[ModelTask, str] = {
     "generate": "generate text",
     "infill": "fill in the middle: that needs a generating model with fill-in-the-middle tokens",
@@ -70,7 +72,7 @@ class Preparer:
         self._ids = list(range(info.vocab_size))
 
     def prepare(self, request: Request, arrival: Arrival) -> Preparation:
-        request = validated(request, self._limits)
+        check_limits(request, self._limits)
         match request:
             case Complete():
                 self._require("generate")
@@ -112,14 +114,16 @@ class Preparer:
         info = self._info
         if request.id_slot is not None and request.id_slot >= info.slots:
             raise InvalidRequestError(
-                f"`id_slot` is {request.id_slot}, but the slots are 0 to {info.slots - 1}"
+                f"is {request.id_slot}, but the slots are 0 to {info.slots - 1}", path="id_slot"
             )
         if request.adapter is not None and request.adapter not in info.adapters:
             known = ", ".join(map(repr, info.adapters)) or "none"
             raise InvalidRequestError(
                 f"there is no adapter named {request.adapter!r:.80}. This engine has: {known}", "not_found"
             )
-        prompts = yield from self._tokenise(items, tokens_of, info.max_length - (request.max_tokens != 0))
+        prompts = yield from self._tokenise(
+            request, items, tokens_of, info.max_length - (request.max_tokens != 0)
+        )
         writers_for = self._writers.for_request(request, chat, arrival.callbacks)
         caps = [cap for cap in (request.max_tokens, self._limits.max_tokens) if cap is not None]
         tasks = []
@@ -161,7 +165,7 @@ class Preparer:
         items: Sequence[Item],
         tokens_of: Callable[[Item], list[int]],
     ) -> Preparation:
-        prompts = yield from self._tokenise(items, tokens_of, self._info.max_length)
+        prompts = yield from self._tokenise(request, items, tokens_of, self._info.max_length)
         normalize = isinstance(request, Embed) and request.normalize
         return [
             _new_task(request, arrival, number)(prompt=prompt, first_index=number, normalize=normalize)
@@ -169,7 +173,7 @@ class Preparer:
         ]
 
     def _tokenise(
-        self, items: Sequence[Item], tokens_of: Callable[[Item], list[int]], longest: int
+        self, request: Scheduled, items: Sequence[Item], tokens_of: Callable[[Item], list[int]], longest: int
     ) -> Generator[Cost, None, list[list[int]]]:
         prompts, ids = [], self._ids
         for index, item in enumerate(items):
@@ -178,7 +182,7 @@ class Preparer:
                 self._checks.check_length(len(tokens), longest)
             except InvalidRequestError as error:
                 if len(items) > 1:
-                    error.args = (f"input {index}: {error}",)
+                    raise about(f"{_PROMPT_FIELDS[type(request)]}[{index}]", error) from None
                 raise
             # With a number of its own for each token, a waiting prompt would take five times the memory.
             prompts.append([ids[token] if token >= 0 else token for token in tokens])
@@ -188,7 +192,7 @@ class Preparer:
     def _translate(self, request: Tokenize | Detokenize) -> Tokenized:
         vocabulary = self._vocabulary
         if isinstance(request, Detokenize):
-            self._checks.check_ids(request.tokens, "`tokens`")
+            self._checks.check_ids(request.tokens, "tokens")
             check_text_size(sum([len(vocabulary.pieces[id]) for id in request.tokens]), self._limits)
             text, tokens = vocabulary.detokenize(request.tokens), request.tokens
         elif isinstance(request.input, Chat):

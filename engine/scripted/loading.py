@@ -5,16 +5,17 @@ from typing import Literal
 
 from callboard.protocols.events import ModelInfo
 
-from ..backend import Traits
+from ..backend import Traits, Turn
 from ..chat.prompt.template import CHATML
 from ..output.sampling import SamplingSettings
 from ..prepare.layouts import RerankLayout
 from ..prepare.preparer import Preparer
 from ..settings import Settings
-from ..step.generating import GeneratingStepper
-from ..step.pooling import PoolingStepper
-from ..step.runtime import Runtime
-from ..step.stepper import StepperSettings
+from ..step.generating import GeneratingRunner
+from ..step.pooling import PoolingRunner
+from ..step.runtime import Runtime, new_workers
+from ..step.setup import StepSetup
+from ..step.stepper import Stepper
 from .backend import EMBEDDING_SIZE, ScriptedBackend
 from .script import Script
 from .vocabulary import SIZE
@@ -33,11 +34,12 @@ _RERANK_LAYOUT = RerankLayout("{query}<|im_end|>{document}")
 def scripted_runtime(settings: Settings, script: Script, task: ScriptedTask, token_delay: float) -> Runtime:
     info = _describe(settings, task)
     backend = ScriptedBackend(_traits(info), token_delay, ranks=task == "rerank")
-    new_stepper = GeneratingStepper if task == "generate" else PoolingStepper
+    setup = StepSetup.of(settings, backend, info.slots, workers := new_workers(), Turn(), time.monotonic)
     return Runtime(
         info,
         Preparer(info, script.vocabulary, script, settings.limits, _RERANK_LAYOUT),
-        new_stepper(backend, StepperSettings.of(settings, info.slots), time.monotonic),
+        Stepper(setup, GeneratingRunner(setup) if task == "generate" else PoolingRunner(setup)),
+        workers,
     )
 
 

@@ -6,11 +6,13 @@ The encoder holds one unfinished slice. A more urgent one displaces it, but no t
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ..backend import Encoder, Outcome, Turn, Vectors
 from ..tasks import Slice, Task
-from .batching import Part, in_turn
+from .batching import in_turn
+from .plan import Part
+from .residency import Following
 from .sequence import RunningTask, Sequence
 
 CACHE_BYTES = 256 * 2**20
@@ -29,7 +31,7 @@ class SliceKey(NamedTuple):
 class _Chosen:
     part: Slice
     key: SliceKey
-    owner: RunningTask
+    running: RunningTask
     gives_way: bool
     begun: bool = False
     done: bool = False
@@ -42,21 +44,27 @@ class Encodings:
         self._chosen: _Chosen | None = None
         self.finished: OrderedDict[SliceKey, Vectors] = OrderedDict()
 
-    def has(self, task: Task, part: Slice) -> bool:
-        return _key(task, part) in self.finished
+    def sort(self, sequence: Sequence) -> Literal["tokens", "rows", "encode"]:
+        """Returns the work that the sequence needs next, and brings its state up to date."""
+        if sequence.state == "generating" or (key := _reached(sequence)) is None:
+            return "tokens"
+        encoded = key in self.finished
+        if encoded == (sequence.state == "encoding"):
+            sequence.change("encoded" if encoded else "encode")
+        return "rows" if encoded else "encode"
 
-    def choose(self, waiting: list[Sequence], seated: Iterable[Sequence]) -> Sequence:
+    def choose(self, waiting: list[Sequence], followers: dict[Sequence, Following]) -> Sequence:
         """Settles which slice `work` is for, and returns the sequence that the step counts for."""
-        first, chosen = in_turn(waiting, seated)[0], self._chosen
+        first, chosen = in_turn(waiting, followers)[0], self._chosen
         if chosen and not chosen.done:
             served = [sequence for sequence in waiting if _reached(sequence) == chosen.key]
             # Ageing gives a place in line, and no right to displace.
             outranked = all(first.parent.task.priority < each.parent.job.priority for each in served)
             if first in served or not (outranked and chosen.gives_way):
                 return served[0] if served else first
-            chosen.owner.lost_a_slice = True
+            chosen.running.lost_a_slice = True
         for sequence in waiting:
-            sequence.steps_left_out = 0 if sequence is first else sequence.steps_left_out + 1
+            sequence.times_passed = 0 if sequence is first else sequence.times_passed + 1
         running, part = first.parent, first.current_slice
         assert part
         # One that goes ahead of more urgent ones has waited long enough.
@@ -75,9 +83,9 @@ class Encodings:
             vectors = self._encoder.work(seconds, turn)
         except Exception as error:
             self._stop()
-            return chosen.owner.task, error
+            return chosen.running.task, error
         if vectors is not None:
-            chosen.done, chosen.owner.lost_a_slice = True, False
+            chosen.done, chosen.running.lost_a_slice = True, False
             self.finished[chosen.key] = vectors
             self._evict({_reached(sequence) for sequence in attached})
         return None
@@ -98,14 +106,14 @@ class Encodings:
         if task.slices and not task.cache_prompt:
             for key in [key for key in self.finished if key.salt == task.id]:
                 del self.finished[key]
-        if (chosen := self._chosen) and chosen.owner.task is task:
+        if (chosen := self._chosen) and chosen.running.task is task:
             heirs = (
                 each
                 for each in others
                 if any(_key(each.task, part) == chosen.key for part in each.task.slices)
             )
             if heir := next(heirs, None):
-                chosen.owner = heir
+                chosen.running = heir
             else:
                 self._stop()
 

@@ -41,9 +41,10 @@ class RunningStep(NamedTuple):
 
 
 class Gate:
-    def __init__(self, backend: Backend, step_budget: float, clock: Callable[[], float]) -> None:
+    def __init__(self, backend: Backend, patience: float, clock: Callable[[], float]) -> None:
         self._backend = backend
-        self._step_budget = step_budget
+        self._patience = patience
+        """How long an arrival waits for the running step."""
         self._clock = clock
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
@@ -74,7 +75,7 @@ class Gate:
         """Aborts a long step, because the cores are needed or have changed."""
         with self._lock:
             if (step := self.running) and _may_lose_a_step(step.rows, outranked):
-                is_long = self._may_outlast_the_budget(step) if outranked else self._is_far_from_done(step)
+                is_long = self._may_outlast_patience(step) if outranked else self._is_far_from_done(step)
                 if is_long:
                     self._abort(outranked)
 
@@ -143,8 +144,8 @@ class Gate:
             return False
         elapsed = self._clock() - step.started
         if isinstance(command, Admit):
-            is_long = step.expected_seconds - elapsed > self._step_budget
-            is_long |= outranked and self._may_outlast_the_budget(step)
+            is_long = step.expected_seconds - elapsed > self._patience
+            is_long |= outranked and self._may_outlast_patience(step)
             return is_long and self._overtakes(command.job, step)
         # Aborting saves the cancelled share of what remains, and wastes the survivors' share of what is done.
         cancelled = 1 - sum(row.tokens for row in survivors) / sum(row.tokens for row in step.rows)
@@ -162,9 +163,9 @@ class Gate:
         # A long arrival may turn out to be cached, so it does not sit out a long step either.
         return arrival.prompt_tokens * _SHORT_FACTOR <= chunk.gap or self._is_far_from_done(step)
 
-    def _may_outlast_the_budget(self, step: RunningStep) -> bool:
+    def _may_outlast_patience(self, step: RunningStep) -> bool:
         elapsed = self._clock() - step.started
-        return _OVERRUN_FACTOR * max(step.expected_seconds, elapsed) - elapsed > self._step_budget
+        return _OVERRUN_FACTOR * max(step.expected_seconds, elapsed) - elapsed > self._patience
 
     def _is_far_from_done(self, step: RunningStep) -> bool:
         elapsed = self._clock() - step.started

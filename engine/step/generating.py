@@ -1,264 +1,183 @@
-"""The steps of a model that writes text."""
+"""The steps of a model that writes text.
 
-from collections.abc import Callable
+There is no prefill phase and no decode phase: a sequence has tokens known and tokens computed, and steps close the
+gap. `GeneratingRunner.plan` has every decision about a step, in order. Each is made by a part that keeps its own state.
+"""
 
-from callboard.protocols.events import CacheStatus, FinishReason, Progress
+from collections import defaultdict
 
-from ..backend import Backend
+from callboard.protocols.events import CacheStatus
+
+from ..backend import Adapters, Encoder, Outcome, Row
 from ..cache.disk.tier import Store
 from ..cache.pool import Pool
-from ..messages import Posted
-from ..tasks import Task, Writer
-from .batching import Batcher, Part
+from ..tasks import Task
+from .batching import Batcher
+from .chores import Chores
+from .encoding import Encodings
+from .outputs import Outputs
+from .plan import BatchKey, Part, Plan, mean_depth
+from .rationing import Rationing
 from .residency import Residency
+from .roster import Roster
+from .rota import Rota
 from .sequence import Sequence
+from .setup import StepSetup
 from .speculation import Drafter, Speculator
-from .stepper import Stepper, StepperSettings
+from .suspects import Suspects
 
 
-class GeneratingStepper(Stepper):
+class GeneratingRunner:
     def __init__(
         self,
-        backend: Backend,
-        settings: StepperSettings,
-        clock: Callable[[], float],
+        setup: StepSetup,
+        host_cache_bytes: int = 0,
         drafter: Drafter | None = None,
         store: Store | None = None,
+        encoder: Encoder | None = None,
+        adapters: Adapters | None = None,
     ) -> None:
-        super().__init__(backend, settings, clock)
-        traits = backend.traits
-        self.memory = Pool(
-            backend, settings.slots, settings.host_cache_bytes, self.costs, clock, store, self.gate.wake
-        )
-        self._speculator = Speculator(drafter, traits, self.costs) if drafter and traits.rewinds else None
-        on_detach = self._speculator.forget if self._speculator else lambda slot: None
-        self.residency = Residency(self.memory, traits, settings.policy, on_detach)
-        self._batcher = Batcher(traits, self.costs, settings.step_budget)
-        self._stalled = False
-        # Choices that have written their last token, and keep their slots until they are checked.
-        self._complete: list[Sequence] = []
+        backend, traits, costs, clock = setup.backend, setup.backend.traits, setup.costs, setup.clock
+        self._setup = setup
+        self._adapters = adapters
+        self.is_stalled = False
+        self.roster = Roster(setup.slots, setup.policy, clock, self._leave_slot, self._forget_task)
+        self.memory = Pool(backend, setup.slots, host_cache_bytes, costs, clock, store, setup.gate.wake)
+        self.residency = Residency(self.memory, traits, setup.policy, self._see_detached)
+        self.chores = Chores(setup)
+        self.encodings = Encodings(encoder) if encoder else None
+        self._rota = Rota(adapters.switch_seconds if adapters else 0.0, setup.times.prefill)
+        self._suspects = Suspects()
+        self._rationing = Rationing(setup.times.sampling)
+        self._batcher = Batcher(traits, costs, setup.times, self.residency)
+        self._speculator = Speculator(drafter, traits, costs) if drafter and traits.rewinds else None
+        self._outputs = Outputs(self.roster, self.chores, clock, self._see_sampled)
 
-    @property
-    def busy(self) -> bool:
-        """While all wait for the disk or for chores, the thread sleeps until the gate is woken."""
-        return super().busy and not self._stalled
-
-    def step(self) -> Posted:
-        # What they waited for may have come, so this step needs its turn on the cores.
-        self._stalled = False
-        posted = super().step()
-        self.turn.leave_cores("chores", self.chores.cores_needed)
-        return posted
-
-    def _catch_up(self) -> None:
-        if self.chores.open:
-            self._collect_chores()
-        if self._complete:
-            self._finish_checked()
-
-    def _plan(self) -> list[Part]:
-        residency = self.residency
-        for sequence in residency.settle(self.roster.seated.values()):
-            self._begin(sequence)
-        # Callers are told of one kind of pause, whether slots or cells ran out.
-        self.roster.pauses += residency.detachments
-        residency.detachments = 0
-        ready = residency.runnable
-        if self.chores.open:
-            ready = [sequence for sequence in ready if sequence not in self.chores.open]
-        self._stalled = bool(residency.attached) and not ready
-        return self._batch(ready, others_wait=bool(self.chores.open))
-
-    def _collect_chores(self) -> None:
+    def catch_up(self) -> None:
+        # What the sequences waited for may have come, so this step needs the cores.
+        self.is_stalled = False
         for chore in self.chores.collect():
-            if chore.sequence.attached and not chore.sequence.writer:
-                chore.sequence.supplies = chore.result
             # Or ageing would take a choice that keeps a core busy for one that starves.
-            self.roster.service(chore.sequence.parent).add_seconds(
-                chore.sequence.chore_seconds, advancing=True
-            )
+            self.roster.service(chore.sequence.parent).add_seconds(chore.seconds or 0.0, advancing=True)
+        self._outputs.finish_checked()
 
-    def _finish_checked(self) -> None:
-        # One that ends hands its slot to the next, which may be complete too.
-        while sequence := next(filter(self._may_end, self._complete), None):
-            assert sequence.writer
-            try:
-                sequence.writer.end("stop")
-            except Exception as error:
-                self.roster.fail(sequence.parent.task, error)
-            else:
-                self.roster.finish(sequence, "stop")
-        self._complete = [sequence for sequence in self._complete if sequence.state != "ended"]
-
-    def _may_end(self, complete: Sequence) -> bool:
-        """One that was paused meanwhile ends when it has a slot again, since the queue still counts on it."""
-        return complete.state not in ("unseated", "ended") and complete not in self.chores.open
-
-    def _batch(self, ready: list[Sequence], others_wait: bool = False) -> list[Part]:
+    def plan(self) -> Plan | None:
         residency = self.residency
-        parts = self._batcher.plan(ready, self.roster.seated.values(), not self.turn.is_wanted, others_wait)
-        if self._speculator and parts and all(part.sequence.state == "generating" for part in parts):
-            self._speculator.extend(parts, residency.room)
-        self._batcher.fill(parts, residency.room - sum([part.drafted for part in parts]))
-        self.memory.make_room(sum([len(part.row.tokens) + part.row.filler for part in parts]))
-        return parts
+        # 1. Who has cells.
+        for sequence in residency.settle(self.roster.seated.values()):
+            self._batcher.begin(sequence)
+            self._outputs.begin(sequence)
+        # Callers are told of one kind of pause, whether slots or cells ran out.
+        self.roster.pauses += residency.take_detachments()
+        ready = [sequence for sequence in residency.runnable if sequence not in self.chores.open]
+        if not ready:
+            self.is_stalled = bool(residency.attached)
+            return None
+        # 2. Which of those who cannot share a batch go now.
+        groups = self._by_batch_key(ready)
+        key = self._rota.choose({key: _most_urgent(group) for key, group in groups.items()})
+        if self.encodings and key.work == "encode":
+            sequence = self.encodings.choose(groups[key], residency.followers)
+            part = Part(sequence, Row(sequence.slot, sequence.computed, [], 0))
+            return Plan([part], self._setup.times.encoding, key)
+        # 3. Who sits out: all but a suspect of a failed decode, or those whose sampling is too costly.
+        suspect = self._suspects.first_among(groups[key])
+        chosen = [suspect] if suspect else self._rationing.choose(groups[key])
+        # 4. Each stream's next token, and as much prompt as the time allows.
+        others_wait = len(chosen) < len(ready) or bool(self.chores.open)
+        alone = not self._setup.turn.is_wanted
+        parts = self._batcher.plan(chosen, self._rationing.seconds, alone, others_wait)
+        if not parts:
+            return None
+        # 5. Guesses, padding, and cells for it all.
+        if self._speculator and all(part.sequence.state == "generating" for part in parts):
+            parts = self._speculator.with_drafts(parts, residency.room)
+        parts = self._batcher.padded(parts, residency.room - sum([part.drafted for part in parts]))
+        tokens, depth = mean_depth(parts)
+        self.memory.make_room(tokens)
+        return Plan(parts, self._setup.costs.seconds(tokens, depth), key)
 
-    def _begin(self, sequence: Sequence) -> None:
-        # After an abort, chunks grow again from the smallest.
-        sequence.longest_chunk = 0 if sequence.parent.steps_lost else sequence.gap // 2
-        self._hand_over_chore(sequence)
-        if sequence.started_at is None:
-            sequence.started_at, sequence.cached = self.clock(), sequence.computed
-            if not sequence.number:
-                self._cached_tokens += sequence.cached
-            self._report_progress(sequence)
-        elif not sequence.generated:
-            # What it lost while it was paused has to be computed after all.
-            sequence.cached = min(sequence.cached, sequence.computed)
+    def compute(self, plan: Plan) -> tuple[Outcome, float]:
+        setup = self._setup
+        if self.encodings and plan.key.work == "encode":
+            started = setup.clock()
+            if failure := self.encodings.work(setup.times.encoding, setup.turn, self.residency.attached):
+                self.roster.fail(*failure)
+            return "failed" if failure else "ok", setup.clock() - started
+        if self._adapters:
+            self._adapters.use(plan.key.adapter)
+        if self.encodings and plan.key.work == "rows":
+            return self.encodings.decode(plan.parts)
+        return setup.backend.decode([part.row for part in plan.parts])
 
-    def _hand_over_chore(self, sequence: Sequence) -> None:
-        if sequence in self.chores.open:
-            return
-        if sequence.writer:
-            if work := sequence.writer.chore(self.chores.slow_seconds):
-                self.chores.add(sequence, work)
-        elif supplies := sequence.parent.task.supplies:
-            sequence.supplies = supplies.find()
-            if sequence.supplies is None:
-                self.chores.add(sequence, supplies.make)
+    def apply(self, plan: Plan, outcome: Outcome, seconds: float) -> list[int]:
+        parts = plan.parts
+        self._rota.account(seconds)
+        if plan.key.work == "encode":
+            return [0]
+        if outcome == "ok":
+            self._suspects.see_success(parts)
+            self._batcher.see_success(parts, seconds)
+            return self._outputs.take(parts, self._advance)
+        if outcome == "aborted":
+            self._batcher.see_abort(parts, self._setup.gate.outranked)
+        else:
+            self.residency.lose_all()
+            self._suspects.see_failure(parts, self._setup.backend.last_error, self.roster)
+        return [0] * len(parts)
 
-    def _take_outputs(self, parts: list[Part], seconds: float) -> list[int]:
-        if any(part.sequence.state == "prefill" for part in parts):
-            self._batcher.chunks.account(seconds)
-        # The pool is brought up to date for all before anyone ends, since an ending task empties its slots.
-        accepted, failures, batch_end = [], {}, 0
-        for part in parts:
-            batch_end += len(part.row.tokens)
-            right = 0
-            try:
-                if part.row.outputs:
-                    right = self._write(part, batch_end - part.row.outputs)
-            except Exception as error:
-                failures[part.sequence.parent] = error
-            self._advance(part, right)
-            accepted.append(right)
-        for running, failure in failures.items():
-            self.roster.fail(running.task, failure)
-        for sequence, _, _ in parts:
-            if sequence.attached and sequence.writer and (check := sequence.writer.check):
-                self._complete.append(sequence)
-                self.chores.add(sequence, check)
-            elif sequence.attached and (reason := self._finish_reason(sequence)):
-                self.roster.finish(sequence, reason)
-            elif sequence.state == "generating":
-                self._hand_over_chore(sequence)
-        return accepted
+    def cache_status(self) -> CacheStatus:
+        return self.memory.status()
 
-    def _write(self, part: Part, output: int) -> int:
-        """Reads the part's logits, from batch position `output` on. Returns the drafted tokens that were right."""
-        sequence, row, drafted = part
-        task = sequence.parent.task
-        if sequence.writer is None:
-            assert task.new_writer
-            sequence.writer = task.new_writer(sequence.number)
-            sequence.supplies = None
-        writer, end = sequence.writer, row.start + len(row.tokens) - drafted
-        if sequence.unscored is not None:
-            output = _score(sequence, writer, output, end)
-        right = 0
-        if end == len(sequence.tokens) and task.max_tokens:
-            right = self._sample(sequence, writer, output, row.tokens[len(row.tokens) - drafted :])
-        if delta := writer.drain():
-            self.roster.results.items.append((task.id, delta))
-        return right
+    def close(self) -> None:
+        """The parts refer to each other, so what is large is dropped here and not left to the collector."""
+        self.chores.close()
+        self.memory.host.clear()
+        self.encodings = None
 
-    def _sample(self, sequence: Sequence, writer: Writer, output: int, draft: list[int]) -> int:
-        began, produced = self.clock(), writer.sample(output)
-        right = 0
-        while right < len(draft) and produced[right] == draft[right] and not writer.finish_reason:
-            if writer.check or writer.chore(self.chores.slow_seconds):
-                break
-            right += 1
-            # Forced tokens that follow need no logits, but are checked against the draft all the same.
-            if right == len(produced):
-                produced += writer.sample(output + right)
-        sequence.wrote_at = self.clock()
-        # A rise counts in part, since one slow pick may only have waited for the GIL.
-        spent = sequence.wrote_at - began
-        sequence.write_seconds = min(spent, (spent + sequence.write_seconds) / 2)
-        if sequence.state != "generating":
-            self._report_progress(sequence, len(sequence.tokens))
-            sequence.change("sample")
-            if sequence.first_token_at is None:
-                sequence.first_token_at = self.clock()
-        sequence.extend(produced)
-        self.roster.service(sequence.parent).tokens += len(produced)
-        if self._speculator:
-            self._speculator.learn(sequence.slot, produced)
-        return right
+    def _by_batch_key(self, ready: list[Sequence]) -> dict[BatchKey, list[Sequence]]:
+        if not (self.encodings or self._adapters):
+            return {BatchKey(): ready}
+        groups = defaultdict(list)
+        for sequence in ready:
+            work = self.encodings.sort(sequence) if self.encodings else "tokens"
+            groups[BatchKey(work, None if work == "encode" else sequence.parent.task.adapter)].append(
+                sequence
+            )
+        return groups
 
     def _advance(self, part: Part, right: int) -> None:
+        """Records what the part has added to the pool, where `right` of its drafted tokens stay."""
         sequence, row, drafted = part
         kept = len(row.tokens) - drafted + right
-        sequence.computed += kept
         if right < drafted:
-            self.backend.truncate(row.seq, sequence.computed)
-        self.memory.tree.extend(row.seq, sequence.parent.task.cache_key, row.tokens[:kept])
-        if sequence.suspect_until and row.start + len(row.tokens) >= sequence.suspect_until:
-            sequence.suspect_until = sequence.failures_alone = 0
-        while sequence.checkpoints and sequence.checkpoints[0] <= sequence.computed:
-            del sequence.checkpoints[0]
-            self.memory.checkpoint(row.seq)
-        if sequence.state != "generating":
-            sequence.longest_chunk += kept
-            self._report_progress(sequence)
+            self._setup.backend.truncate(row.seq, sequence.computed + kept)
+        self.residency.advance(sequence, row.tokens[:kept])
 
-    def _finish_reason(self, sequence: Sequence) -> FinishReason | None:
-        if sequence.writer and sequence.writer.finish_reason:
-            return sequence.writer.finish_reason
-        # With nothing to generate, the gap closes for good.
-        if sequence.computed == len(sequence.tokens):
-            return "length"
-        limit, since = sequence.parent.task.max_generation_time, sequence.first_token_at
-        return "length" if limit is not None and since is not None and self.clock() - since >= limit else None
+    def _see_sampled(self, sequence: Sequence, produced: list[int], seconds: float) -> None:
+        self._rationing.observe(sequence, seconds, self._setup.clock())
+        if self._speculator:
+            self._speculator.learn(sequence.slot, produced)
 
-    def _report_progress(self, sequence: Sequence, processed: int | None = None) -> None:
-        task = sequence.parent.task
-        if task.progress and not sequence.generated:
-            progress = Progress(
-                id=task.request_id,
-                index=task.first_index + sequence.number,
-                total=len(task.prompt),
-                cached=sequence.cached,
-                processed=processed or sequence.computed,
-            )
-            self.roster.results.items.append((task.id, progress))
-
-    def _lose_memory(self) -> None:
-        self.residency.lose_all()
+    def _see_detached(self, sequence: Sequence) -> None:
+        self._batcher.forget(sequence)
+        self._rationing.forget(sequence)
+        if self._speculator:
+            self._speculator.forget(sequence.slot)
 
     def _leave_slot(self, sequence: Sequence) -> None:
         self.residency.detach(sequence)
-        sequence.supplies = None
+        self.chores.drop_supplies(sequence)
         if sequence.writer and sequence not in self.chores.open:
             sequence.writer.pause()
 
     def _forget_task(self, task: Task) -> None:
-        if self.chores.open:
-            self.chores.forget_ended()
+        self.chores.forget_ended()
         if not task.cache_prompt:
             self.memory.forget(task.cache_key)
+        if self.encodings:
+            self.encodings.forget(task, self.roster.tasks.values())
 
-    def _cache_status(self) -> CacheStatus:
-        return self.memory.status()
 
-
-def _score(sequence: Sequence, writer: Writer, output: int, end: int) -> int:
-    """Scores the prompt as far as position `end`. Returns the first output that is left."""
-    assert sequence.unscored is not None
-    last = len(sequence.tokens) - 1
-    for _ in range(sequence.unscored, min(end, last)):
-        writer.score(output)
-        output += 1
-    sequence.unscored = end if end <= last else None
-    return output
+def _most_urgent(group: list[Sequence]) -> int:
+    return min([sequence.parent.job.priority for sequence in group])

@@ -5,20 +5,32 @@ The library pools each batch by itself, so an input is never split, and nothing 
 
 from callboard.protocols.events import CacheStatus
 
-from ..backend import Row
-from ..tasks import Task
-from .batching import Part
+from ..backend import Outcome, Row
+from .plan import Part, Plan, mean_depth
+from .roster import Roster
 from .sequence import Sequence
-from .stepper import Stepper
+from .setup import StepSetup
+from .suspects import Suspects
 
 
-class PoolingStepper(Stepper):
-    def _plan(self) -> list[Part]:
+class PoolingRunner:
+    is_stalled = False
+
+    def __init__(self, setup: StepSetup) -> None:
+        self._setup = setup
+        self._backend = setup.backend
+        self._suspects = Suspects()
+        self.roster = Roster(setup.slots, setup.policy, setup.clock, _detach, lambda task: None)
+
+    def catch_up(self) -> None:
+        pass
+
+    def plan(self) -> Plan | None:
         waiting = sorted(self.roster.seated.values(), key=lambda sequence: sequence.parent.rank)
-        if suspects := [sequence for sequence in waiting if sequence.suspect_until]:
-            waiting = suspects[:1]
+        if suspect := self._suspects.first_among(waiting):
+            waiting = [suspect]
         # Attention is computed over the whole batch and then masked, so a larger one is slower per token.
-        room = self.backend.traits.efficient_batch
+        room = self._backend.traits.efficient_batch
         parts: list[Part] = []
         for sequence in waiting:
             count = len(sequence.tokens)
@@ -27,25 +39,31 @@ class PoolingStepper(Stepper):
             room -= count
             if not sequence.attached:
                 sequence.change("attach")
-            sequence.started_at = self.clock()
+            sequence.started_at = self._setup.clock()
             parts.append(Part(sequence, Row(sequence.slot, 0, sequence.tokens, count)))
-        return parts
+        return Plan(parts, self._setup.costs.seconds(*mean_depth(parts))) if parts else None
 
-    def _take_outputs(self, parts: list[Part], seconds: float) -> list[int]:
-        for sequence, row, _ in parts:
-            self.roster.finish(sequence, "stop", self.backend.pooled(row.seq, sequence.parent.task.normalize))
-        self.backend.clear()
-        return [0] * len(parts)
+    def compute(self, plan: Plan) -> tuple[Outcome, float]:
+        return self._backend.decode([part.row for part in plan.parts])
 
-    def _lose_memory(self) -> None:
-        self.backend.clear()
+    def apply(self, plan: Plan, outcome: Outcome, seconds: float) -> list[int]:
+        if outcome == "ok":
+            for sequence, row, _ in plan.parts:
+                pooled = self._backend.pooled(row.seq, sequence.parent.task.normalize)
+                self.roster.finish(sequence, "stop", pooled)
+        elif outcome == "failed":
+            self._suspects.see_failure(plan.parts, self._backend.last_error, self.roster)
+        if outcome != "aborted":
+            self._backend.clear()
+        return [0] * len(plan.parts)
 
-    def _leave_slot(self, sequence: Sequence) -> None:
-        if sequence.attached:
-            sequence.change("detach")
+    def cache_status(self) -> CacheStatus:
+        return CacheStatus(cells=self._backend.traits.cells)
 
-    def _forget_task(self, task: Task) -> None:
+    def close(self) -> None:
         pass
 
-    def _cache_status(self) -> CacheStatus:
-        return CacheStatus(cells=self.backend.traits.cells)
+
+def _detach(sequence: Sequence) -> None:
+    if sequence.attached:
+        sequence.change("detach")

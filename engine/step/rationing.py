@@ -11,17 +11,30 @@ _SMALL_SHARE = 0.25
 class Rationing:
     """When the sequences' writers together would overrun the budget, the costly ones take turns in what is left."""
 
-    def __init__(self, step_budget: float) -> None:
-        self._budget = step_budget
-        self._small_budget = _SMALL_SHARE * step_budget
+    def __init__(self, budget: float) -> None:
+        self._budget = budget
+        self._small_budget = _SMALL_SHARE * budget
         self._credit = 0.0
+        self._sampled_at: dict[Sequence, float] = {}
+        self.seconds: dict[Sequence, float] = {}
+        """What masking and sampling a step's tokens takes each sequence that has cells."""
+
+    def observe(self, sequence: Sequence, seconds: float, now: float) -> None:
+        # A rise counts in part, since one slow pick may only have waited for the GIL.
+        self.seconds[sequence] = min(seconds, (seconds + self.seconds.get(sequence, 0.0)) / 2)
+        self._sampled_at[sequence] = now
+
+    def forget(self, sequence: Sequence) -> None:
+        self.seconds.pop(sequence, None)
+        self._sampled_at.pop(sequence, None)
 
     def choose(self, attached: list[Sequence]) -> list[Sequence]:
-        if sum([sequence.write_seconds for sequence in attached]) <= self._small_budget:
+        seconds = {sequence: self.seconds.get(sequence, 0.0) for sequence in attached}
+        if sum(seconds.values()) <= self._small_budget:
             return attached
         costs: defaultdict[RunningTask, float] = defaultdict(float)
         for sequence in attached:
-            costs[sequence.parent] += sequence.write_seconds
+            costs[sequence.parent] += seconds[sequence]
         # The cheapest of the most urgent waits for nobody, whatever it costs.
         first, *others = sorted(costs, key=lambda running: (running.job.priority, costs[running]))
         whole, left = {first}, self._budget
@@ -32,13 +45,11 @@ class Rationing:
                 whole.add(running)
                 left -= costs[running]
         self._credit = min(self._budget, self._credit + max(left, self._small_budget))
-        chosen = [sequence for sequence in attached if sequence.parent in whole or not sequence.write_seconds]
-        rationed = [
-            sequence for sequence in attached if sequence.parent not in whole and sequence.write_seconds
-        ]
-        for sequence in sorted(rationed, key=lambda sequence: sequence.wrote_at):
+        chosen = [sequence for sequence in attached if sequence.parent in whole or not seconds[sequence]]
+        rationed = [sequence for sequence in attached if sequence.parent not in whole and seconds[sequence]]
+        for sequence in sorted(rationed, key=self._sampled_at.__getitem__):
             if self._credit > 0:
-                self._credit -= sequence.write_seconds
+                self._credit -= seconds[sequence]
                 chosen.append(sequence)
         return chosen
 

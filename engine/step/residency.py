@@ -9,6 +9,7 @@ A prefix that is on the disk comes while its sequence is attached, so its cells 
 
 from bisect import insort
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from ..backend import Traits
 from ..cache.disk.tier import PIECE_TOKENS
@@ -26,16 +27,26 @@ MAX_BYPASSES = 16
 MAX_REFUSALS = 8
 
 
+class Following(NamedTuple):
+    """A sequence waits for its leader to compute the prefix that they share."""
+
+    leader: Sequence
+    length: int
+
+
 class Residency:
     def __init__(
-        self, memory: Pool, traits: Traits, policy: Policy, on_detach: Callable[[int], None]
+        self, memory: Pool, traits: Traits, policy: Policy, on_detach: Callable[[Sequence], None]
     ) -> None:
         self._memory = memory
         self._traits = traits
         self._policy = policy
         self._on_detach = on_detach
         self.attached: list[Sequence] = []
-        self.detachments = 0
+        self.followers: dict[Sequence, Following] = {}
+        self.checkpoints: dict[Sequence, list[int]] = {}
+        """For memory that cannot be cut, the positions ahead at which each sequence's state is to be kept."""
+        self._detachments = 0
         self._restoring: list[Sequence] = []
         # How much the disk has been offered of each prompt that is being computed.
         self._offered: dict[Sequence, int] = {}
@@ -68,7 +79,7 @@ class Residency:
         waiting.sort(key=lambda sequence: (sequence.parent.rank, sequence.number))
         refused: list[Sequence] = []
         for sequence in waiting:
-            if refused and (refused[0].bypassed >= MAX_BYPASSES or len(refused) >= MAX_REFUSALS):
+            if refused and (refused[0].times_passed >= MAX_BYPASSES or len(refused) >= MAX_REFUSALS):
                 break
             if self._follows(sequence):
                 continue
@@ -77,15 +88,27 @@ class Residency:
                 continue
             newcomers.append(sequence)
             if refused:
-                refused[0].bypassed += 1
+                refused[0].times_passed += 1
         return [sequence for sequence in newcomers if sequence.attached and sequence.state != "restoring"]
+
+    def take_detachments(self) -> int:
+        count, self._detachments = self._detachments, 0
+        return count
+
+    def advance(self, sequence: Sequence, tokens: list[int]) -> None:
+        """A step has computed these."""
+        sequence.computed += len(tokens)
+        self._memory.tree.extend(sequence.slot, sequence.parent.task.cache_key, tokens)
+        while (ahead := self.checkpoints.get(sequence)) and ahead[0] <= sequence.computed:
+            del ahead[0]
+            self._memory.checkpoint(sequence.slot)
 
     def detach(self, sequence: Sequence) -> None:
         if sequence.attached:
             self._offer(sequence)
             self._memory.release(sequence.slot)
             self._mark_detached(sequence)
-        sequence.leader = None
+        self.followers.pop(sequence, None)
 
     def lose_all(self) -> None:
         self._memory.reset()
@@ -126,28 +149,30 @@ class Residency:
         sequence.change("restored")
         if not self._traits.trims:
             self._memory.checkpoint(sequence.slot)
-            sequence.checkpoints = [each for each in sequence.checkpoints if each > sequence.computed]
+            self.checkpoints[sequence] = [
+                each for each in self.checkpoints[sequence] if each > sequence.computed
+            ]
         return True
 
     def _mark_detached(self, sequence: Sequence) -> None:
         self.attached.remove(sequence)
         self._offered.pop(sequence, None)
+        self.checkpoints.pop(sequence, None)
         if sequence.state == "restoring":
             self._restoring.remove(sequence)
         self._reserved = None
         sequence.change("detach")
-        sequence.computed = sequence.steps_left_out = 0
-        sequence.write_seconds = 0.0
-        self._on_detach(sequence.slot)
+        sequence.computed = sequence.times_passed = 0
+        self._on_detach(sequence)
 
     def _follows(self, sequence: Sequence) -> bool:
         """Whether to wait for a prefix that another sequence is about to compute."""
-        leader = sequence.leader
+        leader, length = self.followers.get(sequence, (None, 0))
         # The leader's priority may have been lifted, and have fallen back since.
         as_urgent = leader and leader.parent.job.priority <= sequence.parent.job.priority
-        if leader and as_urgent and leader.attached and leader.computed < sequence.meets_leader_at:
+        if leader and as_urgent and leader.attached and leader.computed < length:
             return True
-        sequence.leader = None
+        self.followers.pop(sequence, None)
         task, tokens, limit = sequence.parent.task, sequence.tokens, _reuse_limit(sequence)
         shared = [
             (min(limit, common_length(other.tokens, tokens)), other)
@@ -165,9 +190,9 @@ class Residency:
         gain = length - self._memory.find(task.cache_key, tokens, limit).length
         if gain < (1 if leader.parent is sequence.parent else MIN_TOKENS_TO_SHARE):
             return False
-        sequence.leader, sequence.meets_leader_at = leader, length
-        if not self._traits.trims and length not in leader.checkpoints:
-            insort(leader.checkpoints, length)
+        self.followers[sequence] = Following(leader, length)
+        if not self._traits.trims and length not in self.checkpoints[leader]:
+            insort(self.checkpoints[leader], length)
         return True
 
     def _attach(self, sequence: Sequence) -> bool:
@@ -181,14 +206,14 @@ class Residency:
                 return False
         sequence.computed = self._memory.attach(sequence.slot, cache_key, sequence.tokens, limit, room)
         sequence.change("attach")
-        sequence.bypassed = 0
+        sequence.times_passed = 0
         if sequence.slot in self._memory.restores:
             sequence.change("restore")
             self._restoring.append(sequence)
         disk = self._memory.disk
         if not self._traits.trims:
             seen_on_disk = disk.seen(cache_key, sequence.tokens[:limit]) if disk else 0
-            sequence.checkpoints = _checkpoints(sequence, max(match.seen, seen_on_disk))
+            self.checkpoints[sequence] = _checkpoints(sequence, max(match.seen, seen_on_disk))
         elif disk:
             self._offered[sequence] = sequence.computed
         self.attached.append(sequence)
@@ -222,7 +247,7 @@ class Residency:
         serial = self._policy.victim(list(jobs.values())).serial
         of_victim = (sequence for sequence in candidates if sequence.parent.job.serial == serial)
         self.detach(max(of_victim, key=lambda sequence: sequence.number))
-        self.detachments += 1
+        self._detachments += 1
 
     def _headroom(self, sequences: list[Sequence]) -> int:
         return sum(min(HEADROOM_TOKENS, each.parent.task.max_tokens - each.generated) for each in sequences)

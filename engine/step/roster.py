@@ -5,8 +5,8 @@ from typing import assert_never
 
 from msgspec.structs import replace
 
-from callboard.protocols.errors import CallboardError
-from callboard.protocols.events import CacheStatus, Finished, FinishReason, SlotStatus, Step, Usage
+from callboard.protocols.errors import CallboardError, failure_from
+from callboard.protocols.events import CacheStatus, Failed, Finished, FinishReason, SlotStatus, Step, Usage
 
 from ..log import get_logger
 from ..messages import (
@@ -41,8 +41,8 @@ class Roster:
         slots: int,
         policy: Policy,
         clock: Callable[[], float],
-        on_unseat: Callable[[Sequence], None] = lambda sequence: None,
-        on_end: Callable[[Task], None] = lambda task: None,
+        on_unseat: Callable[[Sequence], None],
+        on_end: Callable[[Task], None],
     ) -> None:
         self._policy = policy
         self._clock = clock
@@ -53,7 +53,7 @@ class Roster:
         self.seated: dict[int, Sequence] = {}
         self.results = Results([])
         self.report = StepReport([], [], [], {})
-        self.pauses = 0
+        self.cached_tokens = self.pauses = 0
         self._report_due = 0.0
 
     @property
@@ -97,7 +97,7 @@ class Roster:
         elif not running.seated:
             self._requeue(running, 1)
 
-    def end(self, task: int, reason: EarlyEnd, message: str = "") -> None:
+    def end(self, task: int, reason: EarlyEnd, failure: Failed | None = None) -> None:
         if running := self.tasks.get(task):
             for sequence in [*running.seated, *running.paused]:
                 self._announce_end(sequence, reason)
@@ -107,18 +107,25 @@ class Roster:
             for sequence in running.paused:
                 sequence.change("end")
             self._close(running)
-        self.results.items.append(Ended(task, reason, message))
+        self.results.items.append(Ended(task, reason, failure))
 
     def fail(self, task: Task, error: Exception) -> None:
         log.error("request failed", request_id=task.request_id, exc_info=error)
-        ours = isinstance(error, CallboardError)
-        self.end(task.id, "error", str(error) if ours else f"{type(error).__name__}: {error}")
+        ours = (
+            error if isinstance(error, CallboardError) else CallboardError(f"{type(error).__name__}: {error}")
+        )
+        self.end(task.id, "error", replace(failure_from(ours, None), code="internal"))
 
     def service(self, running: RunningTask) -> Service:
         served = self.report.served
         if running.task.id not in served:
             served[running.task.id] = Service(running.task, running.seated_at)
         return served[running.task.id]
+
+    def take_counts(self) -> tuple[int, int]:
+        """The tokens that came from the cache, and the pauses, since the last call."""
+        counts, self.cached_tokens, self.pauses = (self.cached_tokens, self.pauses), 0, 0
+        return counts
 
     def post(self, step: Step | None, cache: CacheStatus, threads: int) -> Posted:
         """Hands over all that has happened since the last call."""

@@ -6,7 +6,8 @@ costs time, so each change is followed by a run of steps that makes it worth whi
 
 import math
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+
+from .plan import BatchKey
 
 # The most urgent work gets this many seconds for each one that goes to the rest.
 URGENT_SHARE = 3
@@ -14,17 +15,10 @@ URGENT_SHARE = 3
 RUN_FACTOR = 15
 
 
-class BatchKey(NamedTuple):
-    """All that has to be equal for sequences to share a step."""
-
-    work: Literal["tokens", "rows", "encode"]
-    adapter: str | None = None
-
-
 class Rota:
-    def __init__(self, switch_seconds: float, step_budget: float) -> None:
+    def __init__(self, switch_seconds: float, head_start: float) -> None:
         self._run_seconds = RUN_FACTOR * switch_seconds
-        self._head_start = step_budget
+        self._head_start = head_start
         self._line: list[BatchKey] = []
         self._adapter: str | None = None
         self._run_left = 0.0

@@ -60,9 +60,12 @@ class RunningTask:
         return len(self.seated) + len(self.paused) + self.task.n - self.begun
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Sequence:
-    """One choice. It has tokens known and tokens computed, and steps close the gap."""
+    """One choice. It has tokens known and tokens computed, and steps close the gap.
+
+    The parts of a step keep what only they need of it in records of their own.
+    """
 
     parent: RunningTask
     number: int
@@ -79,30 +82,8 @@ class Sequence:
     unscored: int | None = None
     """The first position whose logits are still needed for prompt logprobs."""
 
-    # Residency's.
-    checkpoints: list[int] = field(default_factory=list)
-    leader: "Sequence | None" = None
-    meets_leader_at: int = 0
-    bypassed: int = 0
-    """How many others got cells while it did not fit."""
-
-    # The batcher's.
-    steps_left_out: int = 0
-    longest_chunk: int = 0
-    """The most that an abort may lose of a lone prompt: half of it at first, then what it has gained since one."""
-    write_seconds: float = 0.0
-    """What masking and sampling a step's tokens takes."""
-    wrote_at: float = 0.0
-
-    # For chores.
-    supplies: object = None
-    """Held from its prompt's start until its writer is made, so that no cache can drop them in between."""
-    chore_seconds: float = 0.0
-
-    # Finding the cause of a failed decode.
-    suspect_until: int = 0
-    failures_alone: int = 0
-
+    times_passed: int = 0
+    """How often others have gone ahead of it: for cells while it has none, and for prefill or the encoder after."""
     # For its usage.
     cached: int = 0
     started_at: float | None = None

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 from ..backend import Row, Traits
 from ..costs import StepCosts
-from .batching import Part, mean_depth
+from .plan import Part, mean_depth
 
 MAX_DRAFT = 63
 _MIN_CHANCE = 0.1
@@ -71,20 +71,20 @@ class Speculator:
         self._open: dict[int, tuple[int, list[int]]] = {}
         self._steps = 0
 
-    def extend(self, parts: list[Part], free_cells: int) -> None:
-        """Adds drafts to a batch of streams."""
+    def with_drafts(self, parts: list[Part], free_cells: int) -> list[Part]:
+        """Takes a batch of streams."""
         self._open.clear()
         self._steps += 1
-        tokens, depth = mean_depth(part.row for part in parts)
+        tokens, depth = mean_depth(parts)
         # The tiled kernel is quick for one sequence's tokens, but slow for a mix of many.
         largest = min(self._traits.max_batch, self._traits.efficient_batch - (len(parts) > 1))
         limit = min(MAX_DRAFT, free_cells, self._traits.max_outputs - len(parts), largest - tokens)
         base = self._costs.seconds(tokens, depth)
         if limit <= 0 or not base:
-            return
+            return parts
         # Under load an extra token costs what a certain one does, and even looking for guesses is waste.
         if self._costs.seconds(largest, depth) / largest * _MIN_SPEEDUP > base / tokens:
-            return
+            return parts
         # Guesses lengthen the step for everyone in it.
         most_urgent = min([part.sequence.parent.job.priority for part in parts])
         guesses = {
@@ -95,15 +95,17 @@ class Speculator:
             and (guess := self._drafter.guess(row.seq, sequence.tokens))
         }
         if not guesses:
-            return
+            return parts
         chances = [
             (chance, index) for index in guesses for chance in self._chances(parts[index], guesses[index])
         ]
         chances.sort(reverse=True)
         del chances[self._best_count([chance for chance, _ in chances[:limit]], len(parts), tokens, depth) :]
         chosen = [index for _, index in chances]
-        for index, guess in guesses.items():
-            parts[index] = self._with_draft(parts[index], guess, chosen.count(index))
+        return [
+            self._with_draft(part, guesses[index], chosen.count(index)) if index in guesses else part
+            for index, part in enumerate(parts)
+        ]
 
     def learn(self, slot: int, produced: list[int]) -> None:
         evidence, guessed = self._open.pop(slot, (0, []))

@@ -1,67 +1,66 @@
-"""One pass of the decode thread: read the inbox, plan, decode, take the outputs, and post one message."""
+"""One pass of the decode thread.
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Self
+This is continuous batching, also called iteration-level scheduling: who is in the batch is decided anew for every
+decode. A pass reads the gate's inbox, waits for the cores, has its runner plan a step, publishes the plan so that a
+cancel can abort it, computes it, has the runner apply the outcome, and returns all that happened as one message.
+"""
 
-from msgspec import Struct
+from typing import Literal, Protocol
 
 from callboard.protocols.events import CacheStatus, Step, StepPart
 
-from ..backend import Backend, Outcome, Turn
-from ..costs import StepCosts
-from ..log import get_logger
+from ..backend import Outcome
 from ..messages import Posted
-from ..policy import Policy
-from ..settings import Settings
-from ..tasks import Task
-from .batching import Part, mean_depth
-from .chores import Chores
-from .gate import Gate, RunningRow
+from .gate import RunningRow
+from .plan import Part, Plan, mean_depth
 from .roster import Roster
-from .sequence import RunningTask, Sequence
+from .sequence import RunningTask
+from .setup import StepSetup
 
-log = get_logger(__name__)
-
-MAX_FAILURES_ALONE = 2
 # Or a flood of cancels could keep the others from being decoded.
 MAX_EARLY_POSTS = 4
+_Kind = Literal["encode", "prefill", "generate"]
+_KINDS: dict[str, _Kind] = {"encoding": "encode", "generating": "generate"}
 
 
-class StepperSettings(Struct, frozen=True, kw_only=True):
-    slots: int
-    policy: Policy
-    step_budget: float
-    host_cache_bytes: int = 0
+class Runner(Protocol):
+    """What differs between a model that writes text and one that embeds or scores."""
 
-    @classmethod
-    def of(cls, settings: Settings, slots: int, host_cache_bytes: int = 0) -> Self:
-        return cls(
-            slots=slots,
-            policy=settings.scheduling_policy(),
-            step_budget=settings.step_budget,
-            host_cache_bytes=host_cache_bytes,
-        )
+    roster: Roster
+    is_stalled: bool
+    """Every sequence waits for another thread, which will wake the gate."""
+
+    def catch_up(self) -> None:
+        """Takes in what other threads have done since the last pass."""
+
+    def plan(self) -> Plan | None: ...
+
+    def compute(self, plan: Plan) -> tuple[Outcome, float]:
+        """Returns the seconds that it took too."""
+
+    def apply(self, plan: Plan, outcome: Outcome, seconds: float) -> list[int]:
+        """Returns how many drafted tokens of each part were right."""
+
+    def cache_status(self) -> CacheStatus: ...
+
+    def close(self) -> None: ...
 
 
-class Stepper(ABC):
-    def __init__(self, backend: Backend, settings: StepperSettings, clock: Callable[[], float]) -> None:
-        self.backend = backend
-        self.clock = clock
-        self.costs = StepCosts(backend.traits)
-        self.gate = Gate(backend, settings.step_budget, clock)
-        self.roster = Roster(settings.slots, settings.policy, clock, self._leave_slot, self._forget_task)
-        self.chores = Chores(settings.step_budget, self.gate.wake)
-        self.turn = Turn()
+class Stepper:
+    def __init__(self, setup: StepSetup, runner: Runner) -> None:
+        self.backend, self.costs, self.gate = setup.backend, setup.costs, setup.gate
+        self.times, self.turn = setup.times, setup.turn
+        self.runner, self.roster = runner, runner.roster
+        self._clock = setup.clock
         self._steps = 0
-        self._cached_tokens = 0
         self._early_posts = 0
         self._unused_turn: int | None = None
-        """The priority of a turn that has had no step yet. To take it again would give way to a waiting equal."""
+        """We hold the cores at this priority and have not decoded yet. Asking again would give them away."""
 
     @property
     def busy(self) -> bool:
-        return bool(self.roster.seated)
+        """Otherwise the thread sleeps until the gate is woken."""
+        return bool(self.roster.seated) and not self.runner.is_stalled
 
     def step(self) -> Posted:
         self._read_inbox()
@@ -71,9 +70,9 @@ class Stepper(ABC):
             self._early_posts += 1
             return self._post(None)
         self._early_posts, self._unused_turn = 0, None
-        parts = self._plan()
-        step = self._run(parts) if parts else None
-        if not (parts and self.busy):
+        plan = self.runner.plan()
+        step = self._run(plan) if plan else None
+        if not (plan and self.busy):
             self.release_turn()
         if not self.busy:
             self.gate.rest()
@@ -82,6 +81,38 @@ class Stepper(ABC):
     def release_turn(self) -> None:
         self._unused_turn = None
         self.turn.release()
+
+    def close(self) -> None:
+        """From here on the gate leaves the abort flag alone, which is about to be freed."""
+        self.gate.retire()
+        self.gate.rest()
+        self.release_turn()
+        self.runner.close()
+
+    def _run(self, plan: Plan) -> Step | None:
+        parts = plan.parts
+        if not self.gate.publish(list(map(_running_row, parts)), plan.expected_seconds):
+            return None
+        started, kinds = self._clock(), [_KINDS.get(part.sequence.state, "prefill") for part in parts]
+        try:
+            outcome, seconds = self.runner.compute(plan)
+        finally:
+            self.gate.retire()
+        self._count_service(parts, seconds, outcome == "ok")
+        if plan.key.work != "encode":
+            self._learn(parts, outcome, seconds)
+        accepted = self.runner.apply(plan, outcome, seconds)
+        self._steps += 1
+        cached_tokens, pauses = self.roster.take_counts()
+        return Step(
+            number=self._steps,
+            started=started,
+            seconds=seconds,
+            outcome=outcome,
+            parts=list(map(_describe, parts, kinds, accepted)),
+            cached_tokens=cached_tokens,
+            pauses=pauses,
+        )
 
     @property
     def _should_post_early(self) -> bool:
@@ -97,63 +128,26 @@ class Stepper(ABC):
             self._read_inbox()
 
     def _post(self, step: Step | None) -> Posted:
-        return self.roster.post(step, self._cache_status(), self.turn.threads)
+        return self.roster.post(step, self.runner.cache_status(), self.turn.threads)
 
     def _read_inbox(self) -> None:
         for command in self.gate.take():
             self.roster.handle(command)
-        self._catch_up()
+        self.runner.catch_up()
 
-    def _run(self, parts: list[Part]) -> Step | None:
-        rows = [part.row for part in parts]
-        tokens, depth = mean_depth(rows)
-        if not self.gate.publish([_running_row(part) for part in parts], self.costs.seconds(tokens, depth)):
-            return None
-        started = self.clock()
-        try:
-            outcome, seconds = self._decode(parts)
-        finally:
-            self.gate.retire()
-        self._count_service(parts, seconds, outcome == "ok")
-        streaming = [part.sequence.state == "generating" for part in parts]
-        accepted = [0] * len(parts)
+    def _learn(self, parts: list[Part], outcome: Outcome, seconds: float) -> None:
         for running in {part.sequence.parent for part in parts}:
             running.steps_lost = running.steps_lost + 1 if outcome == "aborted" else 0
-        if outcome == "aborted":
-            for part in parts:
-                part.sequence.longest_chunk = 0
-                part.sequence.parent.was_outranked |= self.gate.outranked
-        elif outcome == "ok":
-            longest = max(rows, key=lambda row: len(row.tokens))
-            self.costs.observe(tokens, depth, seconds, longest.start + len(longest.tokens))
-            accepted = self._take_outputs(parts, seconds)
-        elif outcome == "failed":
-            self._recover(parts)
-        return self._record(started, seconds, outcome, list(map(_describe, parts, streaming, accepted)))
-
-    def _decode(self, parts: list[Part]) -> tuple[Outcome, float]:
-        return self.backend.decode([part.row for part in parts])
-
-    def _record(self, started: float, seconds: float, outcome: Outcome, parts: list[StepPart]) -> Step:
-        self._steps += 1
-        cached, self._cached_tokens = self._cached_tokens, 0
-        pauses, self.roster.pauses = self.roster.pauses, 0
-        return Step(
-            number=self._steps,
-            started=started,
-            seconds=seconds,
-            outcome=outcome,
-            parts=parts,
-            cached_tokens=cached,
-            pauses=pauses,
-        )
+        if outcome == "ok":
+            longest = max([part.row for part in parts], key=lambda row: len(row.tokens))
+            self.costs.observe(*mean_depth(parts), seconds, longest.start + len(longest.tokens))
 
     def _count_service(self, parts: list[Part], seconds: float, computed: bool) -> None:
         advanced: dict[RunningTask, bool] = {}
         for sequence, row, drafted in parts:
             end = row.start + len(row.tokens) - drafted
-            advanced.setdefault(sequence.parent, False)
-            if computed and end > sequence.furthest:
+            advanced.setdefault(sequence.parent, not row.tokens)
+            if computed and row.tokens and end > sequence.furthest:
                 if sequence.number and not sequence.generated:
                     # The queue charges a prompt once, but each further choice computes some of it again.
                     self.roster.service(sequence.parent).tokens += end - max(row.start, sequence.furthest)
@@ -161,53 +155,18 @@ class Stepper(ABC):
         for running, did_advance in advanced.items():
             self.roster.service(running).add_seconds(seconds, did_advance)
 
-    def _recover(self, parts: list[Part]) -> None:
-        """Nobody is blamed for a failed decode until it has failed alone, twice."""
-        log.error("decode failed", reason=self.backend.last_error, sequences=len(parts))
-        self._lose_memory()
-        for sequence, row, _ in parts:
-            sequence.suspect_until = max(sequence.suspect_until, row.start + len(row.tokens))
-            sequence.failures_alone += len(parts) == 1
-            if sequence.failures_alone >= MAX_FAILURES_ALONE:
-                self.roster.end(
-                    sequence.parent.task.id, "error", f"decoding failed: {self.backend.last_error}"
-                )
-
-    def _catch_up(self) -> None:  # noqa: B027
-        """Takes in what other threads have done since the last pass."""
-
-    @abstractmethod
-    def _plan(self) -> list[Part]: ...
-
-    @abstractmethod
-    def _take_outputs(self, parts: list[Part], seconds: float) -> list[int]:
-        """Returns how many drafted tokens of each part were right."""
-
-    @abstractmethod
-    def _lose_memory(self) -> None: ...
-
-    @abstractmethod
-    def _leave_slot(self, sequence: Sequence) -> None: ...
-
-    @abstractmethod
-    def _forget_task(self, task: Task) -> None: ...
-
-    @abstractmethod
-    def _cache_status(self) -> CacheStatus: ...
-
 
 def _running_row(part: Part) -> RunningRow:
-    running = part.sequence.parent
-    return RunningRow(
-        running.task.id, len(part.row.tokens), part.sequence.gap, running.job.priority, running.steps_lost
-    )
+    sequence, running = part.sequence, part.sequence.parent
+    tokens = len(part.row.tokens) or sequence.stretch
+    return RunningRow(running.task.id, tokens, sequence.gap, running.job.priority, running.steps_lost)
 
 
-def _describe(part: Part, streaming: bool, accepted: int) -> StepPart:
+def _describe(part: Part, kind: _Kind, accepted: int) -> StepPart:
     return StepPart(
         slot=part.row.seq,
         job=part.sequence.parent.task.id,
-        kind="generate" if streaming else "prefill",
+        kind=kind,
         tokens=len(part.row.tokens),
         drafted=part.drafted,
         accepted=accepted,

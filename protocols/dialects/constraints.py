@@ -3,7 +3,8 @@
 from typing import Any
 
 from ..decoding import decode_object
-from ..errors import InvalidRequestError
+from ..errors import InvalidRequestError, about
+from ..limits import Limits
 from .fields import Body, RequestBuilder
 
 # Each native field, its key in vLLM's `structured_outputs`, and its other keys in the body.
@@ -14,7 +15,6 @@ _ALIASES = {
     "choice": ("choice", ["guided_choice"]),
 }
 CONSTRAINT_FIELDS = frozenset(_ALIASES)
-_MAX_SCHEMA_DEPTH = 200
 
 
 def read_constraints(body: Body, builder: RequestBuilder[Any]) -> None:
@@ -68,6 +68,6 @@ def _set_once(builder: RequestBuilder[Any], field: str, value: object, name: str
 def _parsed_schema(text: str, name: str) -> object:
     """vLLM and SGLang take a schema as JSON text."""
     try:
-        return decode_object(text.encode(), _MAX_SCHEMA_DEPTH)
+        return decode_object(text.encode(), Limits())
     except InvalidRequestError as error:
-        raise InvalidRequestError(str(error).removeprefix("the body "), error.code, path=name) from None
+        raise about(name, error) from None

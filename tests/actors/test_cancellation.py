@@ -151,7 +151,7 @@ async def test_the_flag_is_never_raised_on_recurrent_state(tiny, architecture):
 @pytest.mark.parametrize("reason", ["cancelled", "timeout"])
 async def test_ending_while_being_tokenised_does_not_wait_for_it(exact, reason):
     decodes = record_decodes(exact)
-    stop = Stop(exact._system.actors.ingress._preparer._prompts, "plain")
+    stop = Stop(exact._system.actors.ingress._runtime.preparer._prompts, "plain")
     async with exact.connect() as channel:
         await channel.send(Complete(id="a", prompt="text", n=2, timeout=3600))
         await stop.reached()

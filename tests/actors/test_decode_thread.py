@@ -59,7 +59,11 @@ async def test_a_first_token_never_waits_and_with_a_spare_core_none_does(patient
 async def test_a_blocked_loop_leaves_a_bounded_outbox(tiny, monkeypatch, goes_on):
     monkeypatch.setattr(outbox, "MAX_BYTES", 200_000)
     async with exact_engine(tiny()) as engine, engine.connect() as channel:
-        stepper, box, resting = stepper_of(engine), engine._system._run.thread.outbox, threading.Event()
+        stepper, box, resting = (
+            stepper_of(engine),
+            engine._system.actors.slot_dispatcher.thread.outbox,
+            threading.Event(),
+        )
         monkeypatch.setattr(
             box, "wait_until_taken", lambda wait=box.wait_until_taken: (resting.set(), wait())
         )
@@ -73,8 +77,8 @@ async def test_a_blocked_loop_leaves_a_bounded_outbox(tiny, monkeypatch, goes_on
             last = (await events_until_ended(channel, "a"))["a"][-1]
             assert isinstance(last, Done) and last.usage.completion_tokens == 200
         else:
-            engine._system._run.thread._stop_and_join()
-            assert engine._system._run.thread.runtime is None
+            engine._system.actors.slot_dispatcher.thread._stop_and_join()
+            assert engine._system.actors.slot_dispatcher.thread.runtime is None
 
 
 async def test_max_generation_time_counts_from_the_first_token(tiny):

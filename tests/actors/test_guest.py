@@ -6,6 +6,7 @@ import sys
 
 import anyio
 import pytest
+from prometheus_client import generate_latest
 
 from callboard.protocols import Complete, Subscribe
 from callboard.testing import ScriptedEngine
@@ -25,7 +26,7 @@ def test_an_engine_starts_again_on_any_loop_and_keeps_its_counters():
     anyio.run(engine.start)
     for loop in ("asyncio", "trio", "asyncio"):
         anyio.run(twice, backend=loop)
-    assert b'callboard_requests_total{outcome="done"} 6.0' in engine._system.render_metrics()
+    assert b'callboard_requests_total{outcome="done"} 6.0' in generate_latest(engine._system.metrics.registry)
 
 
 @pytest.mark.anyio
@@ -65,7 +66,10 @@ async def test_an_idle_subscriber_sets_no_timer_and_still_hears_of_work():
 async def test_a_dropped_channel_keeps_neither_its_results_nor_its_engine():
     engine = ScriptedEngine("hello")
     await engine.start()
-    admission, freed = engine._system.actors.ingress.admission, engine._system._run.thread.freed
+    admission, freed = (
+        engine._system.actors.ingress.admission,
+        engine._system.actors.slot_dispatcher.thread.freed,
+    )
     await engine.connect().send(Complete(id="a", prompt="a"))
     await until(lambda: not admission.requests)
     # The actors still refer to the last messages that they handled.
@@ -81,7 +85,7 @@ async def test_a_dropped_channel_keeps_neither_its_results_nor_its_engine():
 async def test_a_channel_that_is_dropped_with_an_open_request_cancels_it_and_frees_its_engine():
     engine = ScriptedEngine("hello", token_delay=PATIENCE)
     await engine.start()
-    channel, freed = engine.connect(), engine._system._run.thread.freed
+    channel, freed = engine.connect(), engine._system.actors.slot_dispatcher.thread.freed
     await channel.send(Subscribe(status=True))
     await channel.send(Complete(id="a", prompt="a"))
     with pytest.warns(ResourceWarning, match="unclosed engine"):

@@ -185,7 +185,7 @@ async def test_cancelling_the_start_frees_the_thread(tiny):
     with pytest.raises(asyncio.CancelledError):
         await task
     cancelled.set()
-    await until(lambda: not engine._system._run.thread._thread.is_alive())
+    await until(lambda: not engine._system.actors.slot_dispatcher.thread._thread.is_alive())
 
 
 @pytest.mark.anyio

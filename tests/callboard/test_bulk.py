@@ -90,7 +90,7 @@ async def test_embed_and_rerank_take_more_than_the_limits_and_arrays(remote):
         async with engine.map(engine.embed, [texts] * 3) as results:
             assert [each async for each in results] == [vectors] * 3
         for index in (13, 20):
-            with pytest.raises(ContextOverflowError, match=f"^input {index}: ") as overflow:
+            with pytest.raises(ContextOverflowError, match=rf"^`inputs\[{index}\]` ") as overflow:
                 await engine.embed([*texts[:index], "x" * 70, *texts[index + 1 :]])
             assert (overflow.value.max_length, overflow.value.prompt_tokens >= 70) == (64, True)
     async with calling(remote, task="rerank", limits=limits) as engine:
@@ -107,5 +107,5 @@ async def test_pieces_fit_the_body_limit_and_share_one_timeout():
 
 async def test_an_input_of_the_wrong_type_is_named_by_its_place_in_the_whole():
     async with ScriptedEngine(task="embed", limits=Limits(max_prompts=4)) as engine:
-        with pytest.raises(InvalidRequestError, match=r"^input 6: "):
+        with pytest.raises(InvalidRequestError, match=r"^`inputs\[6\]` "):
             await engine.embed(["a"] * 6 + [None])

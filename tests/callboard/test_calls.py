@@ -125,7 +125,7 @@ async def test_a_dropped_stream_is_cancelled(calling):
 async def test_a_dropped_engine_is_freed_once_its_channels_are_gone():
     engine = ScriptedEngine("x")
     await engine.start()
-    freed, channel = engine._system._run.thread.freed, engine.connect()
+    freed, channel = engine._system.actors.slot_dispatcher.thread.freed, engine.connect()
     del engine
     async with channel:
         await channel.send(Complete(id="a", prompt="a"))

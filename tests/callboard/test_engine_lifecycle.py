@@ -17,7 +17,8 @@ HELLO = [{"role": "user", "content": "Hi"}]
 
 
 def decode_thread_lives(engine):
-    return engine._system._run.thread._thread.is_alive()
+    thread = engine._system.actors.slot_dispatcher.thread
+    return thread is not None and thread._thread.is_alive()
 
 
 @pytest.mark.parametrize("loop", ["asyncio", "trio"])
@@ -51,7 +52,7 @@ async def test_closing_while_loading_is_not_the_models_fault():
     engine = ScriptedEngine()
 
     async def close_once_loading():
-        while engine._system._run is None:
+        while not (engine._system._run and decode_thread_lives(engine)):
             await anyio.lowlevel.checkpoint()
         await engine.aclose()
 
@@ -67,12 +68,12 @@ async def test_closing_while_loading_is_not_the_models_fault():
 
 
 async def test_a_start_that_fails_after_loading_frees_the_model(monkeypatch):
-    def no_actors(*arguments):
-        raise MemoryError("no room for the actors")
+    def no_room(*arguments):
+        raise MemoryError("no room to take the model")
 
-    monkeypatch.setattr("callboard.actors.supervisor.Actors", no_actors)
+    monkeypatch.setattr("callboard.actors.ingress.loading.Loading.see_success", no_room)
     engine = ScriptedEngine()
-    with pytest.raises(MemoryError, match="no room"):
+    with pytest.raises(UnavailableError, match="no room"):
         await engine.start()
     assert not decode_thread_lives(engine)
 
@@ -106,7 +107,7 @@ async def test_an_id_that_is_reused_early_keeps_the_two_answers_apart():
     async with ScriptedEngine(["one", "two"]) as engine, engine.connect() as channel:
         for _ in range(2):
             await channel.send(Complete(id="a", prompt="x"))
-            await until(lambda: not channel._ledger.open)
+            await until(lambda: not channel._open)
         for expected in ("one", "two"):
             events = (await events_until_ended(channel, "a"))["a"]
             assert [event.text for event in events if isinstance(event, Delta)] == [expected]

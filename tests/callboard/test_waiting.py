@@ -29,8 +29,9 @@ from callboard import (
 from callboard.actors.ingress import channel
 from callboard.engine.cores import turns
 from callboard.engine.llama import starting
+from callboard.engine.threads import ThreadPool
 from callboard.testing import ScriptedEngine, tool_call
-from tests.support.probes import PATIENCE, exact_engine, until, wait_until
+from tests.support.probes import PATIENCE, exact_engine, stepper_of, until, wait_until
 from tests.support.serving import serving
 
 ASK = [{"role": "user", "content": "Hi"}]
@@ -151,7 +152,9 @@ def test_a_callback_can_close_its_engine(tiny):
     with pytest.raises(UnavailableError, match="closed"):
         loading.start()
     for each in (engine, loading):
-        wait_until(lambda each=each: not each._target._system._run.thread._thread.is_alive())
+        wait_until(
+            lambda each=each: not each._target._system.actors.slot_dispatcher.thread._thread.is_alive()
+        )
 
 
 def test_a_signal_handler_can_close_at_any_line_of_a_stream_or_of_another_close():
@@ -245,7 +248,9 @@ async def test_a_thread_that_cannot_be_started_costs_at_most_its_request(tiny, n
         no_threads[:] = ["callboard"]
         with pytest.raises(OverloadedError, match="no thread"):
             await engine.complete("a")
-        no_threads[:] = ["callboard-chores", "callboard-cores", "callboard-probe"]
+        no_threads[:] = ["callboard-cores", "callboard-probe"]
+        # The worker that prepares the request would be free again for its final check.
+        stepper_of(engine).runner._setup.submit = ThreadPool(1, "callboard-probe").submit
         reply = await engine.complete(
             "a", json_schema={"type": "string", "enum": ["ab"], "not": {"const": "c"}}
         )

@@ -28,7 +28,7 @@ QUEUES = {
 def planning_seconds(prompts, max_tokens, **config):
     """The time to plan each step in which every slot is taken."""
     world, times = World(slots=SLOTS, cache_ids=56, speculation=True, **config), []
-    stepper, plan = world.stepper, world.stepper._plan
+    stepper, plan = world.stepper, world.stepper.runner.plan
 
     def timed_plan():
         started = time.thread_time()
@@ -37,7 +37,7 @@ def planning_seconds(prompts, max_tokens, **config):
             times.append(time.thread_time() - started)
         return parts
 
-    stepper._plan = timed_plan
+    stepper.runner.plan = timed_plan
     # The checks would empty the processor's caches between steps far more than a real step's Python does.
     world.checker.after_step = lambda posted, unread_commands: None
     random = Random(0)

@@ -53,14 +53,14 @@ async def profile_steps():
         outside = 1 - (seconds["_compute"] + seconds["pick"]) / wall
         return (
             1e3 * wall / steps,
-            1e3 * seconds["_plan"] / steps,
+            1e3 * seconds["plan"] / steps,
             1e3 * seconds["pick"] / calls["pick"],
             100 * outside,
         )
 
     timed(LlamaSampler, "pick", seconds, calls)
     async with Engine(CHAT_MODEL, slots=64, ctx_size=8192, speculation=False) as engine:
-        timed(stepper_of(engine), "_plan", seconds, calls)
+        timed(stepper_of(engine).runner, "plan", seconds, calls)
         timed(stepper_of(engine).backend, "_compute", seconds, calls)
         print(f"{'':24}{'step ms':>12}{'plan ms':>12}{'sample ms':>12}{'outside %':>12}")
         for name, load in LOADS.items():

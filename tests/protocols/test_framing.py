@@ -116,7 +116,7 @@ def test_null_means_absent_and_unknown_fields_are_ignored(encoding):
         ({"type": "complete", "id": "a", "prompt": None}, "a", "prompt"),
         ({"type": "complete", "id": "a", "prompt": "", "top_p": 2}, "a", "top_p"),
         ({"type": "complete", "id": 7, "prompt": ""}, None, "id"),
-        ({"type": "x" * 100_000, "id": "y" * 129}, None, "$.type"),
+        ({"type": "x" * 100_000, "id": "y" * 129}, None, "`type` is invalid"),
         ([1], None, "object"),
     ],
 )

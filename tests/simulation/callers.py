@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from callboard.actors.ingress.admission import Sender
 from callboard.engine.tasks import Callbacks
 from callboard.protocols.events import Accepted, Delta, Done, Failed, Finished
 from callboard.protocols.mailbox import FAR_BEHIND_TOKENS, Mailbox
@@ -62,7 +63,7 @@ class Callers:
                 world.schedule(world.now + call.request.cancel_after, world.cancel, call)
         options = {name: getattr(request, name) for name in ("n", "priority", "tenant", "timeout")}
         message = Complete(id=str(first.id), prompt=[""] * len(first.batch), **options)
-        answer = world.admission.admit(message, Callbacks(), mailbox, lambda id: None)
+        answer = world.admission.admit(message, Callbacks(), Sender(mailbox, lambda id: None))
         if isinstance(answer, Failed):
             mailbox.put(answer)
         else:

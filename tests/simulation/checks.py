@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 
-from callboard.actors.wiring import MESSAGES_PER_PROMPT
+from callboard.actors.supervisor import MESSAGES_PER_PROMPT
 from callboard.engine.messages import Admit, CancelTasks, Offer
 from callboard.engine.step.stepper import MAX_EARLY_POSTS
 from callboard.protocols.errors import OverloadedError
@@ -78,7 +78,7 @@ class Checker:
         cell = len(library.origins)
         for call, row in zip(decode.calls, decode.rows, strict=True):
             require(call.id not in self._cancelled, "cancel", f"cancelled task {call.id} is decoded")
-            chore = self._world.stepper.roster.seated[row.seq] in self._world.stepper.chores.open
+            chore = self._world.stepper.roster.seated[row.seq] in self._world.chore_workers.open
             require(not chore, "chores", f"task {call.id} is decoded while another thread has its writer")
             if row.start:
                 owner = self._owners[library.origins[library.sequences[row.seq].cells[-1]]]
@@ -119,7 +119,7 @@ class Checker:
         if self._library.kind == "none":
             require(not self._library.sequences, "cells", "a pooled input was kept")
         else:
-            self._check_memory(stepper.memory, seated, posted.cache)
+            self._check_memory(stepper.runner.memory, seated, posted.cache)
 
     def on_event(self, call, event):
         require(event.index not in call.finished, "terminal", f"task {call.id} got {event} after its end")
@@ -153,7 +153,7 @@ class Checker:
             "deadlines": world.backlog.next_deadline,
             "slots": any(world.table.occupants),
             "groups": world.stepper.roster.tasks,
-            "chores": world.stepper.chores.open,
+            "chores": world.chore_workers.open,
             "streams": world.delivery.routes or world.delivery.held,
             "phase": world.stepper.gate.phase != "idle",
             "cells": self._library.used(range(world.config.slots)),
@@ -185,7 +185,7 @@ class Checker:
     def _check_streams(self, decode, tokens):
         seated = self._world.stepper.roster.seated
         outputs = {row.seq: row.outputs for row in decode.rows}
-        if len(outputs) == 1 and seated[decode.rows[0].seq].suspect_until:
+        if len(outputs) == 1 and self.is_suspect(seated[decode.rows[0].seq]):
             return
         # Only forced tokens that overflow the batch put off a stream's next logits.
         least = int(tokens < self._library.traits.max_batch - len(seated))
@@ -193,8 +193,11 @@ class Checker:
             if self._is_due(sequence) and outputs.get(slot, -1) < (1 if sequence.gap == 1 else least):
                 raise Violation("streams", f"the stream in slot {slot} gets no token")
 
+    def is_suspect(self, sequence):
+        return sequence in self._world.stepper.runner._suspects._suspicions
+
     def _is_due(self, sequence):
-        return sequence.state == "generating" and sequence not in self._world.stepper.chores.open
+        return sequence.state == "generating" and sequence not in self._world.chore_workers.open
 
     def _check_memory(self, memory, seated, status):
         library, slots = self._library, range(self._world.config.slots)

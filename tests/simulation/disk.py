@@ -9,8 +9,6 @@ from unittest import mock
 from callboard.engine.cache.disk import tier as disk
 from callboard.engine.cache.disk.tier import Added, Checked, Removed, Written
 from callboard.engine.step import residency
-from callboard.engine.step.gate import Gate
-from callboard.engine.step.generating import GeneratingStepper
 
 from . import workload, world
 from .checks import require
@@ -116,19 +114,20 @@ class DiskWorld(world.World):
 
     def restart(self):
         """Leaves only the disk."""
-        self.stepper.memory.reset()
-        for cache_key in {leaf.cache_key for leaf in self.stepper.memory._host._index.leaves.values()}:
-            self.stepper.memory.forget(cache_key)
+        self.stepper.runner.memory.reset()
+        for cache_key in {leaf.cache_key for leaf in self.stepper.runner.memory.host._index.leaves.values()}:
+            self.stepper.runner.memory.forget(cache_key)
         return self
 
     def _build(self, config):
         config.cache_ids = max(2, config.cache_ids)
-        stepper = partial(GeneratingStepper, store=self.store)
-        with (
-            mock.patch.multiple(world, Machine=RangeMachine, GeneratingStepper=stepper),
-            mock.patch.object(Gate, "wake", lambda gate, after=0.0: self.wake(after)),
-        ):
-            super()._build(config)
+        super()._build(config)
+
+    def _new_library(self, config, traits):
+        return RangeMachine(config, traits, self)
+
+    def _new_runner(self, setup):
+        return super()._new_runner(setup, store=self.store)
 
 
 class RestartedWorld(DiskWorld):

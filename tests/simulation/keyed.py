@@ -7,10 +7,7 @@ from random import Random
 import numpy as np
 
 from callboard.engine.step.encoding import Encodings
-from callboard.engine.step.keyed import KeyedStepper
-from callboard.engine.step.ngrams import NgramDrafter
 from callboard.engine.step.rota import RUN_FACTOR
-from callboard.engine.step.stepper import StepperSettings
 from callboard.engine.tasks import Picture, Slice
 
 from . import workload
@@ -135,14 +132,14 @@ class KeyedChecker(Checker):
 
     def at_rest(self):
         super().at_rest()
-        private = [key for key in self._world.stepper.encodings.finished if isinstance(key.salt, int)]
+        private = [key for key in self._world.stepper.runner.encodings.finished if isinstance(key.salt, int)]
         require(not (self._world.encoder.part or private), "leftovers", "the encoder keeps something")
 
     def _check_streams(self, decode, tokens):
         """Streams under one adapter share every step of text."""
         world, included = self._world, {row.seq for row in decode.rows}
         seated = world.stepper.roster.seated
-        if not (world.encoder.decoding or seated[decode.rows[0].seq].suspect_until):
+        if not (world.encoder.decoding or self.is_suspect(seated[decode.rows[0].seq])):
             for slot, sequence in seated.items():
                 due = self._is_due(sequence) and sequence.parent.task.adapter == world.adapters.name
                 require(not due or slot in included, "streams", f"the stream in slot {slot} is left out")
@@ -159,21 +156,13 @@ class KeyedWorld(World):
         super().__init__(config, seed, **settings)
         self.checker = KeyedChecker(self)
 
-    def _build(self, config):
-        super()._build(config)
-        self.adapters, plain = Adapters(self), self.stepper
-        settings = StepperSettings(
-            slots=config.slots,
-            policy=config.policy,
-            step_budget=config.step_budget,
-            host_cache_bytes=config.host_bytes,
-        )
-        drafter = NgramDrafter() if config.speculation else None
-        self.stepper = KeyedStepper(self.library, settings, self.clock, drafter, self.encoder, self.adapters)
-        self.stepper.gate, self.stepper.encodings = plain.gate, Encodings(self.encoder, self._cache_bytes)
-        self.stepper.costs.observe(1, 0, plain.costs.seconds(1, 0))
+    def _new_runner(self, setup):
+        self.adapters = Adapters(self)
+        runner = super()._new_runner(setup, encoder=self.encoder, adapters=self.adapters)
+        runner.encodings = Encodings(self.encoder, self._cache_bytes)
         self.promises.run_seconds = RUN_FACTOR * self.adapters.switch_seconds
-        config.curve = self.adapters.charge(config.curve)
+        self.config.curve = self.adapters.charge(self.config.curve)
+        return runner
 
     def submit(self, prompt, then=None, **options):
         if not isinstance(prompt, Request):

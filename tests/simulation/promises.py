@@ -104,7 +104,7 @@ class Promises:
     def after_decode(self, decode, sequences):
         """Only the default policy promises an order."""
         self._served_tenants.update(call.request.tenant for call in decode.calls)
-        if sequences[0].suspect_until:
+        if self._world.checker.is_suspect(sequences[0]):
             # After a failed decode, each of its sequences is tried alone to find the guilty one.
             return
         if type(self._world.config.policy) is Policy and decode.outcome == "ok":
@@ -159,8 +159,9 @@ class Promises:
         """For the disk, or for a chore. Other checks bound those waits."""
         stepper = self._world.stepper
         running = stepper.roster.tasks.get(call.id)
-        awaited = [each.leader or each for each in running.seated] if running else []
-        return any(each.state == "restoring" or each in stepper.chores.open for each in awaited)
+        followers = {} if self._world.config.kind == "none" else stepper.runner.residency.followers
+        awaited = [followers.get(each, [each])[0] for each in running.seated] if running else []
+        return any(each.state == "restoring" or each in self._world.chore_workers.open for each in awaited)
 
     def _starved_task_awaits_cells(self, now):
         """It may not take them from others, so it keeps its slot until they come free or nothing passes it."""

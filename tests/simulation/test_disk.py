@@ -59,10 +59,10 @@ def test_a_shared_prefix_is_stored_once_and_used_whatever_follows():
 
 def test_keys_of_image_rows_are_stored_whole():
     world = DiskWorld()
-    tier, rows = world.stepper.memory.disk, [-(2**63) + 1 + row for row in range(40)]
+    tier, rows = world.stepper.runner.memory.disk, [-(2**63) + 1 + row for row in range(40)]
     world.submit(tokens(20) + rows, max_tokens=1)
     world.run()
-    key = next(iter(world.stepper.memory.tree.leaves.values())).cache_key
+    key = next(iter(world.stepper.runner.memory.tree.leaves.values())).cache_key
     assert tier.seen(key, tokens(20) + rows) == 60
     assert tier.seen(key, tokens(20) + [row + 2**40 for row in rows]) == 20
 

@@ -11,10 +11,10 @@ from callboard.actors.task_queue.backlog import Backlog
 from callboard.engine.cache.pool import Pool
 from callboard.engine.heap import Deadlines
 from callboard.engine.messages import Settled, Tick
-from callboard.engine.step import gate, stepper
+from callboard.engine.step import gate, stepper, suspects
 from callboard.engine.step.batching import Batcher
 from callboard.engine.step.gate import Gate
-from callboard.engine.step.generating import GeneratingStepper
+from callboard.engine.step.residency import Residency
 from callboard.engine.step.roster import Roster
 from callboard.engine.tasks import CacheKey, Task
 from callboard.protocols.events import Finished, Usage
@@ -136,11 +136,11 @@ PLANTED = {
         lambda self, seq, length: not self.stateful or self.length(seq) == length)),
     "hybrid memory is copied in part": ("output", Library, "can_resume", lambda original: (
         lambda self, seq, length: self.kind == "hybrid" or original(self, seq, length))),
-    "memory is trusted after a failure": ("cells", GeneratingStepper, "_lose_memory", instead(nothing)),
+    "memory is trusted after a failure": ("cells", Residency, "lose_all", instead(nothing)),
     "a pause loses the sampler": ("output", Roster, "_pause", pause_loses_the_writer),
     "salts are ignored": ("salts", Task, "cache_key", instead(CacheKey(""))),
     "private cells are kept": ("leftovers", Pool, "forget", instead(nothing)),
-    "a whole batch is blamed": ("innocents", stepper, "MAX_FAILURES_ALONE", instead(0)),
+    "a whole batch is blamed": ("innocents", suspects, "MAX_FAILURES_ALONE", instead(0)),
     "a prompt stalls the streams": ("streams", Batcher, "plan", prompts_stall_streams),
     "aborts are not rationed": ("survivors", stepper, "RunningRow", instead(
         lambda *fields: gate.RunningRow(*fields[:-1], False))),

@@ -16,12 +16,14 @@ from callboard.actors.ingress.admission import Admission
 from callboard.actors.result_queue.delivery import Delivery
 from callboard.actors.task_dispatcher.placement import SlotTable
 from callboard.actors.task_queue.backlog import Backlog
-from callboard.engine.backend import Row
-from callboard.engine.messages import Placed, Results, Settled, Tick
-from callboard.engine.step.generating import GeneratingStepper
+from callboard.engine.backend import Row, Turn
+from callboard.engine.messages import Placed, Resize, Results, Settled, Tick
+from callboard.engine.step.generating import GeneratingRunner
 from callboard.engine.step.ngrams import NgramDrafter
-from callboard.engine.step.pooling import PoolingStepper
-from callboard.engine.step.stepper import StepperSettings
+from callboard.engine.step.pooling import PoolingRunner
+from callboard.engine.step.setup import StepSetup
+from callboard.engine.step.stepper import Stepper
+from callboard.engine.step.times import StepTimes
 from callboard.protocols.limits import Limits
 
 from .callers import Call, Callers
@@ -59,24 +61,34 @@ class World:
         self._unread_commands = False
         self.callers = Callers(self)
         self.promises = Promises(self)
+        self.chore_workers = ChoreWorkers(self)
         self._build(config)
         self.checker = Checker(self)
-        self.chore_workers = ChoreWorkers(self)
+        self.backlog.handle(Resize(config.slots))
+
+    def _new_library(self, config, traits):
+        return Machine(config, traits, self)
+
+    def _new_runner(self, setup, **parts):
+        drafter = NgramDrafter() if self.config.speculation else None
+        return GeneratingRunner(setup, self.config.host_bytes, drafter, **parts)
 
     def _build(self, config):
         traits = replace(config.traits(), abortable=False) if config.gpu else config.traits()
-        self.library = Machine(config, traits, self)
-        settings = StepperSettings(
+        self.library = self._new_library(config, traits)
+        setup = StepSetup(
+            backend=self.library,
             slots=config.slots,
             policy=config.policy,
-            step_budget=config.step_budget,
-            host_cache_bytes=config.host_bytes,
+            times=StepTimes.of(config.step_budget),
+            clock=self.clock,
+            submit=self.chore_workers.submit,
+            turn=Turn(),
         )
-        if config.kind == "none":
-            self.stepper = PoolingStepper(self.library, settings, self.clock)
-        else:
-            drafter = NgramDrafter() if config.speculation else None
-            self.stepper = GeneratingStepper(self.library, settings, self.clock, drafter)
+        setup.gate.wake = self.wake
+        self.stepper = Stepper(
+            setup, PoolingRunner(setup) if config.kind == "none" else self._new_runner(setup)
+        )
         self.stepper.costs.observe(
             1, 0, config.slowness * config.curve([Row(0, 0, [0], 1)], config.efficient_batch)
         )
@@ -87,7 +99,6 @@ class World:
         workers = Workers(self)
         self.admission = Admission(
             Limits(max_queue=config.max_queue, max_held_bytes=config.max_held_bytes),
-            workers,
             self.clock,
             self.callers,
             link("ingress", "ingress"),
@@ -95,12 +106,11 @@ class World:
             link("ingress", "queue"),
             link("ingress", "results"),
         )
+        self.admission.use(workers)
         self.backlog = Backlog(
-            config.slots, config.policy, self.clock, link("queue", "dispatcher"), link("queue", "results")
+            config.policy, self.clock, link("queue", "dispatcher"), link("queue", "results")
         )
-        self.table = SlotTable(
-            config.slots, config.policy, link("dispatcher", "queue"), link("dispatcher", "slots")
-        )
+        self.table = SlotTable(config.policy, link("dispatcher", "queue"), link("dispatcher", "slots"))
         self.delivery = Delivery(
             link("results", "results"), link("results", "queue"), link("results", "ingress")
         )

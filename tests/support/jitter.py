@@ -12,7 +12,7 @@ import pytest
 
 from callboard.actors.base import Actor
 from callboard.actors.slot_dispatcher.outbox import Outbox
-from callboard.actors.threads import Threads
+from callboard.engine.threads import ThreadPool
 
 # The chance of a delay, and its longest time. Each part of the engine draws one for each test.
 TEMPERS = [(0, 0), (0, 0), (1, 0.003), (0.3, 0.01), (0.03, 0.1)]
@@ -66,7 +66,7 @@ def delayed_engines():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Actor, "run", with_late_messages(Actor.run))
         patch.setattr(Outbox, "put", with_late_steps(Outbox.put))
-        patch.setattr(Threads, "submit", with_late_jobs(Threads.submit))
+        patch.setattr(ThreadPool, "submit", with_late_jobs(ThreadPool.submit))
         yield
 
 

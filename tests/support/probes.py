@@ -22,7 +22,7 @@ def exact_engine(path, **settings):
 
 
 def stepper_of(engine):
-    return engine._system._run.thread.runtime.stepper
+    return engine._system.actors.slot_dispatcher.thread.runtime.stepper
 
 
 def admission_of(engine):
@@ -96,7 +96,9 @@ def endings(events):
 
 async def assert_at_rest(engine):
     """Each actor hears of an ending in its own time."""
-    await until(lambda: engine.status().phase == "idle" and not engine._system.actors.ingress.requests)
+    await until(
+        lambda: engine.status().phase == "idle" and not engine._system.actors.ingress.admission.requests
+    )
     await until(lambda: all(slot.state == "idle" for slot in engine.status().slots))
     await until(lambda: (engine.status().queue, engine.status().paused) == (0, 0))
     await until(lambda: not (engine.status().cache.active or stepper_of(engine).roster.tasks))

@@ -75,9 +75,9 @@ def standing_in(monkeypatch, hub_cache):
             yield hub
         finally:
             hub.released.set()
-            for errand in threading.enumerate():
-                if errand.name == "callboard-download":
-                    errand.join(PATIENCE)
+            for hub_call in threading.enumerate():
+                if hub_call.name == "callboard-download":
+                    hub_call.join(PATIENCE)
             hub.shutdown()
             thread.join()
 

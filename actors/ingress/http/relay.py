@@ -13,6 +13,7 @@ from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from callboard.engine.log import get_logger
+from callboard.protocols.checking import plain
 from callboard.protocols.decoding import decode_object
 from callboard.protocols.dialects.embeddings import Embeddings, LlamaEmbeddings
 from callboard.protocols.dialects.encoding import Pieces, json_pieces
@@ -50,8 +51,9 @@ from callboard.protocols.events import (
 from callboard.protocols.replies import ReplyBuilder
 from callboard.protocols.requests import Request
 
+from ..channel import LocalChannel
 from ..serving.arriving import Share
-from ..serving.models import EngineChannel, Service, Target
+from ..serving.models import Service, Target
 from ..serving.parsing import parse
 from .bodies import Batches, Header, read_body, send_batches, send_early, send_whole
 from .guards import caller_of
@@ -145,7 +147,7 @@ class Relay:
         return None
 
     def _translate(self, data: bytes) -> tuple[Translation, Target]:
-        body = Body(decode_object(data, self._service.limits.max_json_depth))
+        body = Body(plain(decode_object(data, self._service.limits), self._service.limits))
         task = _task_of(self._kind, body)
         target = self._target = self._service.find(_text_at(body, "model"), task, _text_at(body, "adapter"))
         # As in vLLM, the response has the adapter's name, and the dialect's prefix before a caller's id.
@@ -157,7 +159,7 @@ class Relay:
         return target.addressed(replace(translation.request, id=self._id))
 
     async def _answer(
-        self, channel: EngineChannel, translation: Translation, ping_interval: float | None
+        self, channel: LocalChannel, translation: Translation, ping_interval: float | None
     ) -> None:
         streamed = (
             translation if isinstance(translation, StreamTranslation) and translation.streaming else None
@@ -183,7 +185,7 @@ class Relay:
         else:
             await send_whole(self._send, _CLIENT_LEFT, b"")
 
-    async def _watch_client(self, channel: EngineChannel) -> None:
+    async def _watch_client(self, channel: LocalChannel) -> None:
         """No server cancels a handler whose client has left. Closing the channel cancels the request."""
         while (await self._receive())["type"] != "http.disconnect":
             pass
@@ -191,10 +193,10 @@ class Relay:
         channel.close()
 
     async def _follow(
-        self, channel: EngineChannel, translation: Translation, streamed: StreamTranslation | None
+        self, channel: LocalChannel, translation: Translation, streamed: StreamTranslation | None
     ) -> Done | Failed:
         while not (self._client_left or self._stream.broken):
-            event = await channel.receive()
+            event = await channel.receive_to_forward()
             if isinstance(event, Done | Failed):
                 return event
             if isinstance(translation, ReplyTranslation):
@@ -253,7 +255,7 @@ class Relay:
 
     def _refusal(self, error: CallboardError) -> Failed:
         log.info("request refused", request_id=self._id, outcome=error.code)
-        (self._target.model.engine if self._target else self._service).count_refusal(error.code)
+        self._service.count_refusal(error.code, self._target)
         return failure_from(without_frames(error), self._id)
 
     def _error(self, failure: Failed, status: int | None = None) -> tuple[int, bytes, list[Header]]:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from msgspec.json import encode
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import GaugeMetricFamily
-from prometheus_client.parser import text_string_to_metric_families
 from starlette.datastructures import QueryParams
 
 from callboard.protocols.dialects import server_info
@@ -72,7 +71,7 @@ class Reports:
 
     def _metrics(self, query: Query) -> bytes:
         models = self._service.models()
-        return generate_latest(_Labelled(models)) if len(models) > 1 else models[0].engine.render_metrics()
+        return generate_latest(_Labelled(models) if len(models) > 1 else models[0].engine.metrics.registry)
 
 
 class _Labelled:
@@ -87,7 +86,7 @@ class _Labelled:
         for model in self._models:
             up.add_metric([model.name], model.engine.problem() is None)
             with suppress(UnavailableError):
-                for family in text_string_to_metric_families(model.engine.render_metrics().decode()):
+                for family in model.engine.metrics.registry.collect():
                     merged = families.setdefault(
                         family.name, Metric(family.name, family.documentation, family.type)
                     )

@@ -29,7 +29,7 @@ class Caller(NamedTuple):
             return request
         if isinstance(request, Scheduled) and request.priority < 0 and limits.min_priority is None:
             raise InvalidRequestError(
-                "`priority` may not be lower than 0, unless the server sets `min_priority`"
+                "may not be lower than 0, unless the server sets `min_priority`", path="priority"
             )
         return replace(request, tenant=self.tenant)
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -12,9 +11,11 @@ from msgspec.structs import replace
 from callboard.engine.log import get_logger
 from callboard.engine.settings import Settings
 from callboard.protocols.errors import CallboardError, UnavailableError
-from callboard.protocols.events import Event, ModelInfo, ModelTask, Status
-from callboard.protocols.requests import Embed, Generation, Infill, Message, Request, Rerank, Tokenize
+from callboard.protocols.events import ModelInfo, ModelTask, Status
+from callboard.protocols.requests import Embed, Generation, Infill, Request, Rerank, Tokenize
 
+from ...metrics import Metrics
+from ..channel import LocalChannel
 from ..naming import is_name_of, unknown_name, with_adapter
 from .arriving import Intake
 
@@ -25,38 +26,22 @@ _DOOR_LIMITS = ("max_body_bytes", "max_json_depth", "max_connections", "max_send
 _TASKS: dict[type, ModelTask] = {Infill: "infill", Embed: "embed", Rerank: "rerank", Generation: "generate"}
 
 
-class EngineChannel(Protocol):
-    """What a door needs of a `Channel`."""
-
-    async def send(self, message: Message) -> None: ...
-
-    async def receive(self) -> Event: ...
-
-    def cancel(self, request_id: str) -> bool: ...
-
-    def close(self) -> None: ...
-
-
 class ServedEngine(Protocol):
-    """What a door needs of an engine."""
+    """What a door needs of an `ActorSystem`."""
 
     settings: Settings
+    metrics: Metrics
 
     @property
-    def info(self) -> ModelInfo: ...
+    def info(self) -> ModelInfo | None: ...
 
-    def connect(self, owner: str = "") -> EngineChannel:
+    def connect(self, owner: str = "") -> LocalChannel:
         """`owner` is the tenant that the caller's key belongs to."""
 
     def status(self) -> Status: ...
 
-    def render_metrics(self) -> bytes: ...
-
     def problem(self) -> str | None:
         """Why the engine should get no traffic, or None if it is healthy."""
-
-    def count_refusal(self, code: str) -> None:
-        """For a request that a door turned away before the ingress saw it."""
 
     async def start(self) -> None: ...
 
@@ -97,7 +82,7 @@ class Target(NamedTuple):
     def addressed(self, request: Request) -> Request:
         if self.adapter and isinstance(request, Generation):
             request = with_adapter(request, self.adapter)
-        return replace(request, model=self.model.name)
+        return replace(request, model=(self.model.engine.info or self.model.info).name)
 
 
 class Service:
@@ -122,7 +107,7 @@ class Service:
             raise UnavailableError("the engine has not started")
         models: dict[str, Model] = {}
         for engine in self._engines:
-            info = _last_info(engine)
+            info = engine.info
             name = plain = info.name if info else self._source_names[engine]
             copies = 1
             while name in models:
@@ -157,9 +142,9 @@ class Service:
         name = request.model or getattr(asked, "model", "")
         return self.find(name, task, getattr(asked, "adapter", None))
 
-    def count_refusal(self, code: str) -> None:
-        """For a request that was turned away before its model was known."""
-        self._engines[-1].count_refusal(code)
+    def count_refusal(self, code: str, target: Target | None) -> None:
+        """For a request that a door turned away, perhaps before its model was known."""
+        (target.model.engine if target else self._engines[-1]).metrics.count_request(code)
 
     async def start(self) -> None:
         """Loads one model after another, so that each sees what memory is left. Raises only if all fail."""
@@ -178,24 +163,12 @@ class Service:
         """Refuses new requests, and returns when the open ones have ended."""
         async with anyio.create_task_group() as tasks:
             for engine in self._engines:
-                tasks.start_soon(_drain, engine)
+                tasks.start_soon(engine.drain)
 
     async def aclose(self) -> None:
         async with anyio.create_task_group() as tasks:
             for engine in self._engines:
                 tasks.start_soon(engine.aclose)
-
-
-def _last_info(engine: ServedEngine) -> ModelInfo | None:
-    try:
-        return engine.info
-    except UnavailableError:
-        return None
-
-
-async def _drain(engine: ServedEngine) -> None:
-    with suppress(UnavailableError):  # It never loaded.
-        await engine.drain()
 
 
 def _name_of(settings: Settings) -> str:

@@ -8,7 +8,7 @@ import anyio
 import anyio.to_thread
 from anyio.lowlevel import RunVar
 
-from ...threads import no_thread
+from callboard.engine.threads import no_thread
 
 T = TypeVar("T")
 

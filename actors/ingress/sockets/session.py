@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
 
 import anyio
 from anyio.abc import TaskGroup
@@ -15,15 +14,14 @@ from callboard.protocols.raw_stream import DISCONNECTED
 from callboard.protocols.replies import split_delta
 from callboard.protocols.requests import PROTOCOL_VERSION, Cancel, Hello, Message, Request, Subscribe
 
+from ..channel import LocalChannel
 from ..serving.access import Access, Caller
 from ..serving.arriving import ALWAYS_ROOM_BYTES, Share
-from ..serving.models import EngineChannel, Model, Service
+from ..serving.models import Model, Service
 from ..serving.parsing import parse
 from .link import Link, receive_frame
 
 MAX_HELLO_BYTES = 16 * 1024
-# What one connection's open requests may weigh together, in bodies of the largest size.
-_OPEN_BODIES = 4
 _LARGEST_CANCEL_BYTES = 4096
 # Encoding an event holds the loop, and takes its memory again. A prompt's scores come as one, of any size.
 _LONGEST_DELTA_BYTES = 2 * 2**20
@@ -66,11 +64,6 @@ def _check_version(hello: Hello) -> None:
         raise CallboardError(message, "unsupported")
 
 
-class _Open(NamedTuple):
-    channel: EngineChannel
-    size: int
-
-
 class _Session:
     """Has a channel to each model, with a task that writes its events. It lasts while any channel does."""
 
@@ -79,10 +72,9 @@ class _Session:
         self._link = link
         self._caller = caller
         self._writing = anyio.Lock(fast_acquire=True)
-        self._channels: dict[str, EngineChannel] = {}
+        self._channels: dict[str, LocalChannel] = {}
         # Open as the frontend sees it: until the last event has been written, not just produced.
-        self._open: dict[str, _Open] = {}
-        self._open_bytes = 0
+        self._open: dict[str, LocalChannel] = {}
         self._tasks: TaskGroup = anyio.create_task_group()
         self._ended: CallboardError | None = None
 
@@ -121,7 +113,7 @@ class _Session:
             version=PROTOCOL_VERSION, model=self._main, models=serving, limits=self._service.limits
         )
 
-    def _channel_to(self, model: Model) -> EngineChannel:
+    def _channel_to(self, model: Model) -> LocalChannel:
         if model.name not in self._channels:
             self._channels[model.name] = model.engine.connect(self._caller.tenant)
             self._tasks.start_soon(self._write, model.name)
@@ -132,14 +124,14 @@ class _Session:
         with suppress(*DISCONNECTED):
             try:
                 while True:
-                    event = await channel.receive()
+                    event = await channel.receive_to_forward()
                     async with self._writing:
                         await self._send(
                             replace(event, model=name) if isinstance(event, Status | Step) else event
                         )
             except UnavailableError as error:
                 async with self._writing:
-                    for request_id in [key for key, each in self._open.items() if each.channel is channel]:
+                    for request_id in [key for key, each in self._open.items() if each is channel]:
                         await self._send(failure_from(error, request_id))
                     self._channels.pop(name).close()
                 if self._channels:
@@ -148,8 +140,8 @@ class _Session:
         self._tasks.cancel_scope.cancel()
 
     async def _send(self, event: Event) -> None:
-        if isinstance(event, Done | Failed) and event.id in self._open:
-            self._open_bytes -= self._open.pop(event.id).size
+        if isinstance(event, Done | Failed) and event.id:
+            self._open.pop(event.id, None)
         for part in split_delta(event, _LONGEST_DELTA_BYTES) if isinstance(event, Delta) else [event]:
             await self._link.send(part)
 
@@ -170,16 +162,14 @@ class _Session:
         return frame
 
     async def _take(self, frame: Frame) -> None:
-        size = len(frame) if isinstance(frame, bytes) else 0
         message = await self._decode(frame)
         if isinstance(message, Cancel):
             # Any channel can say that it does not know the id.
-            opened = self._open.get(message.id)
-            channel = opened.channel if opened else next(iter(self._channels.values()))
+            channel = self._open.get(message.id) or next(iter(self._channels.values()))
         else:
             # Waiting for the writers is what stops a frontend that sends and never reads.
             async with self._writing:
-                routed = self._route(message, size)
+                routed = self._route(message)
                 if not isinstance(routed, tuple):
                     await self._link.send(routed)
                     return
@@ -196,9 +186,7 @@ class _Session:
         except OverloadedError as error:
             return decode(Dropped(frame[:HEAD_BYTES], error))
 
-    def _route(
-        self, message: Hello | Subscribe | Request | Failed, size: int
-    ) -> tuple[EngineChannel, Message] | Event:
+    def _route(self, message: Hello | Subscribe | Request | Failed) -> tuple[LocalChannel, Message] | Event:
         """Where to send the message and in what form, or else the answer to it."""
         if isinstance(message, Failed):
             # With that id, the refusal would read as the end of the open request.
@@ -213,18 +201,12 @@ class _Session:
             if isinstance(message, Subscribe):
                 model = self._service.find(message.model or self._main.name, None).model
                 return self._channel_to(model), message
-            return self._admit(message, size)
+            return self._admit(message)
         except CallboardError as error:
             return failure_from(error, getattr(message, "id", None))
 
-    def _admit(self, request: Request, size: int) -> tuple[EngineChannel, Request]:
-        if self._open_bytes + size > (most := _OPEN_BODIES * self._service.limits.max_body_bytes):
-            raise OverloadedError(
-                f"the open requests of one connection may hold at most {most} bytes together"
-            )
+    def _admit(self, request: Request) -> tuple[LocalChannel, Request]:
         target = self._service.route(request)
         signed = self._caller.signed(target.addressed(request), target.model.engine.settings.limits)
-        channel = self._channel_to(target.model)
-        self._open[request.id] = _Open(channel, size)
-        self._open_bytes += size
+        channel = self._open[request.id] = self._channel_to(target.model)
         return channel, signed

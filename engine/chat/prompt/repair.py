@@ -3,6 +3,7 @@
 import json
 import re
 
+from callboard.protocols.checking import whole_characters
 from callboard.protocols.requests import JsonObject
 
 from ..answer.arguments import as_json
@@ -23,13 +24,9 @@ def arguments_of(given: object) -> JsonObject:
     if value is None:
         return {}
     repaired: JsonObject = map_text(
-        value if isinstance(value, dict) else {"arguments": value}, _whole_characters
+        value if isinstance(value, dict) else {"arguments": value}, whole_characters
     )
     return repaired
-
-
-def _whole_characters(text: str) -> str:
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _decoded(text: str) -> object:

@@ -254,7 +254,7 @@ async def test_a_channel_survives_what_is_not_a_request(exact):
 async def test_cutting_a_long_text_at_control_tokens_or_words_changes_no_token(tiny, spm, phrase):
     async with exact_engine(tiny(spm=spm)) as engine:
         text = phrase * 1000
-        whole = engine._system.actors.ingress._preparer._vocabulary._tokenize(text, True, True)
+        whole = engine._system.actors.ingress._runtime.preparer._vocabulary._tokenize(text, True, True)
         assert await engine.tokenize(text, add_special=True) == whole
 
 
@@ -267,7 +267,7 @@ async def test_text_full_of_special_tokens_reaches_the_library_in_pieces(tiny, t
         types.parts[types.data[257]][0] = TokenType.USER_DEFINED
 
     async with exact_engine(edited_copy(tiny(spm=True), tmp_path / "spm.gguf", make_he_special)) as engine:
-        vocabulary, lengths = engine._system.actors.ingress._preparer._vocabulary, []
+        vocabulary, lengths = engine._system.actors.ingress._runtime.preparer._vocabulary, []
         real = vocabulary._tokenize
         vocabulary._tokenize = lambda text, *flags: lengths.append(len(text)) or real(text, *flags)
         text = phrase * (9000 // len(phrase))

@@ -242,7 +242,7 @@ async def test_a_chat_that_is_far_too_long_is_not_tokenised_whole(monkeypatch, t
     messages = [{"role": "user", "content": "a"}, {"role": "assistant", "tool_calls": [call]}]
     messages.append({"role": "tool", "tool_call_id": "1", "content": "a"})
     async with ScriptedEngine("x") as engine:
-        vocabulary, lengths = engine._system.actors.ingress._preparer._vocabulary, []
+        vocabulary, lengths = engine._system.actors.ingress._runtime.preparer._vocabulary, []
         tokenize = vocabulary.tokenize
         monkeypatch.setattr(
             vocabulary, "tokenize", lambda text, **flags: lengths.append(len(text)) or tokenize(text, **flags)

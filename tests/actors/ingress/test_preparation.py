@@ -18,7 +18,7 @@ pytestmark = pytest.mark.anyio
 
 
 def vocabulary_of(engine):
-    return engine._system.actors.ingress._preparer._vocabulary
+    return engine._system.actors.ingress._runtime.preparer._vocabulary
 
 
 async def test_a_request_that_is_slow_to_prepare_keeps_its_place():
@@ -116,8 +116,7 @@ async def test_unread_results_count_until_they_are_read_or_their_channel_closes(
             channel = engine.connect()
             for number in range(20):
                 await channel.send(Embed(id=str(number), inputs=["a"]))
-                # The ingress forgets a request before its inputs are released. The channel does both at once.
-                await until(lambda ledger=channel._ledger: not ledger.open)
+                await until(lambda channel=channel: not channel._open)
             with pytest.raises(OverloadedError, match="max_held_bytes"):
                 await engine.embed("a")
             if read:
@@ -173,7 +172,9 @@ async def test_only_the_start_of_a_text_that_will_be_truncated_is_tokenised(monk
 
 async def test_an_error_names_its_input_and_an_overflow_has_both_sizes():
     async with ScriptedEngine("x", ctx_size=64) as engine:
-        with pytest.raises(ContextOverflowError, match=r"^input 2: This model's maximum") as caught:
+        with pytest.raises(
+            ContextOverflowError, match=r"^`prompt\[2\]` is refused: This model's maximum"
+        ) as caught:
             await engine.complete(["a", "b", "c" * 70])
         assert (caught.value.prompt_tokens, caught.value.max_length) == (70, 64)
 

@@ -32,7 +32,7 @@ async def served(names, **options):
     async with AsyncExitStack() as stack:
         for engine, info in names.items():
             await stack.enter_async_context(engine)
-            engine._system.actors.info = replace(engine.model, **info)
+            engine._system.actors.ingress.info = replace(engine.model, **info)
         doors = await stack.enter_async_context(serving(list(names), **options))
         http = httpx.AsyncClient(base_url=doors.url, trust_env=False, verify=False, timeout=PATIENCE)
         yield doors, await stack.enter_async_context(http)

@@ -8,8 +8,6 @@ import pytest
 from msgspec.structs import replace
 
 from callboard import Client, Hooks, InvalidRequestError, Limits
-from callboard.actors.ingress.on_demand import OnDemand
-from callboard.actors.ingress.serving.models import Service
 from callboard.engine.cache.disk.folder import Folder
 from callboard.engine.cache.disk.store import DiskStore
 from callboard.engine.llama.projector import Projector
@@ -61,17 +59,14 @@ async def test_named_tenants_share_a_cache_only_under_one_salt(tiny):
 
 
 async def test_tenants_stay_apart_on_disk_and_across_an_unload(tiny, tmp_path):
-    engine = exact_engine(tiny(), cache_dir=tmp_path)
-    service = Service([on_demand := OnDemand(engine._system, 0.01)])
-    await service.start()
-    try:
-        async with serving(engine, service=service, **KEYS) as doors:
-            found = []
-            for key in ("red-key", "blue-key", "operator", "red-key"):
-                found.append(await cached(doors.unix, key))
-                await until(lambda: on_demand._asleep)
-    finally:
-        await service.aclose()
+    found = []
+    async with (
+        exact_engine(tiny(), cache_dir=tmp_path, idle_unload=0.01) as engine,
+        serving(engine, **KEYS) as doors,
+    ):
+        for key in ("red-key", "blue-key", "operator", "red-key"):
+            found.append(await cached(doors.unix, key))
+            await until(lambda: engine.status().model_state == "unloaded")
     assert found[:3] == [0, 0, 0] and found[3] > 90
 
 

@@ -175,15 +175,6 @@ async def test_a_frontend_that_never_reads_is_no_longer_read(transport):
         await eventually(lambda: not doors.server.connections)
 
 
-async def test_the_open_requests_of_a_connection_are_bounded_in_bytes():
-    engine = ScriptedEngine("x", token_delay=600, limits=Limits(max_body_bytes=5000))
-    async with engine, serving(engine) as doors, peer(doors) as frontend:
-        for name in "abcde":
-            await frontend.send(type="complete", id=name, prompt="Hi", padding="x" * 4500)
-        failure = (await frontend.until("failed"))[-1]
-    assert (failure["id"], failure["code"]) == ("e", "overloaded")
-
-
 @pytest.mark.skipif(not shutil.which("node"), reason="Node.js is not installed")
 async def test_the_node_frontend(engine, anyio_backend):
     async with serving(engine, api_key="secret") as doors:

@@ -14,7 +14,7 @@ from callboard import Client, RequestTimeoutError, UnavailableError
 from callboard.actors.ingress.serving.listening import listen_on_tcp
 from callboard.actors.ingress.serving.models import Service
 from callboard.cli.server import Server
-from callboard.client import remote
+from callboard.client import connection as remote
 from callboard.protocols import Acknowledged, Cancel
 from callboard.testing import ScriptedEngine
 from tests.support.peers import is_idle
@@ -126,4 +126,4 @@ async def test_closing_ends_the_requests_although_a_forked_child_has_the_socket(
         command = [sys.executable, "-c", CLOSES_AFTER_A_FORK, getattr(doors, door)]
         async with await anyio.open_process(command, stderr=subprocess.STDOUT) as process:
             assert (await process.stdout.receive()).startswith(b"closed")
-            await until(lambda: is_idle(engine) and not engine._system.actors.ingress.requests)
+            await until(lambda: is_idle(engine) and not engine._system.actors.ingress.admission.requests)

@@ -250,7 +250,7 @@ async def test_a_running_engine_stores_again_what_a_cleaner_removed(
     async with start(model) as engine:
         if in_memory:
             assert await cached(engine) == 599
-        await until(lambda: not stepper_of(engine).memory.disk.unsaved)
+        await until(lambda: not stepper_of(engine).runner.memory.disk.unsaved)
         CLEANERS[cleaner](cache_dir)
         await cached(engine)
         await cached(engine, later)
@@ -333,14 +333,16 @@ async def test_two_engines_find_each_others_prompts(start, monkeypatch):
 
 
 def stored(engine):
-    return sorted(stepper_of(engine).memory.disk._index._pieces.copy().values(), key=lambda piece: piece.end)
+    return sorted(
+        stepper_of(engine).runner.memory.disk._index._pieces.copy().values(), key=lambda piece: piece.end
+    )
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
 async def test_nothing_waits_for_a_slow_read_or_write(run, start, anyio_backend):
     await run()
     async with start() as engine:
-        folder, replies = stepper_of(engine).memory.disk._store._folder, []
+        folder, replies = stepper_of(engine).runner.memory.disk._store._folder, []
         reading, writing = Stop(folder, "read"), Stop(folder, "write")
 
         async def restore():

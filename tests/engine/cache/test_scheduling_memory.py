@@ -161,7 +161,7 @@ def test_poisoned_request_fails_alone(kind):
     poisoned = world.submit([*text(100), POISON], at=0.6)
     world.run()
     assert poisoned.reasons == {"error"}
-    assert "a fault was injected" in poisoned.settled.early_end.message
+    assert "a fault was injected" in poisoned.settled.early_end.failure.message
     assert all(call.reasons == {"length"} and call.ended_at > poisoned.ended_at for call in innocents)
 
 

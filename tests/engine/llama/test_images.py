@@ -165,7 +165,7 @@ async def test_a_cancel_stops_the_encoder_between_operations_and_spoils_nothing(
     monkeypatch.setattr(_Encoding, "_go_on", a_few_operations_a_step)
     async with seeing(step_budget=0.0005) as engine:
         expected = await engine.chat(asking(RED), cache_prompt=False, **OPTIONS)
-        encodings = stepper_of(engine).encodings
+        encodings = stepper_of(engine).runner.encodings
         encoder, projector = encodings._encoder, encodings._encoder._projector
         midway = Stop(encoder, "work", when=lambda *_: encodings._chosen.begun and _is_midway(projector))
         async with engine.stream(messages=asking(RED), **OPTIONS) as stream:

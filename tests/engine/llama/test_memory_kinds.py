@@ -68,7 +68,7 @@ def assert_same(choice, alone):
 
 
 def counter(engine, name):
-    return engine._system.actors.metrics._registry.get_sample_value(f"callboard_{name}_total")
+    return engine._system.metrics.registry.get_sample_value(f"callboard_{name}_total")
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

@@ -187,7 +187,7 @@ def test_narrowing_loses_none_of_the_top_k(seed, k, banned):
 @pytest.mark.anyio
 @pytest.mark.parametrize("temperature", [0, 1.5])
 async def test_numpy_and_the_library_pick_alike(engine, temperature):
-    samplers, picks = engine._system.actors.ingress._preparer._writers._samplers, []
+    samplers, picks = engine._system.actors.ingress._runtime.preparer._writers._samplers, []
     for samplers.picks_without_numpy in (10**6, 0):
         options = {"temperature": temperature, "seed": 1, "max_tokens": 1, "cache_prompt": False}
         picks.append(

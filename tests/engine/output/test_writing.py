@@ -120,7 +120,7 @@ def test_one_logit_that_is_not_finite_is_noticed(bad, narrow):
 
 @given(st.text("aab\nc", min_size=1, max_size=40), st.integers(1, 40), st.integers(0, 3), st.integers(0, 40))
 async def test_dry_gives_what_the_library_does(exact, text, window, allowed, cut):
-    vocabulary = exact._system.actors.ingress._preparer._writers._vocabulary
+    vocabulary = exact._system.actors.ingress._runtime.preparer._writers._vocabulary
     tokens, breakers = list(text.encode()), ("\n", "cb")
     settings = SamplingSettings(
         dry_multiplier=0.8, dry_allowed_length=allowed, dry_sequence_breakers=breakers

@@ -16,7 +16,7 @@ from tests.simulation.scripting import text
 from tests.simulation.world import World
 from tests.support.probes import PATIENCE, Stop, endings, events_until_ended, stepper_of, until
 
-CHORES = "callboard-chores"
+CHORES = "callboard-worker"
 
 
 @pytest.mark.parametrize("speculation", [False, True])

@@ -30,13 +30,13 @@ CASES = {
 
 def always_draft(engine):
     """A tiny model's steps are all overhead, so what its measured costs would decide is not worth testing."""
-    speculator = stepper_of(engine)._speculator
+    speculator = stepper_of(engine).runner._speculator
     speculator._costs = SimpleNamespace(seconds=lambda tokens, depth: 1.0)
     speculator._best_count = lambda chances, *_: len(chances)
 
 
 def drafts(engine):
-    registry = engine._system.actors.metrics._registry
+    registry = engine._system.metrics.registry
     return [registry.get_sample_value(f"callboard_{name}_tokens_total") for name in ("accepted", "drafted")]
 
 
@@ -85,7 +85,7 @@ async def test_sampling_keeps_its_distribution_under_a_biased_drafter(tiny):
         plain = await count(engine, range(8))
     async with exact_engine(tiny()) as engine:
         always_draft(engine)
-        stepper_of(engine)._speculator._drafter = AlwaysA()
+        stepper_of(engine).runner._speculator._drafter = AlwaysA()
         guessed = await count(engine, range(100, 108))
         assert drafts(engine)[0] > 100
     texts = plain.keys() | guessed.keys()

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from callboard import Engine, InvalidRequestError, Limits
 from callboard.actors.ingress.http.api import _POSTS
 from callboard.protocols import ModelInfo
-from callboard.protocols.decoding import MAX_CONTAINERS, decode_object
+from callboard.protocols.checking import MAX_CONTAINERS, plain
+from callboard.protocols.decoding import decode_object
 from callboard.protocols.dialects.fields import Body
 from callboard.protocols.dialects.translation import Context
 from tests.support.http_clients import QUESTION, clients_of
@@ -216,26 +217,26 @@ AWKWARD = st.text('"\\[]{}é', max_size=5)
 
 @given(json_values(AWKWARD, AWKWARD))
 def test_depth_is_counted_outside_strings_only(value):
-    data, depth = json.dumps({"a": value}).encode(), 1 + depth_of(value)
-    assert decode_object(data, depth) == {"a": value}
+    data, depth = json.dumps({"a": [value]}).encode(), 2 + depth_of(value)
+    assert decode_object(data, Limits(max_json_depth=depth)) == {"a": [value]}
     with pytest.raises(InvalidRequestError, match="nested"):
-        decode_object(data, depth - 1)
+        decode_object(data, Limits(max_json_depth=depth - 1))
 
 
 @given(st.lists(st.sampled_from(["\ud83e", "\udd14", "\\", "ud83e", "udd14", "é"]), max_size=6).map("".join))
 def test_half_a_character_becomes_the_replacement_character(text):
     mended = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    assert decode_object(json.dumps({text: text}).encode(), 1) == {mended: mended}
+    assert plain(decode_object(json.dumps({text: text}).encode(), Limits()), Limits()) == {mended: mended}
 
 
 def test_a_flood_of_containers_is_refused_undecoded():
     with pytest.raises(InvalidRequestError, match="arrays and objects"):
-        decode_object(b'{"a":[' + b"[]," * MAX_CONTAINERS, 64)
+        decode_object(b'{"a":[' + b"[]," * MAX_CONTAINERS, Limits())
 
 
 def test_punctuation_in_long_strings_counts_for_nothing():
     value = {"a": ['[{:"' * 100_001, "x", "[" * 300_000]}
-    assert decode_object(json.dumps(value).encode(), 2) == value
+    assert decode_object(json.dumps(value).encode(), Limits(max_json_depth=2)) == value
 
 
 WORDS = st.sampled_from(

@@ -58,7 +58,7 @@ async def every_slot_taken(api):
 
 
 def cancelled(api):
-    registry = api.engine._system.actors.metrics._registry
+    registry = api.engine._system.metrics.registry
     return registry.get_sample_value("callboard_requests_total", {"outcome": "cancelled"}) or 0
 
 

@@ -1,0 +1,51 @@
+"""When the ingress has the model unloaded, and loaded again."""
+
+from collections.abc import Callable
+
+from callboard.engine.messages import Load, Unload
+from callboard.protocols.events import ModelState
+
+# A router sends nothing to a server that is unhealthy, so a load that has failed is also tried again unasked.
+FIRST_RETRY_SECONDS = 1.0
+_LAST_RETRY_SECONDS = 60.0
+
+
+class Loading:
+    """The model is unloaded only while no request is open, so no task ever outlives its model."""
+
+    def __init__(
+        self,
+        idle_seconds: float | None,
+        clock: Callable[[], float],
+        to_slots: Callable[[Load | Unload], None],
+    ) -> None:
+        self._idle_seconds = idle_seconds
+        self._clock = clock
+        self._to_slots = to_slots
+        self._retry_seconds = FIRST_RETRY_SECONDS
+        self.state: ModelState = "unloaded"
+        self.failure: str | None = None
+        """Why the latest load failed."""
+        self.deadline: float | None = None
+        """When to unload an idle model, or to try a failed load again."""
+
+    def update(self, is_needed: bool) -> None:
+        is_due = self.deadline is not None and self.deadline <= self._clock()
+        if self.state == "unloaded" and (is_needed or is_due):
+            self.state, self.deadline = "loading", None
+            self._to_slots(Load())
+        elif self.state == "loaded" and self._idle_seconds is not None:
+            if is_needed:
+                self.deadline = None
+            elif is_due:
+                self.state, self.deadline = "unloaded", None
+                self._to_slots(Unload())
+            elif self.deadline is None:
+                self.deadline = self._clock() + self._idle_seconds
+
+    def see_success(self) -> None:
+        self.state, self.failure, self._retry_seconds = "loaded", None, FIRST_RETRY_SECONDS
+
+    def see_failure(self, reason: str) -> None:
+        self.state, self.failure, self.deadline = "unloaded", reason, self._clock() + self._retry_seconds
+        self._retry_seconds = min(2 * self._retry_seconds, _LAST_RETRY_SECONDS)

@@ -1,0 +1,49 @@
+"""What the parts of a step have in common."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+from ..backend import Backend, Turn
+from ..costs import StepCosts
+from ..policy import Policy
+from ..settings import Settings
+from ..threads import ThreadPool
+from .gate import Gate
+from .times import StepTimes
+
+
+@dataclass(kw_only=True)
+class StepSetup:
+    backend: Backend
+    slots: int
+    policy: Policy
+    times: StepTimes
+    clock: Callable[[], float]
+    submit: Callable[[Callable[[], None]], None]
+    """Runs a job on another thread."""
+    turn: Turn
+
+    def __post_init__(self) -> None:
+        self.costs = StepCosts(self.backend.traits)
+        self.gate = Gate(self.backend, self.times.arrival, self.clock)
+
+    @classmethod
+    def of(
+        cls,
+        settings: Settings,
+        backend: Backend,
+        slots: int,
+        workers: ThreadPool,
+        turn: Turn,
+        clock: Callable[[], float],
+    ) -> Self:
+        return cls(
+            backend=backend,
+            slots=slots,
+            policy=settings.scheduling_policy(),
+            times=StepTimes.of(settings.step_budget),
+            clock=clock,
+            submit=workers.submit,
+            turn=turn,
+        )
