@@ -54,6 +54,6 @@ class Actor(ABC, Generic[Message]):
                     self.handle(await receiver.receive())
                 if time.monotonic() >= alarm:
                     self.on_alarm()
-            # One message a turn would let a sender that emits several outrun us.
+            # One message at a time would let a sender that emits several outrun us.
             for _ in range(receiver.statistics().current_buffer_used):
                 self.handle(receiver.receive_nowait())

@@ -21,25 +21,25 @@ Result = TypeVar("Result")
 _OVERTAKING = 64
 
 
-class Share:
+class QueueRoom:
     """The part of the engine's queue that one job may fill. The rest is left for other callers."""
 
-    def __init__(self, owner: object, slots: int, limits: Limits) -> None:
-        self.owner = owner
+    def __init__(self, target: object, slots: int, limits: Limits) -> None:
+        self.target = target
         """The engine or client whose queue it is."""
         # Never the whole queue: what the job before has just cancelled may still be in it.
         self.prompts = min(max(1, limits.max_queue // 2), max(2 * slots, limits.max_queue // 4))
         # A prompt waits behind each one that runs, so that no slot stands idle between two.
         self.items = min(2 * slots, self.prompts)
         self._held = 0
-        self._turn = anyio.Lock()
+        self._line = anyio.Lock()
         self._changes = Changes()
 
     @asynccontextmanager
     async def holding(self, prompts: int, timeout: object) -> AsyncIterator[object]:
         """Gives what is left of the call's timeout, which counts the wait for room too."""
         with anyio.move_on_after(seconds := seconds_of(timeout)) as waiting:
-            async with self._turn:
+            async with self._line:
                 await self._changes.until(lambda: not self._held or self._held + prompts <= self.prompts)
                 self._held += prompts
         if waiting.cancelled_caught:
@@ -51,14 +51,14 @@ class Share:
             self._changes.announce()
 
 
-current_share: ContextVar[Share | None] = ContextVar("callboard_share", default=None)
+current_room: ContextVar[QueueRoom | None] = ContextVar("callboard_room", default=None)
 """Set while a job's work runs."""
 
 
-def room_for(prompts: int, owner: object, timeout: object) -> AbstractAsyncContextManager[object]:
+def room_for(prompts: int, target: object, timeout: object) -> AbstractAsyncContextManager[object]:
     """An async context in which a call of a job's work has room in the queue. Other calls never wait."""
-    share = current_share.get()
-    return share.holding(prompts, timeout) if share and share.owner is owner else nullcontext(timeout)
+    room = current_room.get()
+    return room.holding(prompts, timeout) if room and room.target is target else nullcontext(timeout)
 
 
 class Outcome(NamedTuple):
@@ -127,12 +127,12 @@ class Results(Generic[Result]):
         work: Callable[[Any], Awaitable[Result]],
         items: Iterable[Any] | AsyncIterable[Any],
         window: Window,
-        share: Share,
+        room: QueueRoom,
     ) -> None:
         self._work = work
         self._items = aiter(items) if isinstance(items, AsyncIterable) else _AsyncItems(iter(items))
         self._window = window
-        self._share = share
+        self._room = room
         self._changes = Changes()
         self._tasks: TaskGroup | None = None
 
@@ -170,7 +170,7 @@ class Results(Generic[Result]):
             self._changes.announce()
 
     async def _run(self, item: Any, number: int) -> None:
-        current_share.set(self._share)
+        current_room.set(self._room)
         try:
             self._window.finish(number, Outcome(await self._work(item)))
         except Exception as error:

@@ -209,8 +209,8 @@ class Calls(ABC):
     ) -> Results[Any]:
         """Awaits `work(item)` for each item, as many at once as keep the slots full. Reads `items` lazily."""
         pieces.refuse_table(items, "items")
-        share = self._share()
-        return Results(work, items, bulk.Window(share.items, ordered, return_exceptions), share)
+        room = self._room()
+        return Results(work, items, bulk.Window(room.items, ordered, return_exceptions), room)
 
     async def tokenize(
         self, text: str, *, add_special: bool = False, parse_special: bool = True, model: str = ""
@@ -232,12 +232,12 @@ class Calls(ABC):
         """The length of the prompt that `chat` would make of messages, or `complete` of text."""
         return (await self._translate(await self._tokenizing(messages, options)))[1].usage.prompt_tokens
 
-    def _share(self) -> bulk.Share:
+    def _room(self) -> bulk.QueueRoom:
         """That of the `map` whose work is calling, else a new one."""
-        share = bulk.current_share.get()
-        if share and share.owner is self:
-            return share
-        return bulk.Share(self, max(model.slots for model in self.models), self._limits)
+        room = bulk.current_room.get()
+        if room and room.target is self:
+            return room
+        return bulk.QueueRoom(self, max(model.slots for model in self.models), self._limits)
 
     async def _whole(
         self, kind: type[Request], options: Mapping[str, Any], prompts: int, **content: Any
@@ -260,7 +260,7 @@ class Calls(ABC):
             return _finished(await self._whole(kind, options, len(piece), **{field: piece}, **content))
 
         many = pieces.listed(items, field)
-        return await pieces.send_all(send, field, many, options, self._share(), self._limits) if many else []
+        return await pieces.send_all(send, field, many, options, self._room(), self._limits) if many else []
 
     def _stream(self, kind: type[Request], options: Mapping[str, Any], **content: Any) -> Stream:
         fields = {**_given(options), **content}

@@ -84,7 +84,7 @@ class Encoder(Protocol):
     def begin(self, part: Slice) -> None:
         """Takes up this slice, in place of any other."""
 
-    def work(self, seconds: float, turn: "Turn") -> Vectors | None:
+    def work(self, seconds: float, core_lock: "CoreLock") -> Vectors | None:
         """Returns after about this long, or with the slice's rows. Raises if it cannot be encoded."""
 
     def stop(self) -> None:
@@ -102,12 +102,12 @@ class Adapters(Protocol):
         """Sets the adapter of all later decodes."""
 
 
-OtherWork = Literal["preparation", "chores"]
+OtherWork = Literal["preparation", "deferrals"]
 MakeWay = Callable[[bool], None]
 """Asks for a long decode to be aborted, and says whether that is for more urgent work."""
 
 
-class Turn:
+class CoreLock:
     """An engine's share of the machine's cores. This one needs none, as on a GPU, and never waits."""
 
     threads = 0
@@ -118,7 +118,7 @@ class Turn:
         """Whether another engine is waiting to go next."""
         return False
 
-    def take(self, priority: int, make_way: MakeWay) -> None:
+    def acquire(self, priority: int, make_way: MakeWay) -> None:
         """Called before each step. Until the next call, any thread may call `make_way`."""
 
     def is_helped_by(self, thread: int, threads: int) -> None:

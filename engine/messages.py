@@ -132,7 +132,7 @@ class Service(Struct):
     """What a task has had of the decode thread since the last report."""
 
     task: Task
-    seated_at: float
+    assigned_at: float
     tokens: int = 0
     """Those generated, and those of the prompt that choices after the first computed for themselves."""
     seconds: float = 0.0

@@ -10,9 +10,9 @@ from .user_calls import ends_the_program
 
 log = get_logger(__name__)
 
-# Work that is passed over for a whole period is lifted, for one turn.
+# Work that is passed over for a whole period is boosted, for one quantum.
 AGEING_PERIOD_SECONDS = 5.0
-AGED_TURN_SECONDS = 2.0
+AGED_QUANTUM_SECONDS = 2.0
 
 
 class Job(Struct, frozen=True, kw_only=True):
@@ -21,7 +21,7 @@ class Job(Struct, frozen=True, kw_only=True):
     serial: int
     """Grows with arrival."""
     priority: int
-    """The request's priority, made more urgent for a turn if it has been passed over for long."""
+    """The request's priority, made more urgent for a quantum if it has been passed over for long."""
     tenant: str
     tenant_tokens: float
     """The service that the tenant has had, comparable between tenants."""

@@ -74,7 +74,7 @@ class Writer(Protocol):
     def sample(self, row: int) -> list[int]:
         """Returns the next token, and after it any that a grammar forces. May set `finish_reason` or `check`."""
 
-    def chore(self, slow_seconds: float) -> Work | None:
+    def deferral(self, slow_seconds: float) -> Work | None:
         """The part of the next `sample` that needs no logits, if it may take this long. Any thread can do it."""
 
     def pause(self) -> None:
@@ -87,7 +87,7 @@ class Writer(Protocol):
         """Returns what was written since the last call."""
 
 
-class Supplies(Protocol):
+class Prerequisites(Protocol):
     """What a task's writers need and is slow to make. It is at hand for as long as anyone holds it."""
 
     def find(self) -> object | None: ...
@@ -125,7 +125,7 @@ class Task(Struct, frozen=True, kw_only=True):
     normalize: bool = False
     new_writer: Callable[[int], Writer] | None = None
     """Takes the choice's number within this task. A pooling task has none."""
-    supplies: Supplies | None = None
+    prerequisites: Prerequisites | None = None
     choice_bytes: int = 0
     """The memory that a choice holds from its first token to its end, even while it is paused."""
 

@@ -46,7 +46,7 @@ class Subscribe(Tagged, frozen=True, kw_only=True):
 
 
 class Scheduled(Tagged, frozen=True, kw_only=True):
-    """A request that waits its turn for the model."""
+    """A request that queues for the model."""
 
     id: RequestId
     model: Name = ""

@@ -41,7 +41,7 @@ from ..metrics import Metrics
 from .admission import Admission, AdmissionMessage, OpenRequest, Sender
 from .loading import Loading
 from .naming import with_named_adapter
-from .turns import Prepared, Turn, take_turn
+from .quantum import Prepared, Quantum, run_quantum
 
 log = get_logger(__name__)
 
@@ -121,7 +121,7 @@ class Ingress(Actor[IngressMessage]):
                 self.admission.handle(message)
         self.loading.update(is_needed=self.admission.is_busy)
         if self._runtime and self.loading.state == "loaded":
-            self._runtime.stepper.turn.leave_cores("preparation", self.admission.rota.cores_needed)
+            self._runtime.stepper.core_lock.leave_cores("preparation", self.admission.to_prepare.cores_needed)
         else:
             self._use(None)
         self._changes.announce()
@@ -155,19 +155,19 @@ class Ingress(Actor[IngressMessage]):
 
     def _use(self, runtime: Runtime | None) -> None:
         if self._runtime:
-            self._runtime.stepper.turn.leave_cores("preparation", 0)
+            self._runtime.stepper.core_lock.leave_cores("preparation", 0)
         self._runtime = runtime
         self.admission.use(runtime and runtime.preparer)
 
-    def _prepare(self, turn: Turn) -> None:
+    def _prepare(self, quantum: Quantum) -> None:
         def work() -> None:
-            self._loop.call_from_thread(partial(self.inbox.send, take_turn(turn, time.monotonic)))
+            self._loop.call_from_thread(partial(self.inbox.send, run_quantum(quantum, time.monotonic)))
 
         assert self._runtime
         try:
             self._runtime.workers.submit(work)
         except OverloadedError as error:
-            self.inbox.send(Prepared(turn.serial, Cost(), without_frames(error)))
+            self.inbox.send(Prepared(quantum.serial, Cost(), without_frames(error)))
 
     def task_ended(self, usage: Usage) -> None:
         self._metrics.observe_task(usage)

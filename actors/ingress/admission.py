@@ -41,8 +41,8 @@ from callboard.protocols.requests import Request, Scheduled
 from callboard.protocols.sizes import CHOICE_BYTES
 
 from .budget import Budget, Holding
-from .rota import Rota, Standing
-from .turns import Prepared, Turn
+from .preparation import PreparationQueue, Standing
+from .quantum import Prepared, Quantum
 
 log = get_logger(__name__)
 
@@ -116,7 +116,7 @@ class Admission:
         clock: Callable[[], float],
         observer: Observer,
         to_self: Callable[[Submit | CancelRequest], None],
-        to_workers: Callable[[Turn], None],
+        to_workers: Callable[[Quantum], None],
         to_queue: Callable[[Enqueue | CancelTasks], None],
         to_results: Callable[[Route | Conclude], None],
     ) -> None:
@@ -132,7 +132,7 @@ class Admission:
         self._owners: dict[int, OpenRequest] = {}
         self._preparing_until = Deadlines()
         self.prompts = 0
-        self.rota = Rota()
+        self.to_prepare = PreparationQueue()
         self.budget = Budget(limits.max_held_bytes)
         self.requests: dict[int, OpenRequest] = {}
         self.refusal: str | None = None
@@ -144,7 +144,7 @@ class Admission:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.requests or self.rota.running)
+        return bool(self.requests or self.to_prepare.running)
 
     def use(self, preparer: Prepares | None) -> None:
         """Takes the loaded model's preparer, or None while there is no model."""
@@ -200,9 +200,9 @@ class Admission:
         match message:
             case Submit(serial, standing):
                 if serial in self.requests:
-                    self.rota.add(serial, standing)
+                    self.to_prepare.add(serial, standing)
             case Prepared():
-                self._see_turn_end(message)
+                self._see_quantum_end(message)
             case CancelRequest(serial):
                 if opened := self.requests.get(serial):
                     self._stop(opened, "cancelled")
@@ -218,17 +218,17 @@ class Admission:
         self._prepare_more()
 
     def _prepare_more(self) -> None:
-        while self._preparer and (chosen := self.rota.begin_turn()) is not None:
-            self._begin_turn(self.requests[chosen], self._preparer)
+        while self._preparer and (chosen := self.to_prepare.begin_quantum()) is not None:
+            self._begin_quantum(self.requests[chosen], self._preparer)
 
-    def _begin_turn(self, opened: OpenRequest, preparer: Prepares) -> None:
+    def _begin_quantum(self, opened: OpenRequest, preparer: Prepares) -> None:
         if opened.checked:
             opened.preparation, opened.checked = preparer.prepare(opened.checked, opened.arrival), None
         assert opened.preparation
-        self._to_workers(Turn(opened.serial, opened.preparation, lambda: opened.last_event is not None))
+        self._to_workers(Quantum(opened.serial, opened.preparation, lambda: opened.last_event is not None))
 
-    def _see_turn_end(self, prepared: Prepared) -> None:
-        standing = self.rota.end_turn(prepared.serial)
+    def _see_quantum_end(self, prepared: Prepared) -> None:
+        standing = self.to_prepare.end_quantum(prepared.serial)
         if (opened := self.requests.get(prepared.serial)) is None:
             return
         outcome = prepared.outcome
@@ -239,7 +239,7 @@ class Admission:
                 outcome = without_frames(error)
         match outcome:
             case None:
-                self.rota.add(opened.serial, standing)
+                self.to_prepare.add(opened.serial, standing)
             case CallboardError():
                 self._end(opened, failure_from(outcome, opened.id))
             case BaseException():
@@ -251,7 +251,7 @@ class Admission:
                     opened, Done(id=opened.id, usage=Usage(prompt_tokens=len(outcome.tokens))), [outcome]
                 )
             case _:
-                self.rota.add_prepared(opened.serial, standing.priority)
+                self.to_prepare.add_prepared(opened.serial, standing.priority)
                 self._fan_out(opened, outcome)
 
     def _fan_out(self, opened: OpenRequest, tasks: list[Task]) -> None:
@@ -314,7 +314,7 @@ class Admission:
         del self.requests[opened.serial]
         self.prompts -= opened.prompts
         self._preparing_until.discard(opened.serial)
-        self.rota.discard(opened.serial)
+        self.to_prepare.discard(opened.serial)
         if not opened.has_reader:
             self.budget.release(opened.holding)
         mailbox, on_end, _ = opened.sender

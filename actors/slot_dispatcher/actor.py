@@ -66,7 +66,7 @@ class SlotDispatcher(Actor[SlotDispatcherMessage]):
                 self._pass_on(thread)
             case ThreadLoaded(runtime):
                 stepper = runtime.stepper
-                self.show_empty(runtime.info.slots, stepper.backend.traits.cells, stepper.turn.threads)
+                self.show_empty(runtime.info.slots, stepper.backend.traits.cells, stepper.core_lock.threads)
                 self._to_ingress(Loaded(runtime))
             case Unload():
                 self._is_wanted, thread.is_unloading = False, True

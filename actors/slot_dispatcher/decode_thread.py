@@ -22,7 +22,7 @@ from .outbox import Outbox
 
 log = get_logger(__name__)
 
-# A turn of the loop costs in proportion to the streams that it serves.
+# An iteration of the loop costs in proportion to the streams that it serves.
 DELIVERY_SECONDS_PER_STREAM = 0.05
 STUCK_SECONDS = 60.0
 _STUCK_FACTOR = 20
@@ -159,7 +159,7 @@ class DecodeThread:
             self.outbox.put(posted := stepper.step())
             self._step_began = None
             if self.outbox.is_full:
-                stepper.release_turn()
+                stepper.release_cores()
                 self.outbox.wait_until_taken()
             elif not (self.outbox.is_announced or self._can_wait_a_step(runtime, posted)):
                 self.outbox.announce()
@@ -167,8 +167,8 @@ class DecodeThread:
                 self._tell(ThreadPosted())
 
     def _can_wait_a_step(self, runtime: Runtime, posted: Posted) -> bool:
-        """With no core to spare, every turn of the loop stalls all compute threads, so quick steps share one."""
-        if not runtime.stepper.turn.takes_every_core or (step := posted.step) is None:
+        """With no core to spare, every iteration of the loop stalls all compute threads, so quick steps share one."""
+        if not runtime.stepper.core_lock.takes_every_core or (step := posted.step) is None:
             return False
         interval = min(runtime.stepper.times.delivery, DELIVERY_SECONDS_PER_STREAM * len(step.parts))
         return (

@@ -2,8 +2,8 @@
 
 A task starves when it gets next to no steps for a whole period, while more urgent work that started after it
 began to wait gets many. It makes no difference whether it waits for a slot, for cells or for room in the batch.
-Each such period moves it halfway to that work's priority. The lift ends when nothing passes the task any more, or
-when it has had a turn.
+Each such period moves it halfway to that work's priority. The boost ends when nothing passes the task any more, or
+when it has had a quantum.
 """
 
 from collections import defaultdict
@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from callboard.engine.messages import Service
-from callboard.engine.policy import AGED_TURN_SECONDS, AGEING_PERIOD_SECONDS
+from callboard.engine.policy import AGED_QUANTUM_SECONDS, AGEING_PERIOD_SECONDS
 from callboard.engine.tasks import Task
 
 # Work that runs for less of a period is passing through, and starves nobody.
@@ -22,7 +22,7 @@ _PROGRESS_SECONDS = AGEING_PERIOD_SECONDS / 10
 
 @dataclass(slots=True)
 class Wait:
-    """One task's wait for its next turn."""
+    """One task's wait to be served."""
 
     task: Task
     since: float
@@ -38,7 +38,7 @@ class _Served:
     """What a task has had in this period. It outlives the task, and so does not hold its prompt."""
 
     priority: int
-    seated_at: float
+    assigned_at: float
     seconds: float = 0.0
     advancing_seconds: float = 0.0
 
@@ -54,12 +54,12 @@ class Ageing:
 
     def observe(self, service: Service, wait: Wait | None, now: float) -> None:
         """`wait` is None for a task that has ended."""
-        total = self._served.setdefault(service.task.id, _Served(service.task.priority, service.seated_at))
-        total.seated_at, total.seconds = service.seated_at, total.seconds + service.seconds
+        total = self._served.setdefault(service.task.id, _Served(service.task.priority, service.assigned_at))
+        total.assigned_at, total.seconds = service.assigned_at, total.seconds + service.seconds
         total.advancing_seconds += service.advancing_seconds
         if wait:
             wait.advanced_seconds += service.advancing_seconds
-            if wait.advanced_seconds >= AGED_TURN_SECONDS:
+            if wait.advanced_seconds >= AGED_QUANTUM_SECONDS:
                 wait.restart(now)
 
     def is_due(self, now: float) -> bool:
@@ -70,12 +70,12 @@ class Ageing:
         newcomers: defaultdict[int, float] = defaultdict(float)
         earlier = []
         for service in self._served.values():
-            if service.seated_at >= self._period_began:
+            if service.assigned_at >= self._period_began:
                 newcomers[service.priority] += service.seconds
             else:
                 earlier.append(service)
         for wait in self._starving(waits):
-            passers = [(each.priority, each.seconds) for each in earlier if each.seated_at >= wait.since]
+            passers = [(each.priority, each.seconds) for each in earlier if each.assigned_at >= wait.since]
             target = _typical_priority([*passers, *newcomers.items()], wait.task.priority)
             wait.priority = (
                 max(target, (wait.priority + target) // 2) if target < wait.task.priority else target

@@ -169,7 +169,7 @@ class Backlog:
         self._to_dispatcher(Offer([list(map(self._candidate, front)) for front in fronts]))
 
     def _end_waves(self) -> None:
-        """A task that hands its slots from choice to choice comes back for a rival's turn, or for more slots."""
+        """A task that hands its slots from choice to choice comes back to let a rival go, or for more slots."""
         rival = min(self._lines.values(), key=FairLine.first_rank).first() if self._lines else None
         for queued in list(self._in_waves.values()):
             job = replace(queued.job, tenant_tokens=self._shares.tokens[queued.task.tenant])
@@ -206,7 +206,7 @@ class Backlog:
                 self._in_waves[queued.task.id] = queued
             if not queued.started:
                 queued.started = True
-                self._shares.begin_turn(queued.task.tenant)
+                self._shares.begin_quantum(queued.task.tenant)
                 self._charge(queued.task.tenant, len(queued.task.prompt))
             elif queued.task.id in self._in_waves:
                 # Or another tenant that is level could stand unseen behind this tenant's next task.

@@ -11,7 +11,7 @@ from callboard.engine.policy import Job, Policy
 class Shares:
     """Counts each active tenant's tokens against a virtual clock, as fair queueing does.
 
-    A tenant that starts to wait is lifted to the clock, so that being away earns it nothing. The clock moves
+    A tenant that starts to wait is boosted to the clock, so that being away earns it nothing. The clock moves
     with all service, so that a stream of new tenants cannot keep an old one waiting.
     """
 
@@ -30,7 +30,7 @@ class Shares:
         if not self._tasks[tenant]:
             del self._tasks[tenant], self.tokens[tenant]
 
-    def begin_turn(self, tenant: str) -> None:
+    def begin_quantum(self, tenant: str) -> None:
         self._clock = max(self._clock, self.tokens[tenant])
 
     def charge(self, tenant: str, tokens: int) -> None:

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp
 
 from callboard.actors.ingress.http.door import HttpDoor
 from callboard.actors.ingress.serving.access import Access
-from callboard.actors.ingress.serving.connections import REFUSAL_SECONDS, Seats
+from callboard.actors.ingress.serving.connections import REFUSAL_SECONDS, ConnectionLimit
 from callboard.actors.ingress.serving.models import Service
 from callboard.actors.ingress.sockets.door import SocketLink
 from callboard.actors.ingress.sockets.session import converse
@@ -29,12 +29,12 @@ class Server:
     def __init__(self, service: Service, app: ASGIApp, access: Access | None = None) -> None:
         self._service = service
         self._access = access or Access()
-        self._seats = Seats(service.limits.max_connections)
-        self._http = HttpDoor(app, service.limits, self._seats)
+        self._connection_limit = ConnectionLimit(service.limits.max_connections)
+        self._http = HttpDoor(app, service.limits, self._connection_limit)
 
     @property
     def connections(self) -> int:
-        return self._seats.taken
+        return self._connection_limit.taken
 
     @asynccontextmanager
     async def listening(
@@ -81,18 +81,18 @@ class Server:
 
     async def _attend(self, stream: RawStream) -> None:
         async with stream:
-            if (admitted := self._seats.take()) is None:
+            if (admitted := self._connection_limit.take()) is None:
                 return
             try:
                 if admitted:
                     await converse(self._service, SocketLink(stream), self._access)
                 else:
-                    await SocketLink(stream).refuse(self._seats.refusal, REFUSAL_SECONDS)
+                    await SocketLink(stream).refuse(self._connection_limit.refusal, REFUSAL_SECONDS)
                 await _linger(stream)
             except Exception:
                 log.exception("connection failed")
             finally:
-                self._seats.leave(admitted)
+                self._connection_limit.leave(admitted)
 
 
 async def _linger(stream: RawStream) -> None:

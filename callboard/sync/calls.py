@@ -174,8 +174,8 @@ class SyncCalls(Generic[Target]):
         if inspect.iscoroutinefunction(work):
             raise TypeError("a blocking `map` takes a plain function, not an async one")
         refuse_table(items, "items")
-        share = self._target._share()
-        return SyncResults(work, items, Window(share.items, ordered, return_exceptions), share)
+        room = self._target._room()
+        return SyncResults(work, items, Window(room.items, ordered, return_exceptions), room)
 
     def connect(self) -> SyncChannel:
         async def connect() -> Any:

@@ -8,7 +8,7 @@ from typing import Any, Generic, Self, cast
 
 from msgspec.structs import asdict
 
-from callboard.bulk import Outcome, Result, Share, Window, current_share
+from callboard.bulk import Outcome, QueueRoom, Result, Window, current_room
 from callboard.engine.threads import ThreadPool
 from callboard.protocols.channel import Channel
 from callboard.protocols.errors import OverloadedError, UnavailableError
@@ -112,12 +112,12 @@ class SyncResults(Generic[Result]):
     """The work runs on threads. The items are read on the caller's, as a database cursor needs."""
 
     def __init__(
-        self, work: Callable[[Any], Result], items: Iterable[Any], window: Window, share: Share
+        self, work: Callable[[Any], Result], items: Iterable[Any], window: Window, room: QueueRoom
     ) -> None:
         self._work = work
         self._items = iter(items)
         self._window = window
-        self._share = share
+        self._room = room
         self._outcomes = queue.SimpleQueue[tuple[int, Outcome]]()
         self._left = Latch()
         self._threads: ThreadPool | None = None
@@ -163,7 +163,7 @@ class SyncResults(Generic[Result]):
             self._outcomes.put((number, Outcome(error=error)))
 
     def _run(self, item: Any, number: int) -> None:
-        current_share.set(self._share)
+        current_room.set(self._room)
         given_up.set(self._left)
         try:
             self._outcomes.put((number, Outcome(self._work(item))))

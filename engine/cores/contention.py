@@ -22,7 +22,7 @@ class Load(NamedTuple):
     ours: float
     """By our compute threads."""
     others: float
-    meek: float = 0.0
+    niced: float = 0.0
     """The part of `others` that runs at a low priority, and may give way to us."""
 
 
@@ -49,7 +49,7 @@ class ThreadLimit:
             self._change(high)
         elif low > self.value:
             self._change(low)
-        elif self._since_change >= self._patience and (hope := self._fit(load.others - load.meek)) > max(
+        elif self._since_change >= self._patience and (hope := self._fit(load.others - load.niced)) > max(
             fit, self.value
         ):
             # Only trying tells whether low-priority work gives way.

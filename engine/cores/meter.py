@@ -15,7 +15,7 @@ class _Reading(NamedTuple):
     time: float
     cpus: int
     unused: float
-    meek: float
+    niced: float
     threads: dict[int, float]
 
 
@@ -43,8 +43,8 @@ class Meter:
         # A sandbox such as gVisor counts nothing for the cores, and shows only this process's threads.
         busy = now.cpus * seconds - (now.unused - before.unused) if now.unused else sum(used.values())
         others = max(0.0, busy - ours)
-        meek = min(others, now.meek - before.meek)
-        return Load(seconds, asked_seconds / seconds, ours / seconds, others / seconds, meek / seconds)
+        niced = min(others, now.niced - before.niced)
+        return Load(seconds, asked_seconds / seconds, ours / seconds, others / seconds, niced / seconds)
 
     def _read(self) -> _Reading:
         every = psutil.cpu_times(percpu=True)

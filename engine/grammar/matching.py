@@ -103,7 +103,7 @@ class Constraint:
         matcher = self._current()[1]
         return matcher.is_stopped() and not matcher.is_error()
 
-    def chore(self, slow_seconds: float) -> Work | None:
+    def deferral(self, slow_seconds: float) -> Work | None:
         """The next mask, if it is slow or needs a matcher first."""
         is_slow = self.mask_seconds > slow_seconds or self._position is None
         return self._compute_mask_alone if is_slow and self._bits is None else None

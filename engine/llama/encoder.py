@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..backend import Outcome, Row, Turn, Vectors
+from ..backend import CoreLock, Outcome, Row, Vectors
 from ..machine import can_start_threads
 from ..tasks import Slice
 from .context import LlamaContext
@@ -99,9 +99,9 @@ class LlamaEncoder:
         encoding.start()
         self._latest = encoding
 
-    def work(self, seconds: float, turn: Turn) -> Vectors | None:
+    def work(self, seconds: float, core_lock: CoreLock) -> Vectors | None:
         assert self._latest and self._latest.native_id
-        turn.is_helped_by(self._latest.native_id, self._projector.threads)
+        core_lock.is_helped_by(self._latest.native_id, self._projector.threads)
         outcome = self._latest.work(seconds)
         if isinstance(outcome, Exception):
             raise outcome

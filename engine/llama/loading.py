@@ -9,11 +9,11 @@ from pathlib import Path
 
 from callboard.protocols.events import ModelInfo, ModelTask
 
-from ..backend import Row, Turn
+from ..backend import CoreLock, Row
 from ..chat import ChatFormatter
 from ..chat.prompt.formatter import extra_variables
 from ..chat.prompt.template_files import template_in
-from ..cores.turns import CoreTurn
+from ..cores.lock import SharedCoreLock
 from ..costs import StepCosts
 from ..log import get_logger, warn
 from ..prepare.layouts import FIM_ROLES
@@ -46,8 +46,12 @@ def load(files: ModelFiles, settings: Settings, progress: ProgressCallback, clea
     info, variables = _describe(parts, settings), extra_variables(settings.chat_template_kwargs)
     if settings.chat_template is not None:
         ChatFormatter(vocabulary, info.chat_template).check(variables)
-    turn = Turn() if model.on_gpu else CoreTurn(parts.plan.threads, partial(_set_threads, parts.contexts))
-    setup = StepSetup.of(settings, context, parts.slots, workers := new_workers(), turn, time.monotonic)
+    core_lock = (
+        CoreLock()
+        if model.on_gpu
+        else SharedCoreLock(parts.plan.threads, partial(_set_threads, parts.contexts))
+    )
+    setup = StepSetup.of(settings, context, parts.slots, workers := new_workers(), core_lock, time.monotonic)
     generates = parts.kind.pooling is None
     runner = (
         _generating_runner(setup, parts, files, settings, info.name, cleanup)

@@ -35,7 +35,7 @@ _loading_thread = 0
 def start(settings: Settings, progress: ProgressCallback) -> Iterator[Runtime]:
     files = find_files(settings, progress)
     with ExitStack() as cleanup:
-        with _turn_to_load(progress):
+        with _load_lock(progress):
             tried = try_model(files, fitted_to_memory(files, settings), progress)
             if tried.warning:
                 warn(tried.warning)
@@ -57,7 +57,7 @@ def fitted_to_memory(files: ModelFiles, settings: Settings) -> Settings:
 
 
 @contextmanager
-def _turn_to_load(progress: ProgressCallback) -> Iterator[None]:
+def _load_lock(progress: ProgressCallback) -> Iterator[None]:
     global _loading_thread
     lock = _loading
     while not lock.acquire(timeout=_POLL_SECONDS):

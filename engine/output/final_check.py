@@ -1,4 +1,4 @@
-"""The check of a complete answer against its schema. It may be slow, so it is a chore."""
+"""The check of a complete answer against its schema. It may be slow, so it is a deferral."""
 
 from collections.abc import Callable
 

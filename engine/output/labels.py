@@ -46,7 +46,7 @@ class LabelFactory:
     end_token: int
     scores_prompt: bool = False
     choice_bytes: int = 0
-    supplies: None = None
+    prerequisites: None = None
 
     def new_writer(self, number: int) -> "LabelWriter":
         return LabelWriter(self, number)
@@ -90,7 +90,7 @@ class LabelWriter:
             self.finish_reason = "stop"
         return [token]
 
-    def chore(self, slow_seconds: float) -> None:
+    def deferral(self, slow_seconds: float) -> None:
         return None
 
     def pause(self) -> None:

@@ -19,7 +19,7 @@ from callboard.protocols.replies import join_tool_calls
 from ..chat import OutputParser, Parsed
 from ..grammar.constraints import ConstraintMaker
 from ..grammar.matching import PAUSED_CONSTRAINT_BYTES
-from ..tasks import Callbacks, Supplies, Work
+from ..tasks import Callbacks, Prerequisites, Work
 from ..vocabulary import Vocabulary
 from .callbacks import Processor, StopCondition
 from .final_check import FinalCheck
@@ -75,7 +75,7 @@ class WriterFactory:
         return 16 * len(self.prompt) + (PAUSED_CONSTRAINT_BYTES if self.new_constraint else 0)
 
     @property
-    def supplies(self) -> Supplies | None:
+    def prerequisites(self) -> Prerequisites | None:
         return self.new_constraint
 
     def new_writer(self, number: int) -> "ChoiceWriter":
@@ -145,8 +145,8 @@ class ChoiceWriter:
             return [token, *self._force()]
         return [token]
 
-    def chore(self, slow_seconds: float) -> Work | None:
-        return self._constraint.chore(slow_seconds) if self._constraint else None
+    def deferral(self, slow_seconds: float) -> Work | None:
+        return self._constraint.deferral(slow_seconds) if self._constraint else None
 
     def pause(self) -> None:
         if self._constraint:

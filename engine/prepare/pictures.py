@@ -71,7 +71,7 @@ class _Placeholder(NamedTuple):
     rows: int
 
 
-class Album:
+class PromptImages:
     """The pictures of one request."""
 
     def __init__(self, pictures: Pictures, *, truncates: bool = False) -> None:

@@ -31,7 +31,7 @@ from ..vocabulary import Vocabulary
 from .checks import PromptChecks
 from .conversation import Conversations
 from .layouts import RerankLayout
-from .pictures import Album, Pictures, Slicer
+from .pictures import Pictures, PromptImages, Slicer
 from .prompts import Prompts
 from .validation import check_limits, check_text_size
 from .writers import Writers
@@ -81,9 +81,11 @@ class Preparer:
                 )
             case Chat():
                 self._require("generate")
-                album = Album(self._pictures, truncates=request.truncate)
-                chat = self._conversations.prompt(request, album.see, album.holds)
-                return (yield from self._generation(request, arrival, [chat.tokens], list, chat, album))
+                prompt_images = PromptImages(self._pictures, truncates=request.truncate)
+                chat = self._conversations.prompt(request, prompt_images.see, prompt_images.holds)
+                return (
+                    yield from self._generation(request, arrival, [chat.tokens], list, chat, prompt_images)
+                )
             case Infill():
                 self._require("infill")
                 return (yield from self._generation(request, arrival, [request], self._prompts.infill))
@@ -109,7 +111,7 @@ class Preparer:
         items: Sequence[Item],
         tokens_of: Callable[[Item], list[int]],
         chat: ChatPrompt | None = None,
-        album: Album | None = None,
+        prompt_images: PromptImages | None = None,
     ) -> Preparation:
         info = self._info
         if request.id_slot is not None and request.id_slot >= info.slots:
@@ -129,7 +131,7 @@ class Preparer:
         tasks = []
         for number, tokens in enumerate(prompts):
             # Pictures are decoded only now that the prompt is known to fit.
-            prompt, slices = album.fill(tokens) if album else (tokens, ())
+            prompt, slices = prompt_images.fill(tokens) if prompt_images else (tokens, ())
             writers = writers_for(prompt, number * request.n, min([info.max_length - len(prompt), *caps]))
             task = _new_task(request, arrival, number)(
                 prompt=prompt,
@@ -148,7 +150,7 @@ class Preparer:
                 progress=request.progress,
                 scores_prompt=writers.scores_prompt,
                 new_writer=writers.new_writer,
-                supplies=writers.supplies,
+                prerequisites=writers.prerequisites,
                 choice_bytes=writers.choice_bytes,
             )
             tasks.append(task)
@@ -196,8 +198,8 @@ class Preparer:
             check_text_size(sum([len(vocabulary.pieces[id]) for id in request.tokens]), self._limits)
             text, tokens = vocabulary.detokenize(request.tokens), request.tokens
         elif isinstance(request.input, Chat):
-            album = Album(self._pictures, truncates=request.input.truncate)
-            chat = self._conversations.render(request.input, album.see, album.holds)
+            prompt_images = PromptImages(self._pictures, truncates=request.input.truncate)
+            chat = self._conversations.render(request.input, prompt_images.see, prompt_images.holds)
             # Every row of a picture is shown as -1.
             text, tokens = chat.text, [max(token, -1) for token in chat.tokens]
         else:

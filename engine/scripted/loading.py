@@ -5,7 +5,7 @@ from typing import Literal
 
 from callboard.protocols.events import ModelInfo
 
-from ..backend import Traits, Turn
+from ..backend import CoreLock, Traits
 from ..chat.prompt.template import CHATML
 from ..output.sampling import SamplingSettings
 from ..prepare.layouts import RerankLayout
@@ -34,7 +34,7 @@ _RERANK_LAYOUT = RerankLayout("{query}<|im_end|>{document}")
 def scripted_runtime(settings: Settings, script: Script, task: ScriptedTask, token_delay: float) -> Runtime:
     info = _describe(settings, task)
     backend = ScriptedBackend(_traits(info), token_delay, ranks=task == "rerank")
-    setup = StepSetup.of(settings, backend, info.slots, workers := new_workers(), Turn(), time.monotonic)
+    setup = StepSetup.of(settings, backend, info.slots, workers := new_workers(), CoreLock(), time.monotonic)
     return Runtime(
         info,
         Preparer(info, script.vocabulary, script, settings.limits, _RERANK_LAYOUT),

@@ -67,7 +67,7 @@ class Batcher:
             else:
                 prompts.append(sequence)
         if prompts:
-            ordered, without_chunks = in_turn(prompts, self._residency.followers), parts.copy()
+            ordered, without_chunks = prefill_order(prompts, self._residency.followers), parts.copy()
             urgent = _count_as_urgent_as_streams(prompts, parts)
             if parts or others_wait:
                 sampling = sum([sampling_seconds.get(part.sequence, 0.0) for part in parts])
@@ -184,7 +184,7 @@ def _part(sequence: Sequence, count: int) -> Part:
     return Part(sequence, Row(sequence.slot, start, sequence.tokens[start:end], outputs))
 
 
-def in_turn(prompts: list[Sequence], followers: dict[Sequence, Following]) -> list[Sequence]:
+def prefill_order(prompts: list[Sequence], followers: dict[Sequence, Following]) -> list[Sequence]:
     """The most urgent first, then the one nearest to a first token, its own or a follower's."""
     distance = {sequence: sequence.gap for sequence in prompts}
     for follower, (leader, _) in followers.items():

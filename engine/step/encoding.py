@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ..backend import Encoder, Outcome, Turn, Vectors
+from ..backend import CoreLock, Encoder, Outcome, Vectors
 from ..tasks import Slice, Task
-from .batching import in_turn
+from .batching import prefill_order
 from .plan import Part
 from .residency import Following
 from .sequence import RunningTask, Sequence
@@ -55,7 +55,7 @@ class Encodings:
 
     def choose(self, waiting: list[Sequence], followers: dict[Sequence, Following]) -> Sequence:
         """Settles which slice `work` is for, and returns the sequence that the step counts for."""
-        first, chosen = in_turn(waiting, followers)[0], self._chosen
+        first, chosen = prefill_order(waiting, followers)[0], self._chosen
         if chosen and not chosen.done:
             served = [sequence for sequence in waiting if _reached(sequence) == chosen.key]
             # Ageing gives a place in line, and no right to displace.
@@ -72,7 +72,9 @@ class Encodings:
         self._chosen = _Chosen(part, _key(running.task, part), running, in_order and not running.lost_a_slice)
         return first
 
-    def work(self, seconds: float, turn: Turn, attached: list[Sequence]) -> tuple[Task, Exception] | None:
+    def work(
+        self, seconds: float, core_lock: CoreLock, attached: list[Sequence]
+    ) -> tuple[Task, Exception] | None:
         """If the slice cannot be encoded, returns its task and the reason."""
         chosen = self._chosen
         assert chosen
@@ -80,7 +82,7 @@ class Encodings:
             if not chosen.begun:
                 chosen.begun = True
                 self._encoder.begin(chosen.part)
-            vectors = self._encoder.work(seconds, turn)
+            vectors = self._encoder.work(seconds, core_lock)
         except Exception as error:
             self._stop()
             return chosen.running.task, error

@@ -12,15 +12,15 @@ from ..backend import Adapters, Encoder, Outcome, Row
 from ..cache.disk.tier import Store
 from ..cache.pool import Pool
 from ..tasks import Task
+from .batch_keys import BatchKeyScheduler
 from .batching import Batcher
-from .chores import Chores
+from .deferrals import Deferrals
 from .encoding import Encodings
 from .outputs import Outputs
 from .plan import BatchKey, Part, Plan, mean_depth
 from .rationing import Rationing
 from .residency import Residency
 from .roster import Roster
-from .rota import Rota
 from .sequence import Sequence
 from .setup import StepSetup
 from .speculation import Drafter, Speculator
@@ -44,38 +44,40 @@ class GeneratingRunner:
         self.roster = Roster(setup.slots, setup.policy, clock, self._leave_slot, self._forget_task)
         self.memory = Pool(backend, setup.slots, host_cache_bytes, costs, clock, store, setup.gate.wake)
         self.residency = Residency(self.memory, traits, setup.policy, self._see_detached)
-        self.chores = Chores(setup)
+        self.deferrals = Deferrals(setup)
         self.encodings = Encodings(encoder) if encoder else None
-        self._rota = Rota(adapters.switch_seconds if adapters else 0.0, setup.times.prefill)
+        self._batch_keys = BatchKeyScheduler(
+            adapters.switch_seconds if adapters else 0.0, setup.times.prefill
+        )
         self._suspects = Suspects()
         self._rationing = Rationing(setup.times.sampling)
         self._batcher = Batcher(traits, costs, setup.times, self.residency)
         self._speculator = Speculator(drafter, traits, costs) if drafter and traits.rewinds else None
-        self._outputs = Outputs(self.roster, self.chores, clock, self._see_sampled)
+        self._outputs = Outputs(self.roster, self.deferrals, clock, self._see_sampled)
 
     def catch_up(self) -> None:
         # What the sequences waited for may have come, so this step needs the cores.
         self.is_stalled = False
-        for chore in self.chores.collect():
+        for deferral in self.deferrals.collect():
             # Or ageing would take a choice that keeps a core busy for one that starves.
-            self.roster.service(chore.sequence.parent).add_seconds(chore.seconds or 0.0, advancing=True)
+            self.roster.service(deferral.sequence.parent).add_seconds(deferral.seconds or 0.0, advancing=True)
         self._outputs.finish_checked()
 
     def plan(self) -> Plan | None:
         residency = self.residency
         # 1. Who has cells.
-        for sequence in residency.settle(self.roster.seated.values()):
+        for sequence in residency.settle(self.roster.in_slots.values()):
             self._batcher.begin(sequence)
             self._outputs.begin(sequence)
         # Callers are told of one kind of pause, whether slots or cells ran out.
         self.roster.pauses += residency.take_detachments()
-        ready = [sequence for sequence in residency.runnable if sequence not in self.chores.open]
+        ready = [sequence for sequence in residency.runnable if sequence not in self.deferrals.open]
         if not ready:
             self.is_stalled = bool(residency.attached)
             return None
         # 2. Which of those who cannot share a batch go now.
         groups = self._by_batch_key(ready)
-        key = self._rota.choose({key: _most_urgent(group) for key, group in groups.items()})
+        key = self._batch_keys.choose({key: _most_urgent(group) for key, group in groups.items()})
         if self.encodings and key.work == "encode":
             sequence = self.encodings.choose(groups[key], residency.followers)
             part = Part(sequence, Row(sequence.slot, sequence.computed, [], 0))
@@ -84,8 +86,8 @@ class GeneratingRunner:
         suspect = self._suspects.first_among(groups[key])
         chosen = [suspect] if suspect else self._rationing.choose(groups[key])
         # 4. Each stream's next token, and as much prompt as the time allows.
-        others_wait = len(chosen) < len(ready) or bool(self.chores.open)
-        alone = not self._setup.turn.is_wanted
+        others_wait = len(chosen) < len(ready) or bool(self.deferrals.open)
+        alone = not self._setup.core_lock.is_wanted
         parts = self._batcher.plan(chosen, self._rationing.seconds, alone, others_wait)
         if not parts:
             return None
@@ -101,7 +103,7 @@ class GeneratingRunner:
         setup = self._setup
         if self.encodings and plan.key.work == "encode":
             started = setup.clock()
-            if failure := self.encodings.work(setup.times.encoding, setup.turn, self.residency.attached):
+            if failure := self.encodings.work(setup.times.encoding, setup.core_lock, self.residency.attached):
                 self.roster.fail(*failure)
             return "failed" if failure else "ok", setup.clock() - started
         if self._adapters:
@@ -112,7 +114,7 @@ class GeneratingRunner:
 
     def apply(self, plan: Plan, outcome: Outcome, seconds: float) -> list[int]:
         parts = plan.parts
-        self._rota.account(seconds)
+        self._batch_keys.account(seconds)
         if plan.key.work == "encode":
             return [0]
         if outcome == "ok":
@@ -131,7 +133,7 @@ class GeneratingRunner:
 
     def close(self) -> None:
         """The parts refer to each other, so what is large is dropped here and not left to the collector."""
-        self.chores.close()
+        self.deferrals.close()
         self.memory.host.clear()
         self.encodings = None
 
@@ -167,12 +169,12 @@ class GeneratingRunner:
 
     def _leave_slot(self, sequence: Sequence) -> None:
         self.residency.detach(sequence)
-        self.chores.drop_supplies(sequence)
-        if sequence.writer and sequence not in self.chores.open:
+        self.deferrals.drop_prerequisites(sequence)
+        if sequence.writer and sequence not in self.deferrals.open:
             sequence.writer.pause()
 
     def _forget_task(self, task: Task) -> None:
-        self.chores.forget_ended()
+        self.deferrals.forget_ended()
         if not task.cache_prompt:
             self.memory.forget(task.cache_key)
         if self.encodings:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from callboard.protocols.events import FinishReason, Progress
 
 from ..tasks import Writer
-from .chores import Chores
+from .deferrals import Deferrals
 from .plan import Part
 from .roster import Roster
 from .sequence import Sequence
@@ -15,12 +15,12 @@ class Outputs:
     def __init__(
         self,
         roster: Roster,
-        chores: Chores,
+        deferrals: Deferrals,
         clock: Callable[[], float],
         on_sampled: Callable[[Sequence, list[int], float], None],
     ) -> None:
         self._roster = roster
-        self._chores = chores
+        self._deferrals = deferrals
         self._clock = clock
         self._on_sampled = on_sampled
         # Choices that have written their last token, and keep their slots until they are checked.
@@ -28,7 +28,7 @@ class Outputs:
 
     def begin(self, sequence: Sequence) -> None:
         """The sequence has got cells, for the first time or again."""
-        self._chores.add_if_slow(sequence)
+        self._deferrals.add_if_slow(sequence)
         if sequence.started_at is None:
             sequence.started_at, sequence.cached = self._clock(), sequence.computed
             if not sequence.number:
@@ -59,11 +59,11 @@ class Outputs:
         for sequence, _, _ in parts:
             if sequence.attached and sequence.writer and (check := sequence.writer.check):
                 self._complete.append(sequence)
-                self._chores.add(sequence, check)
+                self._deferrals.add(sequence, check)
             elif sequence.attached and (reason := self._finish_reason(sequence)):
                 self._roster.finish(sequence, reason)
             elif sequence.state == "generating":
-                self._chores.add_if_slow(sequence)
+                self._deferrals.add_if_slow(sequence)
         return accepted
 
     def finish_checked(self) -> None:
@@ -80,7 +80,7 @@ class Outputs:
 
     def _may_end(self, complete: Sequence) -> bool:
         """One that was paused meanwhile ends when it has a slot again, since the queue still counts on it."""
-        return complete.state not in ("unseated", "ended") and complete not in self._chores.open
+        return complete.state not in ("slotless", "ended") and complete not in self._deferrals.open
 
     def _write(self, part: Part, output: int) -> int:
         """Reads the part's logits, from batch position `output` on. Returns the drafted tokens that were right."""
@@ -89,7 +89,7 @@ class Outputs:
         if sequence.writer is None:
             assert task.new_writer
             sequence.writer = task.new_writer(sequence.number)
-            self._chores.drop_supplies(sequence)
+            self._deferrals.drop_prerequisites(sequence)
         writer, end = sequence.writer, row.start + len(row.tokens) - drafted
         if sequence.unscored is not None:
             output = _score(sequence, writer, output, end)
@@ -104,7 +104,7 @@ class Outputs:
         began, produced = self._clock(), writer.sample(output)
         right = 0
         while right < len(draft) and produced[right] == draft[right] and not writer.finish_reason:
-            if writer.check or writer.chore(self._chores.slow_seconds):
+            if writer.check or writer.deferral(self._deferrals.slow_seconds):
                 break
             right += 1
             # Forced tokens that follow need no logits, but are checked against the draft all the same.

@@ -26,7 +26,7 @@ class PoolingRunner:
         pass
 
     def plan(self) -> Plan | None:
-        waiting = sorted(self.roster.seated.values(), key=lambda sequence: sequence.parent.rank)
+        waiting = sorted(self.roster.in_slots.values(), key=lambda sequence: sequence.parent.rank)
         if suspect := self._suspects.first_among(waiting):
             waiting = [suspect]
         # Attention is computed over the whole batch and then masked, so a larger one is slower per token.

@@ -9,7 +9,7 @@ _SMALL_SHARE = 0.25
 
 
 class Rationing:
-    """When the sequences' writers together would overrun the budget, the costly ones take turns in what is left."""
+    """When the sequences' writers together would overrun the budget, the costly ones go round-robin in what is left."""
 
     def __init__(self, budget: float) -> None:
         self._budget = budget

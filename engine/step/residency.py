@@ -67,10 +67,10 @@ class Residency:
             else self.attached
         )
 
-    def settle(self, seated: Iterable[Sequence]) -> list[Sequence]:
+    def settle(self, in_slots: Iterable[Sequence]) -> list[Sequence]:
         """Makes the attached sequences fit, then attaches what else does. Returns those that can now begin."""
         self._reserved = None
-        waiting = [sequence for sequence in seated if not sequence.attached]
+        waiting = [sequence for sequence in in_slots if not sequence.attached]
         self._offer_computed_prompts()
         self._memory.exchange_with_disk()
         newcomers = [sequence for sequence in self._restoring.copy() if self._continue_restore(sequence)]
@@ -168,7 +168,7 @@ class Residency:
     def _follows(self, sequence: Sequence) -> bool:
         """Whether to wait for a prefix that another sequence is about to compute."""
         leader, length = self.followers.get(sequence, (None, 0))
-        # The leader's priority may have been lifted, and have fallen back since.
+        # The leader's priority may have been boosted, and have fallen back since.
         as_urgent = leader and leader.parent.job.priority <= sequence.parent.job.priority
         if leader and as_urgent and leader.attached and leader.computed < length:
             return True

@@ -1,4 +1,4 @@
-"""The tasks that the decode thread knows, and the life of their choices: seated, paused and finished."""
+"""The tasks that the decode thread knows, and the life of their choices: in a slot, paused and finished."""
 
 from collections.abc import Callable
 from typing import assert_never
@@ -41,16 +41,16 @@ class Roster:
         slots: int,
         policy: Policy,
         clock: Callable[[], float],
-        on_unseat: Callable[[Sequence], None],
+        on_vacate: Callable[[Sequence], None],
         on_end: Callable[[Task], None],
     ) -> None:
         self._policy = policy
         self._clock = clock
-        self._on_unseat = on_unseat
+        self._on_vacate = on_vacate
         self._on_end = on_end
         self._idle_slots = [SlotStatus(id=slot) for slot in range(slots)]
         self.tasks: dict[int, RunningTask] = {}
-        self.seated: dict[int, Sequence] = {}
+        self.in_slots: dict[int, Sequence] = {}
         self.results = Results([])
         self.report = StepReport([], [], [], {})
         self.cached_tokens = self.pauses = 0
@@ -85,25 +85,25 @@ class Roster:
         """Ends one choice, and hands its slot to the task's next."""
         running, slot = sequence.parent, sequence.slot
         self._announce_end(sequence, reason, pooled)
-        self._unseat(sequence, "end")
-        if running.remaining > len(running.seated) and not running.last_wave:
-            self._seat_next(running, slot)
-            # The queue decides from the report whether this wave is the last before another tenant's turn.
+        self._vacate(sequence, "end")
+        if running.remaining > len(running.in_slots) and not running.last_wave:
+            self._assign_next(running, slot)
+            # The queue decides from the report whether this wave is the last before another tenant goes.
             self._report_due = 0.0
             return
         self.report.freed.append((running.task.id, slot))
         if not running.remaining:
             self._close(running)
-        elif not running.seated:
+        elif not running.in_slots:
             self._requeue(running, 1)
 
     def end(self, task: int, reason: EarlyEnd, failure: Failed | None = None) -> None:
         if running := self.tasks.get(task):
-            for sequence in [*running.seated, *running.paused]:
+            for sequence in [*running.in_slots, *running.paused]:
                 self._announce_end(sequence, reason)
-            for sequence in list(running.seated):
+            for sequence in list(running.in_slots):
                 self.report.freed.append((task, sequence.slot))
-                self._unseat(sequence, "end")
+                self._vacate(sequence, "end")
             for sequence in running.paused:
                 sequence.change("end")
             self._close(running)
@@ -119,7 +119,7 @@ class Roster:
     def service(self, running: RunningTask) -> Service:
         served = self.report.served
         if running.task.id not in served:
-            served[running.task.id] = Service(running.task, running.seated_at)
+            served[running.task.id] = Service(running.task, running.assigned_at)
         return served[running.task.id]
 
     def take_counts(self) -> tuple[int, int]:
@@ -135,33 +135,33 @@ class Roster:
             self._report_due = self._clock() + REPORT_SECONDS
             report, self.report = self.report, StepReport([], [], [], {})
         slots = self._idle_slots.copy()
-        for slot, sequence in self.seated.items():
+        for slot, sequence in self.in_slots.items():
             slots[slot] = _describe(sequence)
         return Posted(results, report, step, slots, cache, threads)
 
     def _admit(self, admit: Admit) -> None:
         running = self.tasks.setdefault(admit.task.id, RunningTask(admit.task, admit.job))
-        running.seated_at, running.last_wave = self._clock(), False
+        running.assigned_at, running.last_wave = self._clock(), False
         self._rank(running, admit.job)
         for slot in admit.slots:
-            self._seat_next(running, slot)
+            self._assign_next(running, slot)
 
     def _rank(self, running: RunningTask, job: Job) -> None:
         running.job, running.rank = job, (self._policy.rank(job), job.serial)
 
     def _pause(self, task: int) -> None:
         running = self.tasks.get(task)
-        if running and running.seated:
-            self._requeue(running, len(running.seated))
+        if running and running.in_slots:
+            self._requeue(running, len(running.in_slots))
             self.pauses += 1
-            for sequence in reversed(running.seated.copy()):
-                self._unseat(sequence, "pause")
+            for sequence in reversed(running.in_slots.copy()):
+                self._vacate(sequence, "pause")
                 running.paused.appendleft(sequence)
 
     def _requeue(self, running: RunningTask, width: int) -> None:
         self.report.paused.append(Requeue(running.task.id, width, running.remaining))
 
-    def _seat_next(self, running: RunningTask, slot: int) -> None:
+    def _assign_next(self, running: RunningTask, slot: int) -> None:
         if running.paused:
             sequence = running.paused.popleft()
         else:
@@ -169,15 +169,15 @@ class Roster:
             sequence.unscored = 0 if running.task.scores_prompt else None
             running.begun += 1
         sequence.slot = slot
-        sequence.change("seat")
-        running.seated.append(sequence)
-        self.seated[slot] = sequence
+        sequence.change("assign")
+        running.in_slots.append(sequence)
+        self.in_slots[slot] = sequence
 
-    def _unseat(self, sequence: Sequence, change: Change) -> None:
-        self._on_unseat(sequence)
+    def _vacate(self, sequence: Sequence, change: Change) -> None:
+        self._on_vacate(sequence)
         sequence.change(change)
-        sequence.parent.seated.remove(sequence)
-        del self.seated[sequence.slot]
+        sequence.parent.in_slots.remove(sequence)
+        del self.in_slots[sequence.slot]
 
     def _close(self, running: RunningTask) -> None:
         del self.tasks[running.task.id]
@@ -229,7 +229,7 @@ class Roster:
 
 def _describe(sequence: Sequence) -> SlotStatus:
     job = sequence.parent.job
-    assert sequence.state != "unseated" and sequence.state != "ended"
+    assert sequence.state != "slotless" and sequence.state != "ended"
     return SlotStatus(
         id=sequence.slot,
         state=sequence.state,

@@ -13,16 +13,16 @@ from ..heap import Rank
 from ..policy import Job
 from ..tasks import Slice, Task, Writer
 
-State = Literal["unseated", "waiting", "restoring", "encoding", "prefill", "generating", "ended"]
+State = Literal["slotless", "waiting", "restoring", "encoding", "prefill", "generating", "ended"]
 Change = Literal[
-    "seat", "attach", "restore", "restored", "encode", "encoded", "sample", "detach", "pause", "end"
+    "assign", "attach", "restore", "restored", "encode", "encoded", "sample", "detach", "pause", "end"
 ]
 
 TRANSITIONS: dict[tuple[State, Change], State] = {
-    ("unseated", "seat"): "waiting",
-    ("unseated", "end"): "ended",
+    ("slotless", "assign"): "waiting",
+    ("slotless", "end"): "ended",
     ("waiting", "attach"): "prefill",
-    ("waiting", "pause"): "unseated",
+    ("waiting", "pause"): "slotless",
     ("waiting", "end"): "ended",
     ("prefill", "restore"): "restoring",
     ("restoring", "restored"): "prefill",
@@ -43,9 +43,9 @@ class RunningTask:
     task: Task
     job: Job
     rank: Rank = ((), 0)
-    seated_at: float = 0.0
+    assigned_at: float = 0.0
     begun: int = 0
-    seated: "list[Sequence]" = field(default_factory=list)
+    in_slots: "list[Sequence]" = field(default_factory=list)
     paused: "deque[Sequence]" = field(default_factory=deque)
     steps_lost: int = 0
     """How many of its steps in a row have been aborted."""
@@ -57,7 +57,7 @@ class RunningTask:
 
     @property
     def remaining(self) -> int:
-        return len(self.seated) + len(self.paused) + self.task.n - self.begun
+        return len(self.in_slots) + len(self.paused) + self.task.n - self.begun
 
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
@@ -71,7 +71,7 @@ class Sequence:
     number: int
     tokens: list[int]
     """The task's own prompt, until the choice has written something."""
-    state: State = "unseated"
+    state: State = "slotless"
     """Only `change` sets it."""
     slot: int = -1
     computed: int = 0

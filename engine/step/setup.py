@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
-from ..backend import Backend, Turn
+from ..backend import Backend, CoreLock
 from ..costs import StepCosts
 from ..policy import Policy
 from ..settings import Settings
@@ -22,7 +22,7 @@ class StepSetup:
     clock: Callable[[], float]
     submit: Callable[[Callable[[], None]], None]
     """Runs a job on another thread."""
-    turn: Turn
+    core_lock: CoreLock
 
     def __post_init__(self) -> None:
         self.costs = StepCosts(self.backend.traits)
@@ -35,7 +35,7 @@ class StepSetup:
         backend: Backend,
         slots: int,
         workers: ThreadPool,
-        turn: Turn,
+        core_lock: CoreLock,
         clock: Callable[[], float],
     ) -> Self:
         return cls(
@@ -45,5 +45,5 @@ class StepSetup:
             times=StepTimes.of(settings.step_budget),
             clock=clock,
             submit=workers.submit,
-            turn=turn,
+            core_lock=core_lock,
         )

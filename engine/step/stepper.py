@@ -49,44 +49,44 @@ class Runner(Protocol):
 class Stepper:
     def __init__(self, setup: StepSetup, runner: Runner) -> None:
         self.backend, self.costs, self.gate = setup.backend, setup.costs, setup.gate
-        self.times, self.turn = setup.times, setup.turn
+        self.times, self.core_lock = setup.times, setup.core_lock
         self.runner, self.roster = runner, runner.roster
         self._clock = setup.clock
         self._steps = 0
         self._early_posts = 0
-        self._unused_turn: int | None = None
+        self._unused_priority: int | None = None
         """We hold the cores at this priority and have not decoded yet. Asking again would give them away."""
 
     @property
     def busy(self) -> bool:
         """Otherwise the thread sleeps until the gate is woken."""
-        return bool(self.roster.seated) and not self.runner.is_stalled
+        return bool(self.roster.in_slots) and not self.runner.is_stalled
 
     def step(self) -> Posted:
         self._read_inbox()
         if self.busy and not self._should_post_early:
-            self._take_turn()
+            self._acquire_cores()
         if self._should_post_early:
             self._early_posts += 1
             return self._post(None)
-        self._early_posts, self._unused_turn = 0, None
+        self._early_posts, self._unused_priority = 0, None
         plan = self.runner.plan()
         step = self._run(plan) if plan else None
         if not (plan and self.busy):
-            self.release_turn()
+            self.release_cores()
         if not self.busy:
             self.gate.rest()
         return self._post(step)
 
-    def release_turn(self) -> None:
-        self._unused_turn = None
-        self.turn.release()
+    def release_cores(self) -> None:
+        self._unused_priority = None
+        self.core_lock.release()
 
     def close(self) -> None:
         """From here on the gate leaves the abort flag alone, which is about to be freed."""
         self.gate.retire()
         self.gate.rest()
-        self.release_turn()
+        self.release_cores()
         self.runner.close()
 
     def _run(self, plan: Plan) -> Step | None:
@@ -119,16 +119,16 @@ class Stepper:
         """The wait for the cores and the next decode may take seconds, and ended callers have no part in them."""
         return self.busy and self.roster.has_endings and self._early_posts < MAX_EARLY_POSTS
 
-    def _take_turn(self) -> None:
-        priority = min([sequence.parent.job.priority for sequence in self.roster.seated.values()])
-        if priority != self._unused_turn:
-            self.turn.take(priority, self.gate.make_way)
-            self._unused_turn = priority
+    def _acquire_cores(self) -> None:
+        priority = min([sequence.parent.job.priority for sequence in self.roster.in_slots.values()])
+        if priority != self._unused_priority:
+            self.core_lock.acquire(priority, self.gate.make_way)
+            self._unused_priority = priority
             # The wait may have been long.
             self._read_inbox()
 
     def _post(self, step: Step | None) -> Posted:
-        return self.roster.post(step, self.runner.cache_status(), self.turn.threads)
+        return self.roster.post(step, self.runner.cache_status(), self.core_lock.threads)
 
     def _read_inbox(self) -> None:
         for command in self.gate.take():

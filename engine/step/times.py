@@ -14,7 +14,7 @@ class StepTimes(NamedTuple):
     """The cap on that for a burst of prompts, and the length of a step that keeps no stream waiting."""
     sampling: float
     """What a step may spend on masks and sampling."""
-    deferral: float
+    slow_mask: float
     """A single mask that takes longer goes to another thread."""
     encoding: float
     """One step of the picture encoder. It cannot be aborted, so this bounds the delay of a cancel."""
@@ -30,7 +30,7 @@ class StepTimes(NamedTuple):
             longest_step=max(step_budget, LONGEST_STEP_SECONDS),
             sampling=step_budget,
             # Handing over anything quicker than 20 ms would cost about as much as it saves.
-            deferral=max(0.02, step_budget / 2),
+            slow_mask=max(0.02, step_budget / 2),
             encoding=min(step_budget, 0.1),
             arrival=step_budget,
             delivery=step_budget,

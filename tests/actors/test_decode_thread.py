@@ -20,7 +20,7 @@ class CrowdedEngine(ScriptedEngine):
     def _loader(self):
         def load(*arguments):
             with super(CrowdedEngine, self)._loader()(*arguments) as runtime:
-                runtime.stepper.turn.takes_every_core = True
+                runtime.stepper.core_lock.takes_every_core = True
                 return nullcontext(runtime)
 
         return load
@@ -72,7 +72,7 @@ async def test_a_blocked_loop_leaves_a_bounded_outbox(tiny, monkeypatch, goes_on
         await first.reached()
         first.resume()
         assert resting.wait(PATIENCE)
-        assert len(decodes) < 30 and not stepper.turn._holding
+        assert len(decodes) < 30 and not stepper.core_lock._holding
         if goes_on:
             last = (await events_until_ended(channel, "a"))["a"][-1]
             assert isinstance(last, Done) and last.usage.completion_tokens == 200

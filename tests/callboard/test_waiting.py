@@ -27,7 +27,7 @@ from callboard import (
     streams,
 )
 from callboard.actors.ingress import channel
-from callboard.engine.cores import turns
+from callboard.engine.cores import lock
 from callboard.engine.llama import starting
 from callboard.engine.threads import ThreadPool
 from callboard.testing import ScriptedEngine, tool_call
@@ -40,7 +40,7 @@ ASK = [{"role": "user", "content": "Hi"}]
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
     monkeypatch.setattr(channel, "DEADLOCK_SECONDS", 0.05)
-    monkeypatch.setattr(turns, "_shared", turns.Cores(1))
+    monkeypatch.setattr(lock, "_shared", lock.Cores(1))
 
 
 @pytest.mark.parametrize("through", ["a call", "another thread"])

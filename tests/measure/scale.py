@@ -33,7 +33,7 @@ def planning_seconds(prompts, max_tokens, **config):
     def timed_plan():
         started = time.thread_time()
         parts = plan()
-        if len(stepper.roster.seated) == SLOTS:
+        if len(stepper.roster.in_slots) == SLOTS:
             times.append(time.thread_time() - started)
         return parts
 

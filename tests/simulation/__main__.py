@@ -10,7 +10,7 @@ from functools import partial
 
 from tqdm import tqdm
 
-from callboard.actors.ingress.turns import Prepared
+from callboard.actors.ingress.quantum import Prepared
 from callboard.engine.messages import Admit, Conclude, Drained, Enqueue, Offer, Room, Route
 
 from .campaign import MAX_STEPS, SCENARIOS, run_seeds

@@ -78,8 +78,10 @@ class Checker:
         cell = len(library.origins)
         for call, row in zip(decode.calls, decode.rows, strict=True):
             require(call.id not in self._cancelled, "cancel", f"cancelled task {call.id} is decoded")
-            chore = self._world.stepper.roster.seated[row.seq] in self._world.chore_workers.open
-            require(not chore, "chores", f"task {call.id} is decoded while another thread has its writer")
+            deferral = self._world.stepper.roster.in_slots[row.seq] in self._world.deferral_workers.open
+            require(
+                not deferral, "deferrals", f"task {call.id} is decoded while another thread has its writer"
+            )
             if row.start:
                 owner = self._owners[library.origins[library.sequences[row.seq].cells[-1]]]
                 require(owner == _audience(call), "salts", f"task {call.id} continues the cells of {owner}")
@@ -109,17 +111,17 @@ class Checker:
         self._passes_without_a_step = 0 if posted.step else self._passes_without_a_step + 1
         did_something = posted.step or posted.results.items
         require(did_something or unread_commands or not stepper.busy, "progress", "the thread spins")
-        seated = stepper.roster.seated
-        by_group = [sequence for group in stepper.roster.tasks.values() for sequence in group.seated]
+        in_slots = stepper.roster.in_slots
+        by_group = [sequence for group in stepper.roster.tasks.values() for sequence in group.in_slots]
         require(
-            len(by_group) == len(seated) and all(seated.get(each.slot) is each for each in by_group),
+            len(by_group) == len(in_slots) and all(in_slots.get(each.slot) is each for each in by_group),
             "slots",
             "a slot has two holders, or a holder has no slot",
         )
         if self._library.kind == "none":
             require(not self._library.sequences, "cells", "a pooled input was kept")
         else:
-            self._check_memory(stepper.runner.memory, seated, posted.cache)
+            self._check_memory(stepper.runner.memory, in_slots, posted.cache)
 
     def on_event(self, call, event):
         require(event.index not in call.finished, "terminal", f"task {call.id} got {event} after its end")
@@ -146,14 +148,14 @@ class Checker:
             self._check_outcome(call)
         admission = world.admission
         held = {
-            "requests": admission.requests or admission.rota.waiting or admission.rota.running,
-            "prepared": len(admission.rota._prepared),
+            "requests": admission.requests or admission.to_prepare.waiting or admission.to_prepare.running,
+            "prepared": len(admission.to_prepare._prepared),
             "bytes": admission.budget.held or admission.next_deadline,
             "entries": world.backlog.tasks or world.backlog.waiting or world.backlog.paused,
             "deadlines": world.backlog.next_deadline,
             "slots": any(world.table.occupants),
             "groups": world.stepper.roster.tasks,
-            "chores": world.chore_workers.open,
+            "deferrals": world.deferral_workers.open,
             "streams": world.delivery.routes or world.delivery.held,
             "phase": world.stepper.gate.phase != "idle",
             "cells": self._library.used(range(world.config.slots)),
@@ -183,13 +185,13 @@ class Checker:
             require(early == ({end.reason} if end else set()), "terminal", f"task {call.id}: {early}, {end}")
 
     def _check_streams(self, decode, tokens):
-        seated = self._world.stepper.roster.seated
+        in_slots = self._world.stepper.roster.in_slots
         outputs = {row.seq: row.outputs for row in decode.rows}
-        if len(outputs) == 1 and self.is_suspect(seated[decode.rows[0].seq]):
+        if len(outputs) == 1 and self.is_suspect(in_slots[decode.rows[0].seq]):
             return
         # Only forced tokens that overflow the batch put off a stream's next logits.
-        least = int(tokens < self._library.traits.max_batch - len(seated))
-        for slot, sequence in seated.items():
+        least = int(tokens < self._library.traits.max_batch - len(in_slots))
+        for slot, sequence in in_slots.items():
             if self._is_due(sequence) and outputs.get(slot, -1) < (1 if sequence.gap == 1 else least):
                 raise Violation("streams", f"the stream in slot {slot} gets no token")
 
@@ -197,15 +199,15 @@ class Checker:
         return sequence in self._world.stepper.runner._suspects._suspicions
 
     def _is_due(self, sequence):
-        return sequence.state == "generating" and sequence not in self._world.chore_workers.open
+        return sequence.state == "generating" and sequence not in self._world.deferral_workers.open
 
-    def _check_memory(self, memory, seated, status):
+    def _check_memory(self, memory, in_slots, status):
         library, slots = self._library, range(self._world.config.slots)
         ids = sorted([*slots, *memory.idle, *memory.free_ids])
         require(ids == list(range(library.traits.sequence_ids)), "ids", ids)
         lengths = {seq: len(held.cells) for seq, held in library.sequences.items()}
         believed = {seq: memory.tree.length(seq) for seq in memory.idle}
-        believed.update({slot: each.computed for slot, each in seated.items() if each.computed})
+        believed.update({slot: each.computed for slot, each in in_slots.items() if each.computed})
         require(lengths == believed, "cells", (lengths, believed))
         counted = library.used(slots), library.used()
         require(counted == (status.active, status.active + status.cached), "cells", (counted, status))

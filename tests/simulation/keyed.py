@@ -6,8 +6,8 @@ from random import Random
 
 import numpy as np
 
+from callboard.engine.step.batch_keys import RUN_FACTOR
 from callboard.engine.step.encoding import Encodings
-from callboard.engine.step.rota import RUN_FACTOR
 from callboard.engine.tasks import Picture, Slice
 
 from . import workload
@@ -55,7 +55,7 @@ class Encoder:
         self.part, self._left = part, self._slice_seconds
         self.begun[part.picture.digest.decode(), part.number] += 1
 
-    def work(self, seconds, turn):
+    def work(self, seconds, core_lock):
         world, part = self._world, self.part
         require(part and self._left > 0, "encoder", "it has nothing to work on")
         world.checker.before_encoding()
@@ -138,9 +138,9 @@ class KeyedChecker(Checker):
     def _check_streams(self, decode, tokens):
         """Streams under one adapter share every step of text."""
         world, included = self._world, {row.seq for row in decode.rows}
-        seated = world.stepper.roster.seated
-        if not (world.encoder.decoding or self.is_suspect(seated[decode.rows[0].seq])):
-            for slot, sequence in seated.items():
+        in_slots = world.stepper.roster.in_slots
+        if not (world.encoder.decoding or self.is_suspect(in_slots[decode.rows[0].seq])):
+            for slot, sequence in in_slots.items():
                 due = self._is_due(sequence) and sequence.parent.task.adapter == world.adapters.name
                 require(not due or slot in included, "streams", f"the stream in slot {slot} is left out")
 

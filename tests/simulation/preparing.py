@@ -3,7 +3,7 @@
 from functools import partial
 from types import SimpleNamespace
 
-from callboard.actors.ingress import turns
+from callboard.actors.ingress.quantum import run_quantum
 from callboard.engine.preparation import Cost
 from callboard.engine.tasks import Task
 from callboard.protocols.errors import InvalidRequestError
@@ -14,17 +14,17 @@ _NEVER_AT_HAND = SimpleNamespace(find=lambda: None, make=lambda: None)
 
 
 class Workers:
-    """A turn runs at once on a clock of its own, and its answer is sent when the world has caught up."""
+    """A quantum runs at once on a clock of its own, and its answer is sent when the world has caught up."""
 
     def __init__(self, world):
         self._world = world
         self._now = 0.0
 
-    def send(self, turn):
+    def send(self, quantum):
         world = self._world
         self._now = world.now
-        prepared = turns.take_turn(turn, lambda: self._now)
-        world.promises.on_turn(turn.serial, self._now - world.now)
+        prepared = run_quantum(quantum, lambda: self._now)
+        world.promises.on_quantum(quantum.serial, self._now - world.now)
         world.schedule(self._now, world.send, "workers", "ingress", prepared)
 
     def prepare(self, request, arrival):
@@ -48,7 +48,7 @@ class Workers:
             arrival=arrival.time,
             deadline=None if request.timeout is None else arrival.time + request.timeout,
             new_writer=None if world.config.kind == "none" else new_writer,
-            supplies=_NEVER_AT_HAND if request.chore_seconds else None,
+            prerequisites=_NEVER_AT_HAND if request.deferral_seconds else None,
             **{
                 option: getattr(request, option)
                 for option in Task.__struct_fields__

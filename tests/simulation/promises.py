@@ -5,11 +5,11 @@ from heapq import nsmallest
 
 from callboard.actors.ingress.admission import Submit
 from callboard.actors.ingress.budget import HEADROOM
-from callboard.actors.ingress.rota import MAX_TURNS, TURNS_PER_TENANT
-from callboard.actors.ingress.turns import TURN_SECONDS, Prepared
+from callboard.actors.ingress.preparation import MAX_WORKERS, WORKERS_PER_TENANT
+from callboard.actors.ingress.quantum import QUANTUM_SECONDS, Prepared
 from callboard.actors.result_queue.delivery import REPORT_BYTES
 from callboard.engine.messages import Admit, CancelTasks, Enqueue, Hold, Reprioritise, Results, Route
-from callboard.engine.policy import AGED_TURN_SECONDS, AGEING_PERIOD_SECONDS, Policy
+from callboard.engine.policy import AGED_QUANTUM_SECONDS, AGEING_PERIOD_SECONDS, Policy
 from callboard.engine.step.batching import PATIENCE
 from callboard.protocols.events import Delta
 
@@ -27,30 +27,30 @@ class Promises:
         self._world = world
         self._in_flight = HOPS * world.config.delay
         self._by_serial = {}
-        self._submitted, self._in_turn = set(), set()
+        self._submitted, self._in_quantum = set(), set()
         self._prepared, self._held, self._priorities = set(), set(), {}
-        self._turns_passed = defaultdict(Counter)
+        self._quanta_passed = defaultdict(Counter)
         self._queued = {}
         """Each call that is past the ingress, and since when."""
-        self._steps_passed, self._lifted_seconds = Counter(), Counter()
+        self._steps_passed, self._boosted_seconds = Counter(), Counter()
         self._last_ending = 0.0
         self._choices_passed = defaultdict(set)
         self._served_tenants = set()
         self._result_bytes = Counter()
         self._overdrawn_at = None
         self._seconds_passed = Counter()
-        self._lifted_at = {}
+        self._boosted_at = {}
         self.run_seconds = 0.0
         """For how long steps stay with one adapter, whoever waits."""
 
     def on_admitted(self, call):
         self._by_serial[call.opened.serial] = call
 
-    def on_turn(self, serial, seconds):
+    def on_quantum(self, serial, seconds):
         call = self._by_serial[serial]
         longest = max((step for each in call.batch for step in each.request.preparation), default=0)
-        require(seconds <= TURN_SECONDS + longest + 1e-9, "urgency", f"call {call.id} keeps its worker")
-        self._in_turn.add(call)
+        require(seconds <= QUANTUM_SECONDS + longest + 1e-9, "urgency", f"call {call.id} keeps its worker")
+        self._in_quantum.add(call)
         self._check_rotation(call)
 
     def before_message(self, receiver, message):
@@ -58,7 +58,7 @@ class Promises:
             case Submit(serial):
                 self._submitted.add(self._by_serial[serial])
             case Prepared(serial):
-                self._in_turn.remove(self._by_serial[serial])
+                self._in_quantum.remove(self._by_serial[serial])
             case Enqueue(tasks):
                 self._queued.update({self._world.calls[task.id]: self._world.now for task in tasks})
             case Hold(task):
@@ -67,19 +67,19 @@ class Promises:
                 self._priorities[task.id] = job.priority
             case Reprioritise(task, priority) if receiver == "slots":
                 self._priorities[task] = priority
-                if not self._is_lifted(call := self._world.calls[task]):
-                    del self._lifted_seconds[call]
+                if not self._is_boosted(call := self._world.calls[task]):
+                    del self._boosted_seconds[call]
             case Results(items):
                 self._count_results([item for item in items if isinstance(item, tuple)])
 
     def after_ingress(self):
         for call in self._unprepared():
-            ahead = [each for each in self._in_turn if each.request.priority <= call.request.priority]
-            has_cause = len(ahead) >= TURNS_PER_TENANT or len(self._in_turn) >= MAX_TURNS
+            ahead = [each for each in self._in_quantum if each.request.priority <= call.request.priority]
+            has_cause = len(ahead) >= WORKERS_PER_TENANT or len(self._in_quantum) >= MAX_WORKERS
             require(has_cause, "urgency", f"call {call.id} waits to be prepared behind less urgent work")
         held = sum(
             each.prepared_bytes
-            for call in self._submitted - self._in_turn
+            for call in self._submitted - self._in_quantum
             for each in call.batch
             if call.opened.last_event is None
         )
@@ -118,27 +118,27 @@ class Promises:
     def _unprepared(self):
         return [
             call
-            for call in self._submitted - self._in_turn
+            for call in self._submitted - self._in_quantum
             if not (call.id in self._prepared or call.opened.last_event)
         ]
 
     def _check_rotation(self, call):
         """A tenant that waits for a worker is passed once by each other tenant, and once more by the oldest."""
         priority, tenant = call.request.priority, call.request.tenant
-        if any(_priority(each) < priority for each in (*self._unprepared(), *self._in_turn)):
-            # Behind more urgent work, turns go to the oldest request, whoever's it is.
+        if any(_priority(each) < priority for each in (*self._unprepared(), *self._in_quantum)):
+            # Behind more urgent work, quanta go to the oldest request, whoever's it is.
             return
         waiting = {each.request.tenant for each in self._unprepared() if each.request.priority == priority}
-        waiting -= {each.request.tenant for each in self._in_turn}
-        for standing in list(self._turns_passed):
+        waiting -= {each.request.tenant for each in self._in_quantum}
+        for standing in list(self._quanta_passed):
             if standing[0] == priority and standing[1] not in waiting:
-                del self._turns_passed[standing]
+                del self._quanta_passed[standing]
         for other in waiting:
-            passed = self._turns_passed[priority, other]
+            passed = self._quanta_passed[priority, other]
             passed[tenant] += 1
             require(passed[tenant] <= 2, "shares", f"tenant {tenant!r} keeps the workers from {other!r}")
 
-    def _is_lifted(self, call):
+    def _is_boosted(self, call):
         return self._priorities[call.id] < call.request.priority
 
     def _is_passed_over(self, call, decode):
@@ -156,33 +156,35 @@ class Promises:
         )
 
     def _waits_for_another_thread(self, call):
-        """For the disk, or for a chore. Other checks bound those waits."""
+        """For the disk, or for a deferral. Other checks bound those waits."""
         stepper = self._world.stepper
         running = stepper.roster.tasks.get(call.id)
         followers = {} if self._world.config.kind == "none" else stepper.runner.residency.followers
-        awaited = [followers.get(each, [each])[0] for each in running.seated] if running else []
-        return any(each.state == "restoring" or each in self._world.chore_workers.open for each in awaited)
+        awaited = [followers.get(each, [each])[0] for each in running.in_slots] if running else []
+        return any(each.state == "restoring" or each in self._world.deferral_workers.open for each in awaited)
 
     def _starved_task_awaits_cells(self, now):
         """It may not take them from others, so it keeps its slot until they come free or nothing passes it."""
         waiting = [
             self._world.calls[sequence.parent.task.id]
-            for sequence in self._world.stepper.roster.seated.values()
+            for sequence in self._world.stepper.roster.in_slots.values()
             if sequence.state == "waiting"
         ]
-        self._lifted_at = {call: self._lifted_at.get(call, now) for call in waiting if self._is_lifted(call)}
-        return any(now - since < 2 * AGEING_PERIOD_SECONDS for since in self._lifted_at.values())
+        self._boosted_at = {
+            call: self._boosted_at.get(call, now) for call in waiting if self._is_boosted(call)
+        }
+        return any(now - since < 2 * AGEING_PERIOD_SECONDS for since in self._boosted_at.values())
 
     def _check_urgency(self, decode):
-        """The most urgent call of all sits out few steps, except for the turn of one that has starved."""
+        """The most urgent call of all sits out few steps, except for the quantum of one that has starved."""
         entitled = self._starved_task_awaits_cells(decode.started)
         for call in set(decode.calls):
-            if self._is_lifted(call) and decode.started - call.request.at >= AGEING_PERIOD_SECONDS:
-                entitled |= self._lifted_seconds[call] < 2 * AGED_TURN_SECONDS + self._in_flight
+            if self._is_boosted(call) and decode.started - call.request.at >= AGEING_PERIOD_SECONDS:
+                entitled |= self._boosted_seconds[call] < 2 * AGED_QUANTUM_SECONDS + self._in_flight
                 if call.first_token_at is not None:
-                    self._lifted_seconds[call] += decode.ended - decode.started
+                    self._boosted_seconds[call] += decode.ended - decode.started
             else:
-                del self._lifted_seconds[call]
+                del self._boosted_seconds[call]
         for call in decode.calls:
             del self._steps_passed[call], self._seconds_passed[call]
         call, *rivals = nsmallest(2, {*self._queued, *decode.calls}, key=_priority)
@@ -211,7 +213,7 @@ class Promises:
             passed.update(
                 (each.id, sequence.number)
                 for each, sequence in zip(decode.calls, sequences, strict=True)
-                if _priority(each) == _priority(call) and not self._is_lifted(each)
+                if _priority(each) == _priority(call) and not self._is_boosted(each)
             )
             # Once it has a slot, a long prompt lets short ones go first for some steps.
             waves = 3 + PATIENCE * (call.id in self._priorities)

@@ -54,7 +54,7 @@ class Request:
     invalid: bool = False
     logprobs: bool = False
     """Whether its tokens come with heavy logprobs."""
-    chore_seconds: float = 0.0
+    deferral_seconds: float = 0.0
     """What it takes to make its writer, each mask, and the check of a text that stops."""
 
 
@@ -87,8 +87,8 @@ class Writer:
                 produced.append(self._write(logits))
         return produced
 
-    def chore(self, slow_seconds):
-        return self._request.chore_seconds > slow_seconds and (lambda: None)
+    def deferral(self, slow_seconds):
+        return self._request.deferral_seconds > slow_seconds and (lambda: None)
 
     def pause(self):
         pass
@@ -122,7 +122,7 @@ class Writer:
         self._tokens.append(token)
         self._written += 1
         stops = draw % 997 < 997 * request.stops
-        if stops and request.chore_seconds:
+        if stops and request.deferral_seconds:
             self.check = lambda: None
         elif stops:
             self.finish_reason = "stop"

@@ -48,6 +48,6 @@ def aborts(world):
     return sum(decode.outcome == "aborted" for decode in world.decodes)
 
 
-def first_come(rota):
-    """A fault to plant in `Rota`: workers go by arrival."""
-    return min(rota.waiting) if len(rota.running) < 4 else None
+def first_come(queue):
+    """A fault to plant in `PreparationQueue`: workers go by arrival."""
+    return min(queue.waiting) if len(queue.running) < 4 else None

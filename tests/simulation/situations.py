@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from callboard.actors.ingress.turns import Prepared
+from callboard.actors.ingress.quantum import Prepared
 from callboard.engine.messages import Admit, CancelTasks, Hold, Pause, Release, Room, StepReport
 
 from .library import POISON
@@ -53,7 +53,7 @@ def _of_messages(world):
             case "note", str():
                 yield message, True
             case "ingress", Prepared(outcome=None):
-                yield "prepared in several turns", True
+                yield "prepared in several quanta", True
             case "queue", Hold(task):
                 held.add(task)
                 yield "held with others of its connection", world.calls[task].request.shares_reader

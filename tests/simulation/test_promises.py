@@ -4,9 +4,9 @@ import math
 
 import pytest
 
-from callboard.actors.ingress import admission, turns
+from callboard.actors.ingress import admission, quantum
 from callboard.actors.ingress.budget import Budget
-from callboard.actors.ingress.rota import Rota, Standing
+from callboard.actors.ingress.preparation import PreparationQueue, Standing
 from callboard.actors.task_queue import ageing
 from callboard.actors.task_queue.backlog import Backlog
 from tests.simulation.checks import Violation
@@ -101,8 +101,8 @@ def heavy_results():
     assert light.reasons == {"length"} and "max_held_bytes" in heavy.outcome.message
 
 
-def no_spare_worker(rota, next_in_order=Rota._next_in_order):
-    return next_in_order(rota) if len(rota.running) < 4 else None
+def no_spare_worker(queue, next_in_order=PreparationQueue._next_in_order):
+    return next_in_order(queue) if len(queue.running) < 4 else None
 
 
 def for_life(wait, now):
@@ -110,10 +110,10 @@ def for_life(wait, now):
 
 
 BROKEN = {
-    "workers go by arrival": (urgent_behind_bulk, "urgency", Rota, "_next_in_order", first_come),
-    "a request keeps its worker": (urgent_behind_bulk, "urgency", turns, "TURN_SECONDS", math.inf),
-    "no worker is spare": (urgent_behind_slow_templates, "urgency", Rota, "_next_in_order", no_spare_worker),
-    "a lift is for life": (urgent_behind_aged_work, "urgency", ageing.Wait, "restart", for_life),
+    "workers go by arrival": (urgent_behind_bulk, "urgency", PreparationQueue, "_next_in_order", first_come),
+    "a request keeps its worker": (urgent_behind_bulk, "urgency", quantum, "QUANTUM_SECONDS", math.inf),
+    "no worker is spare": (urgent_behind_slow_templates, "urgency", PreparationQueue, "_next_in_order", no_spare_worker),
+    "a boost is for life": (urgent_behind_aged_work, "urgency", ageing.Wait, "restart", for_life),
     "workers ignore tenants": (tenant_behind_bulk, "shares", admission, "Standing",
         lambda priority, tenant, size: Standing(priority, "")),
     "waves ignore tenants": (tenant_behind_waves, "shares", Backlog, "_end_waves", lambda self: None),

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from callboard.actors.ingress.budget import Budget
-from callboard.actors.ingress.rota import Rota
+from callboard.actors.ingress.preparation import PreparationQueue
 from callboard.actors.result_queue.delivery import Delivery
 from callboard.actors.task_dispatcher.placement import SlotTable
 from callboard.actors.task_queue.backlog import Backlog
@@ -25,7 +25,7 @@ from tests.simulation.library import KINDS, Library
 from tests.simulation.scripting import first_come
 from tests.simulation.workload import scenario
 
-# The last two are rare: a prompt waits for the prefix of one whose lift then ends, and tenants tie after a wave.
+# The last two are rare: a prompt waits for the prefix of one whose boost then ends, and tenants tie after a wave.
 SEEDS = [*range(600), 62522, 132528]
 SITUATIONS = {
     *(f"memory: {kind}" for kind in (*KINDS, "none")),
@@ -46,7 +46,7 @@ SITUATIONS = {
     *("slots held back for a group", "aged", "resumed", "slow reader resumes", "fills the pool alone"),
     *("prompt scored", "no tokens wanted", "forced tokens", "streams beside a prompt"),
     *(f"{end}: in preparation" for end in ("cancelled", "timeout", "invalid_request", "too_large")),
-    *("overloaded: at the door", "results outgrow the budget", "prepared in several turns"),
+    *("overloaded: at the door", "results outgrow the budget", "prepared in several quanta"),
     *("a prompt fails its request", "filled"),
     "held with others of its connection",
 }
@@ -155,7 +155,7 @@ PLANTED = {
     "a slow reader is never resumed": ("progress", Backlog, "_release", instead(nothing)),
     "slots are never freed": ("progress", SlotTable, "_free", instead(nothing)),
     "waves ignore tenants": ("shares", Backlog, "_end_waves", instead(nothing)),
-    "workers go by arrival": ("urgency", Rota, "_next_in_order", instead(first_come)),
+    "workers go by arrival": ("urgency", PreparationQueue, "_next_in_order", instead(first_come)),
     "urgent work pauses nobody": ("urgency", SlotTable, "_plan", lambda original: (
         lambda *arguments: (plan := original(*arguments)) and not plan.victims and plan)),
     "prompts are not weighed": ("bytes", Budget, "reserve", instead(nothing)),

@@ -12,7 +12,7 @@ from .world import World
 FEATURES = (
     *("groups", "pins", "priorities", "tenants", "salts", "private", "cancels", "deadlines", "slow readers"),
     *("scoring", "no tokens", "forcing", "stops", "time limits", "broken writers", "poison", "progress"),
-    *("batches", "preparation", "invalid", "logprobs", "chores"),
+    *("batches", "preparation", "invalid", "logprobs", "deferrals"),
 )
 
 
@@ -147,8 +147,8 @@ class _Workload:
         request.alphabet = random.choice((2, POISON))
         request.forces = random.choice((3, 12)) if self._has("forcing") else 0
         request.logprobs = self._has("logprobs")
-        if self._has("chores"):
-            request.chore_seconds = config.slowness * random.choice((0.01, 0.2))
+        if self._has("deferrals"):
+            request.deferral_seconds = config.slowness * random.choice((0.01, 0.2))
         request.stops = 0.1 if self._has("stops") else 0
         if self._has("time limits"):
             request.max_generation_time = config.slowness * random.expovariate(10)

@@ -16,7 +16,7 @@ from callboard.actors.ingress.admission import Admission
 from callboard.actors.result_queue.delivery import Delivery
 from callboard.actors.task_dispatcher.placement import SlotTable
 from callboard.actors.task_queue.backlog import Backlog
-from callboard.engine.backend import Row, Turn
+from callboard.engine.backend import CoreLock, Row
 from callboard.engine.messages import Placed, Resize, Results, Settled, Tick
 from callboard.engine.step.generating import GeneratingRunner
 from callboard.engine.step.ngrams import NgramDrafter
@@ -28,7 +28,7 @@ from callboard.protocols.limits import Limits
 
 from .callers import Call, Callers
 from .checks import Checker, require
-from .chores import ChoreWorkers
+from .deferrals import DeferralWorkers
 from .machine import Config, Machine
 from .preparing import Workers
 from .promises import Promises
@@ -61,7 +61,7 @@ class World:
         self._unread_commands = False
         self.callers = Callers(self)
         self.promises = Promises(self)
-        self.chore_workers = ChoreWorkers(self)
+        self.deferral_workers = DeferralWorkers(self)
         self._build(config)
         self.checker = Checker(self)
         self.backlog.handle(Resize(config.slots))
@@ -82,8 +82,8 @@ class World:
             policy=config.policy,
             times=StepTimes.of(config.step_budget),
             clock=self.clock,
-            submit=self.chore_workers.submit,
-            turn=Turn(),
+            submit=self.deferral_workers.submit,
+            core_lock=CoreLock(),
         )
         setup.gate.wake = self.wake
         self.stepper = Stepper(
@@ -155,7 +155,7 @@ class World:
                 self.steps.append(posted.step)
                 self.history.append((self.now, "step", posted.step))
             self.checker.after_step(posted, self._unread_commands)
-            self.chore_workers.check()
+            self.deferral_workers.check()
             self._outbox.append(posted)
             if len(self._outbox) == 1:
                 self.send("thread", "slots", None)
@@ -192,8 +192,8 @@ class World:
         self.schedule(due, self._receive, receiver, message)
 
     def begin_decode(self, rows, seconds):
-        seated = self.stepper.roster.seated
-        decode = Decode(rows, [self.calls[seated[row.seq].parent.task.id] for row in rows], self.now)
+        in_slots = self.stepper.roster.in_slots
+        decode = Decode(rows, [self.calls[in_slots[row.seq].parent.task.id] for row in rows], self.now)
         self.decodes.append(decode)
         self.history.append((self.now, "decode", decode))
         for call, row in zip(decode.calls, rows, strict=True):
@@ -270,8 +270,8 @@ class World:
 
     def _retire(self, retire):
         self.checker.after_decode()
-        seated = self.stepper.roster.seated
-        self.promises.after_decode(self.decodes[-1], [seated[row.seq] for row in self.decodes[-1].rows])
+        in_slots = self.stepper.roster.in_slots
+        self.promises.after_decode(self.decodes[-1], [in_slots[row.seq] for row in self.decodes[-1].rows])
         calls = self.decodes[-1].calls
         self._linger("decoded", calls)
         for call in set(calls):

@@ -25,7 +25,7 @@ from callboard.protocols.dialects.translation import Translation
 from callboard.protocols.errors import CallboardError, failure_from
 from callboard.protocols.events import Failed
 
-from ..serving.arriving import Share
+from ..serving.arriving import Reservation
 from ..serving.models import Service
 from .bodies import JSON, Header, read_body, send_early, send_whole
 from .guards import caller_of
@@ -112,8 +112,8 @@ class _Api(BaseRoute):
         send: Send,
     ) -> None:
         try:
-            with Share(self._service.intake) as share:
-                await read_body(scope, receive, share)
+            with Reservation(self._service.arriving) as reservation:
+                await read_body(scope, receive, reservation)
         except CallboardError as error:
             await send_early(receive, send, *error_response_for(scope["path"], failure_from(error, None)), [])
             return

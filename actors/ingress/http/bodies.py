@@ -11,7 +11,7 @@ from callboard.protocols.dialects.encoding import Pieces
 from callboard.protocols.errors import InvalidRequestError
 from callboard.protocols.limits import Limits
 
-from ..serving.arriving import Share
+from ..serving.arriving import Reservation
 from ..serving.parsing import compute
 
 Header = tuple[bytes, bytes]
@@ -24,9 +24,9 @@ _BATCH_BYTES = 1024 * 1024
 _LINGER_SECONDS = 2.0
 
 
-async def read_body(scope: Scope, receive: Receive, share: Share) -> bytes | None:
+async def read_body(scope: Scope, receive: Receive, reservation: Reservation) -> bytes | None:
     """None if the client has left."""
-    headers, limits = Headers(scope=scope), share.intake.limits
+    headers, limits = Headers(scope=scope), reservation.arriving.limits
     if (encoding := headers.get("content-encoding", "identity")).lower() not in ("identity", "utf-8", ""):
         raise InvalidRequestError(f"a Content-Encoding of {encoding[:40]!r} is not supported", "unsupported")
     declared = headers.get("content-length", "")[:20]
@@ -36,11 +36,11 @@ async def read_body(scope: Scope, receive: Receive, share: Share) -> bytes | Non
         while (message := await receive())["type"] == "http.request":
             body += message.get("body", b"")
             _check_size(len(body), limits)
-            share.hold(len(body))
+            reservation.hold(len(body))
             if not message.get("more_body"):
                 return bytes(body)
         return None
-    raise share.intake.too_slow("body")
+    raise reservation.arriving.too_slow("body")
 
 
 def _check_size(size: int, limits: Limits) -> None:

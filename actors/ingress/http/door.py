@@ -19,7 +19,7 @@ from uvicorn.protocols.websockets.wsproto_impl import WSProtocol
 
 from callboard.protocols.limits import Limits
 
-from ..serving.connections import REFUSAL_SECONDS, Seats
+from ..serving.connections import REFUSAL_SECONDS, ConnectionLimit
 from .guards import refuse
 from .websocket import UNFINISHED
 
@@ -30,8 +30,8 @@ _MAX_HEADER_BYTES = 64 * 1024
 class HttpDoor(uvicorn.Server):
     """uvicorn with our limits: it would count only its own connections, and wait for ever for a client's headers."""
 
-    def __init__(self, app: ASGIApp, limits: Limits, seats: Seats) -> None:
-        self._app, self._limits, self._seats = app, limits, seats
+    def __init__(self, app: ASGIApp, limits: Limits, connection_limit: ConnectionLimit) -> None:
+        self._app, self._limits, self._connection_limit = app, limits, connection_limit
         self._connections: dict[object, _Connection] = {}
         http, websocket = _protocols(self._opened, self._closed, self._got_piece)
         config = uvicorn.Config(
@@ -80,7 +80,7 @@ class HttpDoor(uvicorn.Server):
                 connection.transport.close()
 
     def _opened(self, transport: asyncio.Transport) -> None:
-        admitted = self._seats.take()
+        admitted = self._connection_limit.take()
         if admitted is None:
             transport.abort()
         else:
@@ -90,7 +90,7 @@ class HttpDoor(uvicorn.Server):
     def _closed(self, transport: asyncio.Transport) -> None:
         if connection := self._connections.pop(_peer(transport), None):
             connection.timer.cancel()
-            self._seats.leave(connection.admitted)
+            self._connection_limit.leave(connection.admitted)
 
     def _got_piece(self, transport: asyncio.Transport, unfinished: bool) -> None:
         if connection := self._connections.get(_peer(transport)):
@@ -103,7 +103,9 @@ class HttpDoor(uvicorn.Server):
             if connection.admitted:
                 await self._app(scope, partial(connection.receive, receive), send)
             else:
-                await refuse(scope, receive, send, self._seats.refusal, 503, [(b"retry-after", b"1")])
+                await refuse(
+                    scope, receive, send, self._connection_limit.refusal, 503, [(b"retry-after", b"1")]
+                )
 
 
 class _Connection:

@@ -52,7 +52,7 @@ from callboard.protocols.replies import ReplyBuilder
 from callboard.protocols.requests import Request
 
 from ..channel import LocalChannel
-from ..serving.arriving import Share
+from ..serving.arriving import Reservation
 from ..serving.models import Service, Target
 from ..serving.parsing import parse
 from .bodies import Batches, Header, read_body, send_batches, send_early, send_whole
@@ -106,15 +106,15 @@ class Relay:
         self._client_left = False
 
     async def run(self, ping_interval: float | None) -> None:
-        with Share(self._service.intake) as share:
-            if (read := await self._read(share)) is None:
+        with Reservation(self._service.arriving) as reservation:
+            if (read := await self._read(reservation)) is None:
                 return
             translation, target = read
             engine, caller = target.model.engine, caller_of(self._scope)
             assert caller is not None
             with ExitStack() as until_sent:
                 try:
-                    share.hold(translation.kept_bytes)
+                    reservation.hold(translation.kept_bytes)
                     channel = until_sent.enter_context(closing(engine.connect(caller.tenant)))
                     await channel.send(
                         caller.signed(self._request(translation, target), engine.settings.limits)
@@ -124,11 +124,11 @@ class Relay:
                 else:
                     await self._answer(channel, translation, ping_interval)
 
-    async def _read(self, share: Share) -> tuple[Translation, Target] | None:
+    async def _read(self, reservation: Reservation) -> tuple[Translation, Target] | None:
         """None if the client has left, or has been refused."""
         data = None
         try:
-            data = await read_body(self._scope, self._receive, share)
+            data = await read_body(self._scope, self._receive, reservation)
             if data is not None:
                 return await parse(len(data), partial(self._translate, data))
             await self._answer_nobody()
@@ -139,7 +139,7 @@ class Relay:
             )
         arrived = data is not None
         del data
-        share.hold(0)
+        reservation.hold(0)
         if arrived:
             await send_whole(self._send, *answer)
         else:

@@ -10,7 +10,7 @@ _HELD_BODIES = 8
 ALWAYS_ROOM_BYTES = 64 * 1024
 
 
-class Intake:
+class ArrivingBytes:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.most = _HELD_BODIES * limits.max_body_bytes
@@ -26,23 +26,23 @@ class Intake:
         )
 
 
-class Share:
+class Reservation:
     """What one HTTP request or one connection holds, for the length of a `with` block."""
 
-    def __init__(self, intake: Intake) -> None:
-        self.intake = intake
+    def __init__(self, arriving: ArrivingBytes) -> None:
+        self.arriving = arriving
         self._size = 0
 
     def hold(self, size: int) -> None:
         """Holds this much from now on, or raises and holds nothing."""
-        intake = self.intake
-        others = intake.held - self._size
-        fits = size <= max(ALWAYS_ROOM_BYTES, self._size, intake.most - others)
+        arriving = self.arriving
+        others = arriving.held - self._size
+        fits = size <= max(ALWAYS_ROOM_BYTES, self._size, arriving.most - others)
         self._size = size if fits else 0
-        intake.held = others + self._size
+        arriving.held = others + self._size
         if not fits:
             raise OverloadedError(
-                f"the bodies and messages that are arriving may hold at most {intake.most} bytes together"
+                f"the bodies and messages that are arriving may hold at most {arriving.most} bytes together"
             )
 
     def __enter__(self) -> Self:

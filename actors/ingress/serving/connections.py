@@ -7,7 +7,7 @@ MAX_CLOSING = 256
 REFUSAL_SECONDS = 2.0
 
 
-class Seats:
+class ConnectionLimit:
     def __init__(self, most: int) -> None:
         self._most = most
         self._closing = 0

@@ -17,7 +17,7 @@ from callboard.protocols.requests import Embed, Generation, Infill, Request, Rer
 from ...metrics import Metrics
 from ..channel import LocalChannel
 from ..naming import is_name_of, unknown_name, with_adapter
-from .arriving import Intake
+from .arriving import ArrivingBytes
 
 log = get_logger(__name__)
 
@@ -99,7 +99,7 @@ class Service:
         limits = [engine.settings.limits for engine in engines]
         widest = {name: max(getattr(each, name) for each in limits) for name in _DOOR_LIMITS}
         self.limits = replace(limits[-1], **widest)
-        self.intake = Intake(self.limits)
+        self.arriving = ArrivingBytes(self.limits)
 
     def models(self) -> list[Model]:
         """In the order given. A model that has failed keeps its place, so its requests go to no other."""

@@ -15,7 +15,7 @@ T = TypeVar("T")
 # Up to about a millisecond of work stays on the loop, where it costs less than a hop to a thread.
 _LARGE_BYTES = 32 * 1024
 _HUGE_BYTES = 512 * 1024
-_turns = RunVar[defaultdict[int, anyio.Semaphore]]("turns")
+_locks = RunVar[defaultdict[int, anyio.Semaphore]]("locks")
 
 
 async def compute(heavy: bool, work: Callable[[], T]) -> T:
@@ -41,7 +41,7 @@ async def parse(size: int, work: Callable[[], T]) -> T:
     """A body can grow fortyfold, and the GIL lets no two advance together. Each waits for those of about its size."""
     if size <= _LARGE_BYTES:
         return work()
-    if (turns := _turns.get(None)) is None:
-        _turns.set(turns := defaultdict(lambda: anyio.Semaphore(1)))
-    async with turns[min(size, _HUGE_BYTES).bit_length() // 2]:
+    if (locks := _locks.get(None)) is None:
+        _locks.set(locks := defaultdict(lambda: anyio.Semaphore(1)))
+    async with locks[min(size, _HUGE_BYTES).bit_length() // 2]:
         return await compute(True, work)

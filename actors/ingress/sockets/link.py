@@ -9,7 +9,7 @@ from callboard.protocols.errors import OverloadedError
 from callboard.protocols.events import Event
 from callboard.protocols.framing import HEAD_BYTES, Dropped, Encoding, Frame
 
-from ..serving.arriving import ALWAYS_ROOM_BYTES, Share
+from ..serving.arriving import ALWAYS_ROOM_BYTES, Reservation
 
 
 class Link(Protocol):
@@ -32,25 +32,25 @@ class Link(Protocol):
     async def send(self, event: Event) -> None: ...
 
 
-async def receive_frame(link: Link, max_bytes: int, share: Share) -> Frame:
-    """The frame stays in `share` until the next call."""
+async def receive_frame(link: Link, max_bytes: int, reservation: Reservation) -> Frame:
+    """The frame stays in `reservation` until the next call."""
     with anyio.CancelScope() as patience:
         while (frame := link.take_frame(max_bytes)) is None:
             try:
-                share.hold(link.buffered)
+                reservation.hold(link.buffered)
             except OverloadedError as error:
                 return Dropped(link.drop_frame(), error)
             # A sender that stalls would keep its share from others for good.
             if link.buffered <= ALWAYS_ROOM_BYTES:
                 patience.deadline = math.inf
             elif patience.deadline == math.inf:
-                patience.deadline = anyio.current_time() + share.intake.limits.max_send_seconds
+                patience.deadline = anyio.current_time() + reservation.arriving.limits.max_send_seconds
             await link.read()
         try:
-            share.hold(len(frame) if isinstance(frame, bytes) else 0)
+            reservation.hold(len(frame) if isinstance(frame, bytes) else 0)
         except OverloadedError as error:
             assert isinstance(frame, bytes)
             return Dropped(frame[:HEAD_BYTES], error)
         return frame
-    share.hold(0)
-    return Dropped(link.drop_frame(), share.intake.too_slow("message"))
+    reservation.hold(0)
+    return Dropped(link.drop_frame(), reservation.arriving.too_slow("message"))

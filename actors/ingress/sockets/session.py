@@ -16,7 +16,7 @@ from callboard.protocols.requests import PROTOCOL_VERSION, Cancel, Hello, Messag
 
 from ..channel import LocalChannel
 from ..serving.access import Access, Caller
-from ..serving.arriving import ALWAYS_ROOM_BYTES, Share
+from ..serving.arriving import ALWAYS_ROOM_BYTES, Reservation
 from ..serving.models import Model, Service
 from ..serving.parsing import parse
 from .link import Link, receive_frame
@@ -32,23 +32,23 @@ async def converse(service: Service, link: Link, access: Access, caller: Caller 
 
     `caller` is given if the transport has checked a key already.
     """
-    with suppress(*DISCONNECTED), Share(service.intake) as share:
+    with suppress(*DISCONNECTED), Reservation(service.arriving) as reservation:
         try:
-            hello = await _expect_hello(link, share)
+            hello = await _expect_hello(link, reservation)
             if (caller := caller or await access.identify([hello.api_key or ""])) is None:
                 raise CallboardError("`hello` needs this server's `api_key`", "unauthorized")
             _check_version(hello)
-            await _Session(service, link, caller).run(share)
+            await _Session(service, link, caller).run(reservation)
         except CallboardError as error:
             await link.send(failure_from(error, None))
 
 
-async def _expect_hello(link: Link, share: Share) -> Hello:
+async def _expect_hello(link: Link, reservation: Reservation) -> Hello:
     """One chance only: that is what keeps out an HTTP request, whose body a web page could choose."""
-    limits = share.intake.limits
+    limits = reservation.arriving.limits
     try:
         with anyio.fail_after(limits.max_send_seconds):
-            frame = await receive_frame(link, MAX_HELLO_BYTES, share)
+            frame = await receive_frame(link, MAX_HELLO_BYTES, reservation)
     except TimeoutError:
         raise CallboardError(f"no `hello` came within {limits.max_send_seconds:g} s", "timeout") from None
     hello = decode_message(frame, link.encoding, replace(limits, max_body_bytes=MAX_HELLO_BYTES))
@@ -78,7 +78,7 @@ class _Session:
         self._tasks: TaskGroup = anyio.create_task_group()
         self._ended: CallboardError | None = None
 
-    async def run(self, share: Share) -> None:
+    async def run(self, reservation: Reservation) -> None:
         """Raises `UnavailableError` once every engine has closed and every event is written."""
         try:
             async with self._tasks:
@@ -86,7 +86,7 @@ class _Session:
                     async with self._writing:
                         await self._link.send(self._welcome())
                     while True:
-                        await self._take(await self._receive(share))
+                        await self._take(await self._receive(reservation))
                 except UnavailableError as error:
                     self._ended = error
                 except DISCONNECTED:
@@ -145,16 +145,16 @@ class _Session:
         for part in split_delta(event, _LONGEST_DELTA_BYTES) if isinstance(event, Delta) else [event]:
             await self._link.send(part)
 
-    async def _receive(self, share: Share) -> Frame:
+    async def _receive(self, reservation: Reservation) -> Frame:
         """A frontend that reads nothing is kept waiting here, since a message may take many times its frame."""
         limits = self._service.limits
-        frame = await receive_frame(self._link, limits.max_body_bytes, share)
+        frame = await receive_frame(self._link, limits.max_body_bytes, reservation)
         while isinstance(frame, bytes) and len(frame) > _LARGEST_CANCEL_BYTES:
             with anyio.move_on_after(limits.max_send_seconds):
                 async with self._writing:
                     break
-            if len(frame) > ALWAYS_ROOM_BYTES and share.intake.is_crowded:
-                share.hold(0)
+            if len(frame) > ALWAYS_ROOM_BYTES and reservation.arriving.is_crowded:
+                reservation.hold(0)
                 reason = (
                     "the message was dropped to make room, while this connection's events were not being read"
                 )

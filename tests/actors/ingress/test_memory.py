@@ -9,7 +9,7 @@ import pytest
 
 from callboard import ContextOverflowError, Limits, OverloadedError
 from callboard.actors.ingress import budget
-from callboard.actors.ingress.rota import Rota, Standing
+from callboard.actors.ingress.preparation import Rota, Standing
 from callboard.actors.ingress.serving.arriving import ALWAYS_ROOM_BYTES
 from callboard.actors.result_queue.delivery import MAX_HELD_ONE_BY_ONE
 from callboard.engine.grammar.matching import PAUSED_CONSTRAINT_BYTES
@@ -126,17 +126,17 @@ def test_text_is_not_taken_for_the_place_of_a_list():
 async def test_unfinished_frames_are_bounded_together_and_the_connection_goes_on(transport):
     engine = ScriptedEngine("x", limits=Limits(max_body_bytes=200_000))
     large = {"type": "complete", "id": "large", "prompt": "a", "cache_salt": "a", "junk": "a" * 190_000}
-    async with engine, serving_one_service(engine) as (doors, intake), peer(doors, transport) as frontend:
+    async with engine, serving_one_service(engine) as (doors, arriving), peer(doors, transport) as frontend:
         async with AsyncExitStack() as stalled:
             for _ in range(8):
                 await (await stalled.enter_async_context(peer(doors))).stream.send(b" " * 199_000)
-            await until(lambda: intake.held >= 8 * 199_000)
+            await until(lambda: arriving.held >= 8 * 199_000)
             await frontend.send(**large)
             refusal = await frontend.receive()
             assert (refusal["id"], refusal["code"]) == ("large", "overloaded")
             await frontend.send(type="complete", id="small", prompt="a")
             assert (await frontend.until("done", "failed"))[-1]["type"] == "done"
-        await until(lambda: intake.held < ALWAYS_ROOM_BYTES)
+        await until(lambda: arriving.held < ALWAYS_ROOM_BYTES)
         await frontend.send(**large)
         assert (await frontend.until("done", "failed"))[-1].get("code") != "overloaded"
 
@@ -144,13 +144,13 @@ async def test_unfinished_frames_are_bounded_together_and_the_connection_goes_on
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_a_websocket_frame_counts_before_it_is_whole(anyio_backend):
     hello = b'{"type": "hello"}'
-    async with ScriptedEngine() as engine, serving_one_service(engine) as (doors, intake):
+    async with ScriptedEngine() as engine, serving_one_service(engine) as (doors, arriving):
         async with await dial(doors.url) as stream:
             await stream.send(UPGRADE)
             await stream.receive()
             await stream.send(text_frame_head(len(hello)) + hello + text_frame_head(MIB + 1) + b" " * MIB)
-            await until(lambda: intake.held == MIB)
-        await until(lambda: not intake.held)
+            await until(lambda: arriving.held == MIB)
+        await until(lambda: not arriving.held)
 
 
 @pytest.mark.parametrize("transport", ["tcp-json", "tcp-msgpack"])
@@ -174,15 +174,15 @@ async def test_a_large_frame_that_stalls_is_dropped_and_the_connection_goes_on(t
 
 async def test_frontends_that_read_nothing_do_not_keep_the_room_for_frames():
     engine = ScriptedEngine(limits=Limits(max_body_bytes=1_100_000, max_send_seconds=1))
-    async with engine, serving_one_service(engine) as (doors, intake), AsyncExitStack() as opened:
+    async with engine, serving_one_service(engine) as (doors, arriving), AsyncExitStack() as opened:
         frontends = [await opened.enter_async_context(peer(doors, "unix-json")) for _ in range(5)]
         for frontend in frontends:
             await frontend.send(type="tokenize", id="first", input="a" * 200_000)
             await frontend.reader.receive(1)
         for frontend in frontends:
             await frontend.send(type="tokenize", id="second", input="a" * 1_000_000)
-        await until(lambda: intake.is_crowded)
-        await until(lambda: not intake.is_crowded)
+        await until(lambda: arriving.is_crowded)
+        await until(lambda: not arriving.is_crowded)
         ends = []
         for frontend in frontends:
             await frontend.receive_frame()
@@ -226,14 +226,14 @@ def test_large_requests_are_prepared_a_few_at_once_and_leave_room_for_more_urgen
     rota = Rota()
     for serial, (tenant, size) in enumerate([("a", 30 * MIB), ("b", 2 * MIB), ("c", 100)]):
         rota.add(serial, Standing(0, tenant, size))
-    assert list(iter(rota.begin_turn, None)) == [0, 2]
+    assert list(iter(rota.begin_quantum, None)) == [0, 2]
     for serial, size in ((3, 2 * MIB), (4, 2 * MIB), (5, 30 * MIB), (6, 100)):
         rota.add(serial, Standing(-serial, "", size))
-        assert rota.begin_turn() == serial
+        assert rota.begin_quantum() == serial
     rota.add(7, Standing(-7, "", 30 * MIB))
-    assert rota.begin_turn() is None
+    assert rota.begin_quantum() is None
     rota.end_turn(0)
-    assert list(iter(rota.begin_turn, None)) == [7]
+    assert list(iter(rota.begin_quantum, None)) == [7]
 
 
 @pytest.mark.parametrize("truncate", [False, True])

@@ -198,7 +198,9 @@ async def test_bytes_are_refused_and_half_a_character_in_a_message_is_replaced()
 
 async def test_cores_are_left_to_the_workers_only_for_long_work(monkeypatch):
     left = []
-    monkeypatch.setattr(Turn, "leave_cores", lambda turn, work, count: work == "chores" or left.append(count))
+    monkeypatch.setattr(
+        Turn, "leave_cores", lambda turn, work, count: work == "deferrals" or left.append(count)
+    )
     async with ScriptedEngine("x") as engine:
         await engine.complete("a" * 1000)
         assert not any(left)

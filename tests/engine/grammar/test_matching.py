@@ -47,9 +47,9 @@ def test_many_texts_do_not_fill_the_lexer_for_the_next(new_constraint):
 def test_a_slow_choice_moves_to_a_lexer_of_its_own(new_constraint):
     slow, other = new_constraint(), new_constraint()
     read(slow, "ab")
-    assert slow.chore(1) is None
+    assert slow.deferral(1) is None
     slow.mask_seconds = 2
-    slow.chore(1)()
+    slow.deferral(1)()
     assert slow._position[0] is not other._position[0]
     assert follows(slow, "b" * 29)
 
@@ -60,7 +60,7 @@ def test_a_paused_choice_holds_no_large_lexer_and_resumes_where_it_was(new_const
     constraint._position[0].growth = 2 * matching.PAUSED_CONSTRAINT_BYTES
     constraint.pause()
     assert constraint._position is None
-    constraint.chore(1)()
+    constraint.deferral(1)()
     assert not follows(constraint, "b" * 28) and follows(constraint, "b")
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from callboard import ContextOverflowError, Engine, RequestTimeoutError
-from callboard.engine.cores import turns
-from callboard.engine.cores.turns import Cores
+from callboard.engine.cores import lock
+from callboard.engine.cores.lock import Cores
 from callboard.protocols import Embed
 from tests.conftest import EMBEDDING_MODEL, RERANK_MODEL
 from tests.support.probes import (
@@ -121,7 +121,7 @@ async def test_the_layout_of_an_infill_prompt(tiny):
 
 @pytest.mark.slow
 async def test_two_engines_take_turns_on_the_cores(tiny, monkeypatch):
-    monkeypatch.setattr(turns, "_shared", Cores(1))
+    monkeypatch.setattr(lock, "_shared", Cores(1))
     async with exact_engine(tiny()) as chat, Engine(EMBEDDING_MODEL, threads=1) as embedder:
         computing, order = threading.Lock(), []
         for name, engine in (("chat", chat), ("embed", embedder)):

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from callboard import InvalidRequestError, Limits
 from callboard.engine.prepare.picture_files import PictureFile
-from callboard.engine.prepare.pictures import Album, Pictures
+from callboard.engine.prepare.pictures import Pictures, PromptImages
 from callboard.pictures import _encoded
 from tests.support.tiny_projectors import drawing, image_part, saved
 
@@ -33,8 +33,8 @@ class Tiles:
 
 
 def prepared(*parts, slicer=None, **limits):
-    album = Album(Pictures(slicer or Tiles(), Limits(**limits)))
-    return album.fill([token for part in parts for token in [1, *album.see(part)]])
+    prompt_images = PromptImages(Pictures(slicer or Tiles(), Limits(**limits)))
+    return prompt_images.fill([token for part in parts for token in [1, *prompt_images.see(part)]])
 
 
 def seen(data):
@@ -195,9 +195,12 @@ def test_limits_are_checked_before_any_picture_is_decoded(monkeypatch):
 
 
 def test_a_picture_that_was_dropped_from_the_prompt_is_not_decoded():
-    album = Album(Pictures(Tiles(), Limits()))
-    album.see(image_part(saved(PICTURE)[:-60]))
-    assert album.fill([1, *album.see(image_part(PICTURE))])[0] == prepared(image_part(PICTURE))[0]
+    prompt_images = PromptImages(Pictures(Tiles(), Limits()))
+    prompt_images.see(image_part(saved(PICTURE)[:-60]))
+    assert (
+        prompt_images.fill([1, *prompt_images.see(image_part(PICTURE))])[0]
+        == prepared(image_part(PICTURE))[0]
+    )
 
 
 def test_an_endless_strip_is_refused_from_its_header():

@@ -150,7 +150,8 @@ def slow_down_groups(monkeypatch, world, seconds):
 
     def costly(writer, row):
         if any(
-            each.writer is writer and each.parent.task.n > 1 for each in world.stepper.roster.seated.values()
+            each.writer is writer and each.parent.task.n > 1
+            for each in world.stepper.roster.in_slots.values()
         ):
             world.pass_time(world.now + seconds)
         return sample(writer, row)

@@ -157,7 +157,7 @@ class SharedCores(Turn):
 
 def test_an_ending_costs_no_turn_on_the_cores():
     world = World(slots=8)
-    cores = world.stepper.turn = SharedCores(world)
+    cores = world.stepper.core_lock = SharedCores(world)
     world.submit(text(5), max_tokens=20)
     for number in range(6):
         world.submit(text(5), max_tokens=500, cancel_after=5 + number)
@@ -167,7 +167,7 @@ def test_an_ending_costs_no_turn_on_the_cores():
 
 def test_a_turn_that_was_taken_for_cancelled_work_is_taken_again_for_the_rest():
     world = World()
-    cores = world.stepper.turn = SharedCores(world)
+    cores = world.stepper.core_lock = SharedCores(world)
     bulk = world.submit(text(5), max_tokens=20, priority=100)
     urgent = world.submit(text(5), max_tokens=500, priority=-100, cancel_after=5.5)
     world.run()
@@ -177,7 +177,7 @@ def test_a_turn_that_was_taken_for_cancelled_work_is_taken_again_for_the_rest():
 
 def test_an_ending_does_not_wait_for_the_next_turn_on_the_cores():
     world = World(curve=lambda rows, efficient_batch: 9)
-    world.stepper.turn = SharedCores(world)
+    world.stepper.core_lock = SharedCores(world)
     world.submit(text(5), max_tokens=5)
     cancelled = world.submit(text(5), max_tokens=500, cancel_after=28)
     world.run()
@@ -188,7 +188,7 @@ def test_an_ending_does_not_wait_for_the_next_turn_on_the_cores():
 def test_a_checked_answer_does_not_wait_for_a_step_that_begins_after_its_check():
     world = World(cells=16384)
     world.submit(text(6000), max_tokens=1)
-    answer = world.submit(text(10), stops=1, chore_seconds=0.001, at=1)
+    answer = world.submit(text(10), stops=1, deferral_seconds=0.001, at=1)
     world.run()
     last_step = [decode for decode in world.decodes if answer in decode.calls][-1]
     assert answer.reasons == {"stop"}

@@ -1,9 +1,9 @@
-"""Lets the engines of one process take turns on the cores, the most urgent first.
+"""The lock through which the engines of one process share the cores, the most urgent first.
 
 Compute threads spin at a barrier after every operation, so two decodes that overlap on too few cores are both
 many times slower than one after the other. Equals alternate step by step. An engine that has been passed over for
-a whole ageing period counts as an equal for one turn. An engine whose decode thread lingers in a user's function loses
-its turn, since that function may be waiting for the next engine in line.
+a whole ageing period counts as an equal for one quantum. An engine whose decode thread lingers in a user's function
+loses the lock, since that function may be waiting for the next engine in line.
 """
 
 import os
@@ -11,9 +11,9 @@ import threading
 import time
 from collections.abc import Callable
 
-from ..backend import MakeWay, OtherWork, Turn
+from ..backend import CoreLock, MakeWay, OtherWork
 from ..machine import available_cores
-from ..policy import AGED_TURN_SECONDS, AGEING_PERIOD_SECONDS
+from ..policy import AGED_QUANTUM_SECONDS, AGEING_PERIOD_SECONDS
 from ..user_calls import call_on
 from .watch import Watch
 
@@ -25,8 +25,8 @@ class Cores:
     def __init__(self, count: int) -> None:
         self.count = count
         self.changed = threading.Condition()
-        self.holders: list[CoreTurn] = []
-        self.line: list[CoreTurn] = []
+        self.holders: list[SharedCoreLock] = []
+        self.line: list[SharedCoreLock] = []
         self.watch = Watch(self._make_way)
 
     def _make_way(self) -> None:
@@ -36,8 +36,8 @@ class Cores:
                 holder.make_way(False)
 
 
-class CoreTurn(Turn):
-    """An engine keeps its turn from step to step, or less urgent work would get in between."""
+class SharedCoreLock(CoreLock):
+    """An engine keeps the lock from step to step, or less urgent work would get in between."""
 
     def __init__(self, ceiling: int, set_threads: Callable[[int], None], cores: Cores | None = None) -> None:
         self._cores = cores or _shared
@@ -46,7 +46,7 @@ class CoreTurn(Turn):
         self._holding = False
         self._thread = 0
         self._priority = 0
-        self._lifted_until = 0.0
+        self._boosted_until = 0.0
         self._left: dict[OtherWork, int] = {}
         self.make_way: MakeWay = lambda outranked: None
 
@@ -54,7 +54,7 @@ class CoreTurn(Turn):
     def is_wanted(self) -> bool:
         return any(not self._outranks(other) for other in self._cores.line)
 
-    def take(self, priority: int, make_way: MakeWay) -> None:
+    def acquire(self, priority: int, make_way: MakeWay) -> None:
         self._priority, self.make_way, cores = priority, make_way, self._cores
         threads = min(self.ceiling, cores.watch.limit)
         if self._holding and threads == self.threads and not (cores.line and self.is_wanted):
@@ -93,7 +93,7 @@ class CoreTurn(Turn):
         while not self._may_go():
             if time.monotonic() >= due:
                 # Until it has the cores, however long the step in its way is.
-                self._lifted_until = float("inf")
+                self._boosted_until = float("inf")
             for holder in cores.holders:
                 if not holder._outranks(self):
                     holder.make_way(self._outranks(holder))
@@ -104,9 +104,9 @@ class CoreTurn(Turn):
             for holder in lingering:
                 holder.release()
             if not lingering:
-                # Lifts end and limits change with no one to say so.
+                # Boosts end and limits change with no one to say so.
                 cores.changed.wait(_LINGER_SECONDS if calls else _LOOK_AGAIN_SECONDS)
-        self._lifted_until = min(self._lifted_until, time.monotonic() + AGED_TURN_SECONDS)
+        self._boosted_until = min(self._boosted_until, time.monotonic() + AGED_QUANTUM_SECONDS)
 
     def _may_go(self) -> bool:
         cores = self._cores
@@ -114,8 +114,8 @@ class CoreTurn(Turn):
         taken = sum(holder.threads for holder in cores.holders)
         return first is self and (not taken or taken + self.threads <= min(cores.count, cores.watch.limit))
 
-    def _outranks(self, other: "CoreTurn") -> bool:
-        return self._priority < other._priority and other._lifted_until <= time.monotonic()
+    def _outranks(self, other: "SharedCoreLock") -> bool:
+        return self._priority < other._priority and other._boosted_until <= time.monotonic()
 
 
 def _start_afresh() -> None:

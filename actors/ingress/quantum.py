@@ -1,4 +1,4 @@
-"""One turn of a request's preparation, as a worker takes it."""
+"""One quantum of a request's preparation, as a worker takes it."""
 
 from collections.abc import Callable
 
@@ -8,32 +8,32 @@ from callboard.engine.tasks import Task
 from callboard.protocols.errors import CallboardError, without_frames
 from callboard.protocols.events import Tokenized
 
-# A turn for each short prompt would cost more in wake-ups of the loop than the prompt itself.
-TURN_SECONDS = 0.02
+# A quantum for each short prompt would cost more in wake-ups of the loop than the prompt itself.
+QUANTUM_SECONDS = 0.02
 
 
-class Turn(Internal, frozen=True):
+class Quantum(Internal, frozen=True):
     serial: int
     preparation: Preparation
     is_abandoned: Callable[[], bool]
 
 
 class Prepared(Internal, frozen=True):
-    """A turn has ended. Without an outcome, the request needs another."""
+    """A quantum has ended. Without an outcome, the request needs another."""
 
     serial: int
     cost: Cost
     outcome: list[Task] | Tokenized | BaseException | None
 
 
-def take_turn(turn: Turn, clock: Callable[[], float]) -> Prepared:
-    ends, inputs, results = clock() + TURN_SECONDS, 0, 0
+def run_quantum(quantum: Quantum, clock: Callable[[], float]) -> Prepared:
+    ends, inputs, results = clock() + QUANTUM_SECONDS, 0, 0
     outcome: list[Task] | Tokenized | BaseException | None = None
-    before = is_abandoned.set(turn.is_abandoned)
+    before = is_abandoned.set(quantum.is_abandoned)
     try:
         while True:
             checkpoint()
-            cost = next(turn.preparation)
+            cost = next(quantum.preparation)
             inputs, results = inputs + cost.inputs, results + cost.results
             if clock() >= ends:
                 break
@@ -47,4 +47,4 @@ def take_turn(turn: Turn, clock: Callable[[], float]) -> Prepared:
         # Also a panic in a Rust library, which is no `Exception`.
         outcome = error
     is_abandoned.reset(before)
-    return Prepared(turn.serial, Cost(inputs, results), outcome)
+    return Prepared(quantum.serial, Cost(inputs, results), outcome)

@@ -16,13 +16,13 @@ from tests.simulation.scripting import text
 from tests.simulation.world import World
 from tests.support.probes import PATIENCE, Stop, endings, events_until_ended, stepper_of, until
 
-CHORES = "callboard-worker"
+WORKER = "callboard-worker"
 
 
 @pytest.mark.parametrize("speculation", [False, True])
 def test_a_stream_keeps_its_pace_beside_masks_that_take_seconds(speculation):
     world = World(slots=8, speculation=speculation)
-    costly = world.submit(text(10), n=7, max_tokens=5, chore_seconds=2, quotes=1)
+    costly = world.submit(text(10), n=7, max_tokens=5, deferral_seconds=2, quotes=1)
     stream = world.submit(text(10), max_tokens=300, at=15)
     world.run()
     times = [decode.started for decode in world.decodes if stream in decode.calls]
@@ -31,43 +31,43 @@ def test_a_stream_keeps_its_pace_beside_masks_that_take_seconds(speculation):
 
 
 @pytest.mark.parametrize(("priority", "seconds"), [(-1, 0.5), (0, 0.01)], ids=["more urgent", "quick"])
-def test_a_chore_does_not_wait_for_a_costly_one(priority, seconds):
+def test_a_deferral_does_not_wait_for_a_costly_one(priority, seconds):
     world = World(slots=8)
-    world.submit(text(10), n=7, max_tokens=5, chore_seconds=2)
-    other = world.submit(text(10), max_tokens=3, chore_seconds=seconds, priority=priority, at=15)
+    world.submit(text(10), n=7, max_tokens=5, deferral_seconds=2)
+    other = world.submit(text(10), max_tokens=3, deferral_seconds=seconds, priority=priority, at=15)
     world.run()
     assert other.ended_at < 15.2 + 3 * seconds
 
 
-def test_tenants_take_turns_with_their_chores():
+def test_tenants_take_turns_with_their_deferrals():
     world = World(slots=8)
-    world.submit(text(10), n=7, max_tokens=1, chore_seconds=2, tenant="a")
-    other = world.submit(text(10), max_tokens=1, chore_seconds=2, tenant="b", at=1)
+    world.submit(text(10), n=7, max_tokens=1, deferral_seconds=2, tenant="a")
+    other = world.submit(text(10), max_tokens=1, deferral_seconds=2, tenant="b", at=1)
     world.run()
     assert other.ended_at < 4.5
 
 
 def test_a_complete_answer_waits_for_its_check_and_is_not_decoded_again():
     world = World(slots=2)
-    call = world.submit(text(10), stops=1, chore_seconds=2, max_generation_time=1e-9)
+    call = world.submit(text(10), stops=1, deferral_seconds=2, max_generation_time=1e-9)
     world.run()
     assert call.reasons == {"stop"} and call.ended_at >= 4 > world.decodes[-1].ended
 
 
-def test_a_cancel_waits_for_no_chore_and_drops_those_that_have_not_begun():
+def test_a_cancel_waits_for_no_deferral_and_drops_those_that_have_not_begun():
     world = World(slots=8)
-    cancelled = world.submit(text(10), n=7, chore_seconds=2, cancel_after=1)
+    cancelled = world.submit(text(10), n=7, deferral_seconds=2, cancel_after=1)
     world.run()
     assert cancelled.ended_at < 1.01 and world.now < 2.1
 
 
 @pytest.fixture
 def slow_masks(monkeypatch):
-    """Every mask counts as slow. On the thread for chores, it first calls what the test puts here."""
+    """Every mask counts as slow. On the thread for deferrals, it first calls what the test puts here."""
     compute, before = Constraint.compute_mask, []
 
     def slowly(constraint):
-        for action in before if threading.current_thread().name == CHORES else ():
+        for action in before if threading.current_thread().name == WORKER else ():
             action()
         bits, constraint.mask_seconds = compute(constraint), 10
         return bits
@@ -89,11 +89,11 @@ async def test_others_go_on_during_a_mask_and_its_answer_is_the_same(tiny, reque
         may_end.set()
         events = (await events_until_ended(channel, "costly"))["costly"]
         assert "".join(getattr(event, "text", "") for event in events) == expected.text
-    assert CHORES not in [thread.name for thread in threading.enumerate()]
+    assert WORKER not in [thread.name for thread in threading.enumerate()]
 
 
 @pytest.mark.anyio
-async def test_a_chore_that_fails_is_repeated_by_its_writer(slow_masks):
+async def test_a_deferral_that_fails_is_repeated_by_its_writer(slow_masks):
     slow_masks.append(lambda: 1 / 0)
     async with ScriptedEngine("abc") as engine:
         with anyio.fail_after(PATIENCE):
@@ -162,7 +162,7 @@ async def test_a_final_check_that_is_given_up_is_not_repeated(monkeypatch):
     async with ScriptedEngine('"ab"') as engine:
         with pytest.raises(CallboardError, match="too long"):
             await engine.complete("a", json_schema=checked("c").json_schema)
-    assert threads == [CHORES]
+    assert threads == [WORKER]
 
 
 @pytest.mark.anyio
@@ -191,4 +191,4 @@ async def test_a_constraint_that_left_the_cache_is_not_compiled_on_the_decode_th
         decoding.resume()
         events = await events_until_ended(channel, "running", *"bcd")
     assert all(isinstance(each[-1], Done) for each in events.values())
-    assert set(threads[3:]) == {CHORES}
+    assert set(threads[3:]) == {WORKER}

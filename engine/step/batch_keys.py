@@ -1,6 +1,6 @@
-"""Whose turn it is, among sequences that cannot share a step.
+"""Which goes next, among sequences that cannot share a step.
 
-Equals take turns in order. Less urgent work gets a quarter of the time, so that nothing starves. Changing the adapter
+Equals go round-robin. Less urgent work gets a quarter of the time, so that nothing starves. Changing the adapter
 costs time, so each change is followed by a run of steps that makes it worth while.
 """
 
@@ -15,7 +15,7 @@ URGENT_SHARE = 3
 RUN_FACTOR = 15
 
 
-class Rota:
+class BatchKeyScheduler:
     def __init__(self, switch_seconds: float, head_start: float) -> None:
         self._run_seconds = RUN_FACTOR * switch_seconds
         self._head_start = head_start
@@ -32,7 +32,7 @@ class Rota:
         if most_urgent < self._most_urgent:
             self._owed_to_urgent, self._run_left = self._head_start, 0.0
         self._most_urgent = most_urgent
-        # Newcomers go behind those that wait, and before the one that has just had its turn.
+        # Newcomers go behind those that wait, and before the one that has just run.
         newcomers = [key for key in priorities if key not in self._line]
         line = [key for key in self._line[:-1] + newcomers + self._line[-1:] if key in priorities]
         eligible = [key for key in line if self._run_left <= 0 or not self._switches(key)] or line

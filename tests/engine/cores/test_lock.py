@@ -7,10 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from callboard.engine.cores import lock
 from callboard.engine.cores import meter as metering
-from callboard.engine.cores import turns
+from callboard.engine.cores.lock import Cores, SharedCoreLock
 from callboard.engine.cores.meter import Meter
-from callboard.engine.cores.turns import Cores, CoreTurn
 
 
 def nothing(*arguments):
@@ -34,8 +34,8 @@ def until(condition):
 
 def queue_up(cores, priority, order):
     def work():
-        turn = CoreTurn(1, nothing, cores)
-        turn.take(priority, nothing)
+        turn = SharedCoreLock(1, nothing, cores)
+        turn.acquire(priority, nothing)
         order.append(priority)
         turn.release()
 
@@ -46,18 +46,18 @@ def queue_up(cores, priority, order):
 
 
 def test_the_most_urgent_engine_goes_next_and_less_urgent_ones_do_not_get_between_steps(monkeypatch):
-    monkeypatch.setattr(turns, "AGEING_PERIOD_SECONDS", 1e9)
+    monkeypatch.setattr(lock, "AGEING_PERIOD_SECONDS", 1e9)
     cores, order, outranked = Cores(1), [], set()
-    holder = CoreTurn(1, nothing, cores)
-    holder.take(0, outranked.add)
+    holder = SharedCoreLock(1, nothing, cores)
+    holder.acquire(0, outranked.add)
     threads = [queue_up(cores, 5, order)]
-    holder.take(0, outranked.add)
+    holder.acquire(0, outranked.add)
     assert (order, holder.is_wanted, outranked) == ([], False, set())
     threads.append(queue_up(cores, 0, order))
     until(lambda: outranked == {False})
     threads.append(queue_up(cores, -1, order))
     until(lambda: True in outranked)
-    holder.take(0, nothing)
+    holder.acquire(0, nothing)
     assert order == [-1, 0]
     holder.release()
     for thread in threads:
@@ -66,13 +66,13 @@ def test_the_most_urgent_engine_goes_next_and_less_urgent_ones_do_not_get_betwee
 
 
 def test_an_engine_that_is_passed_over_gets_a_turn(monkeypatch):
-    monkeypatch.setattr(turns, "AGEING_PERIOD_SECONDS", 0.01)
+    monkeypatch.setattr(lock, "AGEING_PERIOD_SECONDS", 0.01)
     cores, order = Cores(1), []
-    holder = CoreTurn(1, nothing, cores)
-    holder.take(0, nothing)
+    holder = SharedCoreLock(1, nothing, cores)
+    holder.acquire(0, nothing)
     thread = queue_up(cores, 5, order)
     until(lambda: holder.is_wanted)
-    holder.take(0, nothing)
+    holder.acquire(0, nothing)
     assert order == [5]
     holder.release()
     thread.join()
@@ -80,10 +80,10 @@ def test_an_engine_that_is_passed_over_gets_a_turn(monkeypatch):
 
 def test_threads_follow_the_limit_up_to_the_ceiling():
     cores, counts = unwatched(8), []
-    turn = CoreTurn(4, counts.append, cores)
+    turn = SharedCoreLock(4, counts.append, cores)
     for limit in (8, 2, 2, 8):
         cores.watch._limit.value = limit
-        turn.take(0, nothing)
+        turn.acquire(0, nothing)
     assert counts == [2, 4]
 
 
@@ -108,7 +108,7 @@ def test_the_meter_tells_our_threads_from_the_hosts():
 def test_a_step_is_asked_to_end_when_it_has_too_many_threads_or_far_too_few():
     cores, asked = unwatched(8), []
     cores.watch._limit.value = 2
-    CoreTurn(8, nothing, cores).take(0, lambda outranked: asked.append(cores.watch.limit))
+    SharedCoreLock(8, nothing, cores).acquire(0, lambda outranked: asked.append(cores.watch.limit))
     for limit in (1, 2, 3, 8):
         cores.watch._limit.value = limit
         cores._make_way()
@@ -126,16 +126,16 @@ def test_cores_that_the_system_does_not_count_are_not_taken_for_busy(monkeypatch
 
 def test_cores_that_other_work_needs_are_left_from_the_next_step_on_by_every_engine():
     cores = unwatched(4)
-    busy, other = CoreTurn(4, nothing, cores), CoreTurn(4, nothing, cores)
+    busy, other = SharedCoreLock(4, nothing, cores), SharedCoreLock(4, nothing, cores)
     threads = []
     for work, count in (
         ("preparation", 2),
-        ("chores", 1),
+        ("deferrals", 1),
         ("preparation", 9),
         ("preparation", 0),
-        ("chores", 0),
+        ("deferrals", 0),
     ):
         busy.leave_cores(work, count)
-        other.take(0, nothing)
+        other.acquire(0, nothing)
         threads.append(other.threads)
     assert threads == [2, 1, 1, 3, 4]
