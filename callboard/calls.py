@@ -27,7 +27,7 @@ from callboard.protocols.requests import (
     Tokenize,
 )
 
-from . import bulk, pictures, pieces, typed_output
+from . import bulk, images, pieces, typed_output
 from .bulk import Result, Results
 from .options import (
     ChatOptions,
@@ -281,13 +281,13 @@ class Calls(ABC):
 
     async def _open(self, request: Request, functions: Functions) -> Channel:
         if isinstance(request, Chat):
-            request = await pictures.with_data_urls(request, self._limits.max_body_bytes)
+            request = await images.with_data_urls(request, self._limits.max_body_bytes)
         return await self._send(request, functions)
 
     async def _tokenizing(self, messages: Messages | str, options: Mapping[str, Any]) -> Tokenize:
         fields = {**_given(options), "messages": messages}
         _take_tools(fields)
-        chat = await pictures.with_data_urls(Chat(id="chat", **fields), self._limits.max_body_bytes)
+        chat = await images.with_data_urls(Chat(id="chat", **fields), self._limits.max_body_bytes)
         if isinstance(messages, str):
             return Tokenize(id=_new_id(), model=chat.model, input=messages, add_special=True)
         return Tokenize(id=_new_id(), model=chat.model, input=chat)

@@ -49,7 +49,7 @@ class Engine(Calls):
         mmap: Whether to map the model's file. By default only where overwriting the file can do no harm.
         cache_dir: A folder in which computed prompts outlive the process. Its files reveal the prompts.
         cache_disk: MiB that `cache_dir` may hold.
-        projector: The GGUF file that lets the model see pictures. By default the one that comes with the model.
+        projector: The GGUF file that lets the model see images. By default the one that comes with the model.
         adapters: LoRA adapters by name, for requests to choose with `adapter=`.
         idle_unload: Seconds without a request after which the model is freed. The next request loads it again.
         hooks: Sees every request, and can refuse or change it.

@@ -19,7 +19,7 @@ from callboard.protocols.errors import InvalidRequestError, ToolError
 from callboard.protocols.events import ToolCall
 from callboard.protocols.requests import JsonObject
 
-from . import pictures, typed_output
+from . import images, typed_output
 
 # Not the engine's logger, which a client does without.
 log = logging.getLogger(__name__)
@@ -189,7 +189,7 @@ def _note(annotation: Any) -> str | None:
 
 
 def _content(result: Any) -> str | list[Any]:
-    if pictures.is_pillow_image(result) or (isinstance(result, bytes) and pictures.media_type(result)):
+    if images.is_pillow_image(result) or (isinstance(result, bytes) and images.media_type(result)):
         return [result]
     value = msgspec.to_builtins(result, builtin_types=(bytes, bytearray), str_keys=True, enc_hook=_as_builtin)
     if isinstance(value, bytes | bytearray):

@@ -11,7 +11,7 @@ from .tasks import Slice
 
 Outcome = Literal["ok", "aborted", "failed"]
 Vectors = NDArray[np.float32]
-"""What stands in for the tokens' embeddings where a prompt has a picture: one row for each cell."""
+"""What stands in for the tokens' embeddings where a prompt has an image: one row for each cell."""
 
 
 class Traits(Struct, frozen=True, kw_only=True):
@@ -79,7 +79,7 @@ class Backend(Protocol):
 
 
 class Encoder(Protocol):
-    """A backend's way with pictures. It works on one slice at a time, and only during `work`."""
+    """A backend's way with images. It works on one slice at a time, and only during `work`."""
 
     def begin(self, part: Slice) -> None:
         """Takes up this slice, in place of any other."""
@@ -88,7 +88,7 @@ class Encoder(Protocol):
         """Returns after about this long, or with the slice's rows. Raises if it cannot be encoded."""
 
     def stop(self) -> None:
-        """Drops its slice, and all that it keeps of the picture."""
+        """Drops its slice, and all that it keeps of the image."""
 
     def decode(self, rows: Sequence[Row], vectors: list[Vectors]) -> tuple[Outcome, float]:
         """As the backend's, with these vectors in place of each row's tokens."""

@@ -38,7 +38,7 @@ class Pixels(NamedTuple):
     rgb: bytes
 
 
-class Picture(NamedTuple):
+class Image(NamedTuple):
     """It keeps its file and decodes that when asked, because the pixels may be a thousand times as large."""
 
     digest: bytes
@@ -46,11 +46,11 @@ class Picture(NamedTuple):
 
 
 class Slice(NamedTuple):
-    """A part of a picture that is encoded as one. Its rows are the prompt's negative keys from `start` to `end`."""
+    """A part of an image that is encoded as one. Its rows are the prompt's negative keys from `start` to `end`."""
 
     start: int
     end: int
-    picture: Picture
+    image: Image
     number: int
     whole: bool = False
     """Its rows see each other, so no step may end among them."""

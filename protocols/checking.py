@@ -110,7 +110,7 @@ class _Walk:
         if value is None or kind in (bool, int, float):
             return value
         if isinstance(value, _BINARY):
-            raise place.refusal(key, "holds bytes: decode them, or put a picture in a list of parts")
+            raise place.refusal(key, "holds bytes: decode them, or put an image in a list of parts")
         if kind is dict or isinstance(value, Mapping):
             return self._copy_object(value, self._enter(value, place, key))
         if kind is list or (isinstance(value, Sequence | Set) and not isinstance(value, str)):

@@ -10,7 +10,7 @@ TASK_BYTES = 2048
 CHOICE_BYTES = 512
 # A prompt refers to numbers that all prompts share. Elsewhere each is an object of its own.
 PROMPT_TOKEN_BYTES = 9
-# Past this, the copies that are made of a request's text, by its template or as a picture's file, count too.
+# Past this, the copies that are made of a request's text, by its template or as an image's file, count too.
 _SHORT_TEXT_BYTES = 256 * 1024
 NUMBER_BYTES = 32
 _TOKEN_BYTES = 64

@@ -2,6 +2,6 @@
 
 from .answer.parser import OutputParser, Parsed
 from .prompt.formatter import ChatFormatter, ChatPrompt
-from .prompt.pictures import See
+from .prompt.images import See
 
 __all__ = ["ChatFormatter", "ChatPrompt", "OutputParser", "Parsed", "See"]

@@ -55,7 +55,7 @@ class ModelDrafter:
                 return []
             self._reading = True
         known = tokens[len(held) : len(held) + _CATCH_UP_TOKENS]
-        # The draft model knows neither a picture's rows nor the main model's padding. A wrong guess does no harm.
+        # The draft model knows neither an image's rows nor the main model's padding. A wrong guess does no harm.
         pending = [min(max(token, 0), self._vocab_size - 1) for token in known]
         drafted: list[int] = []
         while len(drafted) < count and self._feed(slot, pending):

@@ -40,7 +40,7 @@ class _Encoding(threading.Thread):
             self._until = time.monotonic() + seconds
             self._changed.notify_all()
             self._changed.wait_for(lambda: self._outcome is not None, seconds)
-            # Cutting up a picture cannot pause, but takes only one core, so it goes on beside the next step.
+            # Cutting up an image cannot pause, but takes only one core, so it goes on beside the next step.
             self._changed.wait_for(lambda: not self._computing)
             return self._outcome
 
@@ -67,7 +67,7 @@ class _Encoding(threading.Thread):
             self._earlier = None
         if (chunks := self.chunks) is None:
             # Neither reading nor cutting can be interrupted.
-            pixels = None if self._abandoned else self.part.picture.read()
+            pixels = None if self._abandoned else self.part.image.read()
             if pixels is None or self._abandoned:
                 return None
             chunks = self.chunks = self._projector.cut(pixels)
@@ -91,7 +91,7 @@ class LlamaEncoder:
 
     def begin(self, part: Slice) -> None:
         earlier = self._latest
-        chunks = earlier.chunks if earlier and earlier.part.picture.digest == part.picture.digest else None
+        chunks = earlier.chunks if earlier and earlier.part.image.digest == part.image.digest else None
         self.stop()
         if not can_start_threads(self._projector.threads):
             raise RuntimeError("no thread can be started to encode the image")

@@ -15,7 +15,7 @@ import numpy as np
 from callboard.protocols.errors import InvalidRequestError, ModelError
 
 from ..backend import Vectors
-from ..prepare.pictures import Layout
+from ..prepare.images import Layout
 from ..tasks import Pixels
 from ..vocabulary import Vocabulary
 from .library import llama
@@ -25,9 +25,9 @@ from .model import Model
 # The encoder asks us whether to go on after this many operations. Each question needs the GIL.
 _OPERATIONS_AT_ONCE = 4
 _TRIAL_SIZE = (640, 480)
-# A picture is enlarged, and its slices are held as floats. SmolVLM's 17 take 82 MiB.
-_PICTURE_BYTES = 96 * 2**20
-# Idefics and SmolVLM enlarge every picture and cut it up, then add an overview after this token.
+# An image is enlarged, and its slices are held as floats. SmolVLM's 17 take 82 MiB.
+_IMAGE_BYTES = 96 * 2**20
+# Idefics and SmolVLM enlarge every image and cut it up, then add an overview after this token.
 _OVERVIEW_TOKEN = b"<global-img>"
 
 
@@ -43,7 +43,7 @@ def _mtmd() -> Any:
 
 
 class Chunks:
-    """A picture as the library has cut it up. It takes tens of megabytes, until it is collected."""
+    """An image as the library has cut it up. It takes tens of megabytes, until it is collected."""
 
     def __init__(self, pointer: int) -> None:
         self.pointer = pointer
@@ -76,7 +76,7 @@ def _tokens(chunk: int) -> list[int]:
 
 
 class Projector:
-    """Makes pictures into a model's input. Any thread may lay out and cut, and one thread at a time may encode."""
+    """Makes images into a model's input. Any thread may lay out and cut, and one thread at a time may encode."""
 
     def __init__(
         self, path: Path, model: Model, vocabulary: Vocabulary, threads: int, max_batch: int
@@ -97,8 +97,8 @@ class Projector:
         reason = flush_log(expected=True)
         if not self.pointer:
             raise ModelError(f"cannot load the projector {path}: {reason}")
-        self.compute_bytes = compute_bytes() + _PICTURE_BYTES
-        """The host memory that cutting up and encoding a picture takes."""
+        self.compute_bytes = compute_bytes() + _IMAGE_BYTES
+        """The host memory that cutting up and encoding an image takes."""
         self.whole_slices: bool = mtmd.mtmd_decode_use_non_causal(self.pointer, None)
         self.max_rows = max_batch if self.whole_slices else 2**31
 
@@ -135,7 +135,7 @@ class Projector:
         self.encode(self._cut(side, side, b"\x80" * (3 * side * side)), 0, lambda: True)
 
     def flaw(self) -> str | None:
-        """Why pictures could not be served correctly, if that is so."""
+        """Why images could not be served correctly, if that is so."""
         if not _mtmd().mtmd_support_vision(self.pointer):
             return "it takes no images"
         layout = self.lay_out(*_TRIAL_SIZE)
@@ -153,7 +153,7 @@ class Projector:
         return self._operations % _OPERATIONS_AT_ONCE == 0
 
     def _cut(self, width: int, height: int, rgb: bytes | None, copies: int = 1) -> Chunks:
-        """Cuts a picture up, or without `rgb` only counts. No text goes in, so none can be taken for a marker."""
+        """Cuts an image up, or without `rgb` only counts. No text goes in, so none can be taken for a marker."""
         mtmd = _mtmd()
         chunks = Chunks(mtmd.mtmd_input_chunks_init())
         bitmap = mtmd.mtmd_bitmap_init(

@@ -18,7 +18,7 @@ from .trial import STAGE
 # A sentence, and characters that between them have every byte of UTF-8.
 _TEXTS = ("A trial, of\t12 kinds of  text.\n", *map(chr, [*range(0x801), *range(0x1400, 0x110000, 0x1001)]))
 _SMALL_BATCH = 8
-_PICTURE_SIDE = 64
+_IMAGE_SIDE = 64
 
 
 def run(arguments: dict[str, Any]) -> None:
@@ -54,8 +54,8 @@ def run(arguments: dict[str, Any]) -> None:
                 context.try_decoding([Row(0, 0, (known * count)[:count], 1)])
                 context.clear()
         if projector := parts.projector:
-            _announce(f"encoding a picture with {projector.path.name}")
-            projector.try_encoding(_PICTURE_SIDE)
+            _announce(f"encoding an image with {projector.path.name}")
+            projector.try_encoding(_IMAGE_SIDE)
         _announce("freeing the model")
 
 

@@ -1,4 +1,4 @@
-"""Finding the projector: the file that turns a picture into a model's input."""
+"""Finding the projector: the file that turns an image into a model's input."""
 
 from pathlib import Path
 

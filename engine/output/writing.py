@@ -47,7 +47,7 @@ class WriterFactory:
     request_id: str
     first_index: int
     prompt: list[int]
-    """The prompt's tokens, without the keys of pictures."""
+    """The prompt's tokens, without the keys of images."""
     max_tokens: int
     new_sampler: Callable[[list[int], int], Sampler]
     stop: list[str]

@@ -16,7 +16,7 @@ from ..vocabulary import Vocabulary
 from .checks import PromptChecks
 
 Holds = Callable[[list[int]], bool]
-"""Whether a prompt's pictures are within their limits."""
+"""Whether a prompt's images are within their limits."""
 
 
 def _always(prompt: list[int]) -> bool:
@@ -45,7 +45,7 @@ class Conversations:
             self._formatter = error
 
     def prompt(self, request: Chat, see: See | None = None, holds: Holds = _always) -> ChatPrompt:
-        """The prompt to answer. `see` is asked once for a picture, also for some that are then dropped."""
+        """The prompt to answer. `see` is asked once for an image, also for some that are then dropped."""
         return self._make(request, see, holds, must_fit=True)
 
     def render(self, request: Chat, see: See | None = None, holds: Holds = _always) -> ChatPrompt:
@@ -76,7 +76,7 @@ class Conversations:
                 tokens = prompt_from(cut).tokens
             except ContextOverflowError:
                 return self._length + 1
-            # Too many pictures call for a later cut, as too many tokens do.
+            # Too many images call for a later cut, as too many tokens do.
             return len(tokens) if holds(tokens) else self._length + 1
 
         cut = self._first_kept(request, history, length_from) if history else 0
@@ -108,7 +108,7 @@ class Conversations:
 
 
 def _remembering(see: See, messages: list[JsonObject]) -> See:
-    """Reads each picture once, and gives an error the path of the picture's message."""
+    """Reads each image once, and gives an error the path of the image's message."""
     seen: dict[int, list[int]] = {}
 
     def see_once(part: JsonObject) -> list[int]:

@@ -30,8 +30,8 @@ from ..tasks import Task
 from ..vocabulary import Vocabulary
 from .checks import PromptChecks
 from .conversation import Conversations
+from .images import Images, PromptImages, Slicer
 from .layouts import RerankLayout
-from .pictures import Pictures, PromptImages, Slicer
 from .prompts import Prompts
 from .validation import check_limits, check_text_size
 from .writers import Writers
@@ -68,7 +68,7 @@ class Preparer:
             info, vocabulary, self._checks, limits.max_tokens, template_kwargs
         )
         self._writers = Writers(info, vocabulary, samplers, self._checks)
-        self._pictures = Pictures(slicer, limits)
+        self._images = Images(slicer, limits)
         self._ids = list(range(info.vocab_size))
 
     def prepare(self, request: Request, arrival: Arrival) -> Preparation:
@@ -81,7 +81,7 @@ class Preparer:
                 )
             case Chat():
                 self._require("generate")
-                prompt_images = PromptImages(self._pictures, truncates=request.truncate)
+                prompt_images = PromptImages(self._images, truncates=request.truncate)
                 chat = self._conversations.prompt(request, prompt_images.see, prompt_images.holds)
                 return (
                     yield from self._generation(request, arrival, [chat.tokens], list, chat, prompt_images)
@@ -130,7 +130,7 @@ class Preparer:
         caps = [cap for cap in (request.max_tokens, self._limits.max_tokens) if cap is not None]
         tasks = []
         for number, tokens in enumerate(prompts):
-            # Pictures are decoded only now that the prompt is known to fit.
+            # Images are decoded only now that the prompt is known to fit.
             prompt, slices = prompt_images.fill(tokens) if prompt_images else (tokens, ())
             writers = writers_for(prompt, number * request.n, min([info.max_length - len(prompt), *caps]))
             task = _new_task(request, arrival, number)(
@@ -198,9 +198,9 @@ class Preparer:
             check_text_size(sum([len(vocabulary.pieces[id]) for id in request.tokens]), self._limits)
             text, tokens = vocabulary.detokenize(request.tokens), request.tokens
         elif isinstance(request.input, Chat):
-            prompt_images = PromptImages(self._pictures, truncates=request.input.truncate)
+            prompt_images = PromptImages(self._images, truncates=request.input.truncate)
             chat = self._conversations.render(request.input, prompt_images.see, prompt_images.holds)
-            # Every row of a picture is shown as -1.
+            # Every row of an image is shown as -1.
             text, tokens = chat.text, [max(token, -1) for token in chat.tokens]
         else:
             text = request.input

@@ -59,7 +59,7 @@ def check_text_size(size: int, limits: Limits) -> None:
 
 
 def _texts(value: object) -> Iterator[str]:
-    """All the strings in the value, except pictures."""
+    """All the strings in the value, except images."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, Chat):

@@ -68,7 +68,7 @@ class Writers:
                 new_constraint=new_constraint,
                 new_parser=chat.new_parser if chat else None,
                 first_index=first_index,
-                prompt=_without_pictures(prompt),
+                prompt=_without_images(prompt),
                 max_tokens=max_tokens,
                 echo=self._vocabulary.detokenize(self._without_bos(prompt)) if echo else None,
             )
@@ -99,7 +99,7 @@ class Writers:
             return LabelFactory(
                 request_id=request.id,
                 first_index=first_index,
-                prompt=_without_pictures(prompt),
+                prompt=_without_images(prompt),
                 max_tokens=longest,
                 new_sampler=new_sampler,
                 logprobs=logprobs,
@@ -139,8 +139,8 @@ class Writers:
         return frozenset(named).union(chat.visible_tokens if chat else ())
 
 
-def _without_pictures(prompt: list[int]) -> list[int]:
-    """A picture's rows stand in a prompt as negative keys, which are no tokens."""
+def _without_images(prompt: list[int]) -> list[int]:
+    """An image's rows stand in a prompt as negative keys, which are no tokens."""
     return prompt if min(prompt) >= 0 else [token for token in prompt if token >= 0]
 
 

@@ -131,7 +131,7 @@ class Encodings:
 
 
 def _key(task: Task, part: Slice) -> SliceKey:
-    return SliceKey(task.cache_key.salt, task.owner, part.picture.digest, part.number)
+    return SliceKey(task.cache_key.salt, task.owner, part.image.digest, part.number)
 
 
 def _reached(sequence: Sequence) -> SliceKey | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from .speculation import MAX_DRAFT, Guess
 
 _SUFFIX_LENGTHS = (2, 4, 8, 16, 32, 64)
-# Stands for any row of a picture, which no model can write.
+# Stands for any row of an image, which no model can write.
 _ROW = chr(0x10FFFF)
 
 

@@ -17,7 +17,7 @@ class StepTimes(NamedTuple):
     slow_mask: float
     """A single mask that takes longer goes to another thread."""
     encoding: float
-    """One step of the picture encoder. It cannot be aborted, so this bounds the delay of a cancel."""
+    """One step of the image encoder. It cannot be aborted, so this bounds the delay of a cancel."""
     arrival: float
     """What an arrival waits for the running step. A step that would take longer is aborted."""
     delivery: float

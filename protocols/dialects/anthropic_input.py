@@ -11,7 +11,7 @@ from .anthropic_tools import MENTIONS, Toolset, tool_choice
 from .conversation import (
     call_of,
     drop_reasoning,
-    picture,
+    image,
     read_chat_options,
     turns_of,
     without_billing_header,
@@ -134,7 +134,7 @@ def _parts(block: Body) -> list[object]:
     if kind == "image":
         source = block.child("source")
         key = source.alias("data", "url", "file_id", "path")
-        return [picture("data:image/*;base64," * (key == "data") + source.need(key, str))]
+        return [image("data:image/*;base64," * (key == "data") + source.need(key, str))]
     if kind == "search_result":
         texts = [each.need("text", str) for each in _blocks(block, "content")]
         return [block.get("title", str) or "", block.get("source", str) or "", *texts]

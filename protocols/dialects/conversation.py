@@ -98,6 +98,6 @@ def call_of(call_id: object, name: object, arguments: object) -> JsonObject:
     return {"id": call_id, "function": {"name": name, "arguments": arguments}}
 
 
-def picture(url: str, detail: str | None = None) -> JsonObject:
+def image(url: str, detail: str | None = None) -> JsonObject:
     """An `image_url` part. The engine refuses all but a data URL, and says why."""
     return {"type": "image_url", "image_url": {"url": url, "detail": detail}}

@@ -9,7 +9,7 @@ from ..requests import Chat, JsonObject
 from .conversation import (
     call_of,
     drop_reasoning,
-    picture,
+    image,
     read_chat_options,
     turns_of,
     without_billing_header,
@@ -145,7 +145,7 @@ def _call(item: Body, kind: str) -> JsonObject:
 
 
 def _result(item: Body) -> object:
-    """The engine shows whatever is not text or a picture."""
+    """The engine shows whatever is not text or an image."""
     output = item.raw("output")
     if not isinstance(output, list):
         return output
@@ -170,7 +170,7 @@ def _part(part: Body) -> object:
         key = part.alias("image_url", "file_id")
         # Some clients nest the URL, as in chat completions.
         holder, key = (part.child(key), "url") if isinstance(part.raw(key), dict) else (part, key)
-        return picture(holder.need(key, str), holder.get("detail", str) or part.get("detail", str))
+        return image(holder.need(key, str), holder.get("detail", str) or part.get("detail", str))
     if kind not in _TEXT_KEYS:
         raise part.wrong_type("only text and images are supported, and the server never fetches a file")
     return part.need(_TEXT_KEYS[kind], str)

@@ -29,7 +29,7 @@ def main():
         "--kind",
         choices=SCENARIOS,
         default="plain",
-        help="keyed adds pictures and adapters, and disk a slow disk",
+        help="keyed adds images and adapters, and disk a slow disk",
     )
     options = parser.parse_args()
     if options.seed is not None:

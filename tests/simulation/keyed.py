@@ -1,4 +1,4 @@
-"""The simulated world with pictures and adapters, and the rules that they add."""
+"""The simulated world with images and adapters, and the rules that they add."""
 
 from collections import Counter
 from dataclasses import dataclass, fields
@@ -8,7 +8,7 @@ import numpy as np
 
 from callboard.engine.step.batch_keys import RUN_FACTOR
 from callboard.engine.step.encoding import Encodings
-from callboard.engine.tasks import Picture, Slice
+from callboard.engine.tasks import Image, Slice
 
 from . import workload
 from .checks import Checker, require
@@ -18,7 +18,7 @@ from .world import World
 SWITCH_SECONDS = 0.01
 OPERATION_SECONDS = 0.03
 DAMAGED = "damaged"
-"""This picture cannot be encoded."""
+"""This image cannot be encoded."""
 
 
 @dataclass(slots=True, eq=False)
@@ -27,18 +27,18 @@ class KeyedRequest(Request):
     slices: tuple = ()
 
     def show(self, name, start, slices=1, rows=64, whole=False):
-        """Puts a picture over the prompt from `start` on, with one token left between its slices."""
+        """Puts an image over the prompt from `start` on, with one token left between its slices."""
         for number in range(slices):
             at = start + number * (rows + 1)
-            self.slices += (part := Slice(at, at + rows, Picture(name.encode(), None), number, whole),)
+            self.slices += (part := Slice(at, at + rows, Image(name.encode(), None), number, whole),)
             self.prompt[at : at + rows] = keys_of(part)
-        # A writer that quotes would write a picture's rows.
+        # A writer that quotes would write an image's rows.
         self.quotes = 0.0
         return self
 
 
 def keys_of(part):
-    name = int.from_bytes(part.picture.digest)
+    name = int.from_bytes(part.image.digest)
     return [-1 - abs(hash((name, part.number, row))) // 2 for row in range(part.end - part.start)]
 
 
@@ -53,7 +53,7 @@ class Encoder:
 
     def begin(self, part):
         self.part, self._left = part, self._slice_seconds
-        self.begun[part.picture.digest.decode(), part.number] += 1
+        self.begun[part.image.digest.decode(), part.number] += 1
 
     def work(self, seconds, core_lock):
         world, part = self._world, self.part
@@ -61,12 +61,12 @@ class Encoder:
         world.checker.before_encoding()
         spent = min(self._left, seconds + world.random.uniform(0, OPERATION_SECONDS))
         world.pass_time(world.now + spent)
-        if part.picture.digest == DAMAGED.encode():
-            raise ValueError("the picture is damaged")
+        if part.image.digest == DAMAGED.encode():
+            raise ValueError("the image is damaged")
         self._left -= spent
         if self._left > 0:
             return None
-        self.finished[part.picture.digest.decode(), part.number] += 1
+        self.finished[part.image.digest.decode(), part.number] += 1
         return np.array(keys_of(part))[:, None]
 
     def stop(self):
@@ -125,7 +125,7 @@ class KeyedChecker(Checker):
             require(
                 {token < 0 for token in row.tokens} == {world.encoder.decoding}, "vectors", "mixed with text"
             )
-            require(not (row.filler and world.encoder.decoding), "vectors", "a picture's rows were filled")
+            require(not (row.filler and world.encoder.decoding), "vectors", "an image's rows were filled")
             split = any(part.whole and part.start < end < part.end for part in call.request.slices)
             require(not split, "whole", f"a step ends inside a slice of task {call.id}")
         super().before_decode(decode)
@@ -145,7 +145,7 @@ class KeyedChecker(Checker):
                 require(not due or slot in included, "streams", f"the stream in slot {slot} is left out")
 
     def _check_ending(self, call, event):
-        damaged = any(part.picture.digest == DAMAGED.encode() for part in call.request.slices)
+        damaged = any(part.image.digest == DAMAGED.encode() for part in call.request.slices)
         if not (damaged and event.finish_reason == "error"):
             super()._check_ending(call, event)
 
@@ -180,7 +180,7 @@ class KeyedWorld(World):
 
 
 def scenario(seed):
-    """The plain scenario of this seed, with pictures and adapters added. None if its model does not generate."""
+    """The plain scenario of this seed, with images and adapters added. None if its model does not generate."""
     plain, random = workload.scenario(seed), Random(-seed)
     if (config := plain.config).kind == "none":
         return None

@@ -1,4 +1,4 @@
-"""Pictures and adapters under the real scheduler: random scenarios, then what each should feel like."""
+"""Images and adapters under the real scheduler: random scenarios, then what each should feel like."""
 
 from collections import Counter
 from itertools import pairwise
@@ -48,14 +48,12 @@ def test_the_rules_catch_cells_shared_across_adapters(monkeypatch):
 
 
 def test_the_rules_catch_one_slice_taken_for_another(monkeypatch):
-    monkeypatch.setattr(
-        encoding, "_key", lambda task, part: encoding.SliceKey("", "", part.picture.digest, 0)
-    )
+    monkeypatch.setattr(encoding, "_key", lambda task, part: encoding.SliceKey("", "", part.image.digest, 0))
     with pytest.raises(Violation, match="vectors"):
         run_seeds()
 
 
-def picture(name="cat", slices=3, before=None, **options):
+def image(name="cat", slices=3, before=None, **options):
     before = before or text(4)
     return KeyedRequest(before + text(65 * slices + 10), **options).show(name, len(before), slices)
 
@@ -70,10 +68,10 @@ def worst_gap(world, call):
 
 
 @pytest.mark.parametrize("priority", [-5, 0, 5])
-def test_a_stream_goes_on_beside_a_picture(priority):
+def test_a_stream_goes_on_beside_an_image(priority):
     world = KeyedWorld(slice_seconds=1)
     stream = world.submit(text(8), max_tokens=200)
-    seen = world.submit(picture(at=0.2, priority=priority))
+    seen = world.submit(image(at=0.2, priority=priority))
     world.run()
     assert worst_gap(world, stream) < 0.35
     assert (seen.wait < 1.2 * 3 * 1.2) == (priority <= 0)
@@ -82,7 +80,7 @@ def test_a_stream_goes_on_beside_a_picture(priority):
 def test_an_urgent_stream_keeps_most_of_its_speed():
     alone, world = KeyedWorld(), KeyedWorld()
     streams = [each.submit(text(8), max_tokens=300, priority=-1) for each in (alone, world)]
-    seen = world.submit(picture())
+    seen = world.submit(image())
     alone.run(), world.run()
     assert streams[1].ended_at < 1.4 * streams[0].ended_at
     assert steps_of(world, seen)[0].started < 0.5
@@ -90,21 +88,21 @@ def test_an_urgent_stream_keeps_most_of_its_speed():
 
 def test_a_cancel_or_a_deadline_ends_encoding_within_a_step():
     world = KeyedWorld()
-    cancelled = world.submit(picture("cat", cancel_after=1))
-    expired = world.submit(picture("dog", at=2, timeout=1))
+    cancelled = world.submit(image("cat", cancel_after=1))
+    expired = world.submit(image("dog", at=2, timeout=1))
     world.run()
     assert (cancelled.reasons, expired.reasons) == ({"cancelled"}, {"timeout"})
     assert cancelled.ended_at < 1.15 and expired.ended_at < 3.15
     assert not world.encoder.finished
 
 
-def test_a_picture_is_encoded_once_for_each_salt():
+def test_an_image_is_encoded_once_for_each_salt():
     world = KeyedWorld()
-    first = world.submit(picture(n=3))
-    world.submit(picture(at=1, adapter="a"))
+    first = world.submit(image(n=3))
+    world.submit(image(at=1, adapter="a"))
     follow_up = KeyedRequest(first.request.prompt + text(9), at=20, slices=first.request.slices)
-    again, _ = world.submit(follow_up), world.submit(picture(at=30))
-    world.submit(picture(at=40, cache_salt="other", slices=1))
+    again, _ = world.submit(follow_up), world.submit(image(at=30))
+    world.submit(image(at=40, cache_salt="other", slices=1))
     world.run()
     assert world.encoder.begun == {("cat", 0): 2, ("cat", 1): 1, ("cat", 2): 1}
     assert cached(again) >= len(first.request.prompt)
@@ -112,38 +110,38 @@ def test_a_picture_is_encoded_once_for_each_salt():
 
 def test_a_slice_outlives_the_caller_that_began_it():
     world = KeyedWorld()
-    world.submit(picture(slices=1, cancel_after=2))
-    other = world.submit(picture(slices=1, at=1))
+    world.submit(image(slices=1, cancel_after=2))
+    other = world.submit(image(slices=1, at=1))
     world.run()
     assert world.encoder.begun == {("cat", 0): 1} and other.first_token_at < 3
 
 
-def test_an_urgent_picture_displaces_a_slice_and_an_equal_one_waits_for_it():
+def test_an_urgent_image_displaces_a_slice_and_an_equal_one_waits_for_it():
     for priority, latest in ((-1, 4), (0, 6)):
         world = KeyedWorld()
-        world.submit(picture("cat", slices=6))
-        small = world.submit(picture("dog", slices=1, at=1, priority=priority))
+        world.submit(image("cat", slices=6))
+        small = world.submit(image("dog", slices=1, at=1, priority=priority))
         world.run()
         assert small.first_token_at < latest
         assert world.encoder.begun["cat", 0] == 1 - priority
 
 
-def test_urgent_pictures_do_not_starve_another():
+def test_urgent_images_do_not_starve_another():
     world = KeyedWorld(slice_seconds=0.5)
-    slow, names = world.submit(picture("owl", priority=5)), iter(range(1000))
+    slow, names = world.submit(image("owl", priority=5)), iter(range(1000))
 
     def again():
         if not slow.settled:
-            world.submit(picture(str(next(names)), slices=1, at=world.now), then=again)
+            world.submit(image(str(next(names)), slices=1, at=world.now), then=again)
 
     again(), again()
     world.run()
     assert slow.wait < 60
 
 
-def test_short_text_does_not_wait_for_a_picture():
+def test_short_text_does_not_wait_for_an_image():
     world = KeyedWorld()
-    world.submit(picture())
+    world.submit(image())
     short = world.submit(text(20), at=1)
     world.run()
     assert short.wait < 0.25
@@ -152,7 +150,7 @@ def test_short_text_does_not_wait_for_a_picture():
 def test_progress_follows_the_slices_and_the_slot_says_encoding():
     world, processed, states = KeyedWorld(), [], set()
     call, on_event, after_step = (
-        world.submit(picture(progress=True)),
+        world.submit(image(progress=True)),
         world.checker.on_event,
         world.checker.after_step,
     )

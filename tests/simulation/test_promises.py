@@ -112,7 +112,8 @@ def for_life(wait, now):
 BROKEN = {
     "workers go by arrival": (urgent_behind_bulk, "urgency", PreparationQueue, "_next_in_order", first_come),
     "a request keeps its worker": (urgent_behind_bulk, "urgency", quantum, "QUANTUM_SECONDS", math.inf),
-    "no worker is spare": (urgent_behind_slow_templates, "urgency", PreparationQueue, "_next_in_order", no_spare_worker),
+    "no worker is spare": (urgent_behind_slow_templates, "urgency", PreparationQueue,
+        "_next_in_order", no_spare_worker),
     "a boost is for life": (urgent_behind_aged_work, "urgency", ageing.Wait, "restart", for_life),
     "workers ignore tenants": (tenant_behind_bulk, "shares", admission, "Standing",
         lambda priority, tenant, size: Standing(priority, "")),

@@ -1,4 +1,4 @@
-"""Tiny projectors with random weights, for the tiny models, and pictures to show them."""
+"""Tiny projectors with random weights, for the tiny models, and images to show them."""
 
 import base64
 import io

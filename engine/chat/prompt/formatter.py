@@ -2,7 +2,7 @@
 
 The messages and tools are checked (`messages`), adapted to what the template can show (`adapt`) and rendered. The
 caller's text is escaped first (`control`), so that only the template can write a control token. The text is then
-split at pictures and control tokens, and tokenised. An `OutputLayout` tells the parser and the grammar what may follow.
+split at images and control tokens, and tokenised. An `OutputLayout` tells the parser and the grammar what may follow.
 """
 
 import re
@@ -20,8 +20,8 @@ from ..answer.parser import OutputParser
 from ..control import ControlTokens, new_mark
 from ..formats import GENERIC, GPT_OSS, CallFormat, OutputLayout
 from .adapt import adapted
+from .images import SHOWN_AS, Images, See
 from .messages import read_messages, read_tool_choice, read_tools, strict_names
-from .pictures import SHOWN_AS, Pictures, See
 from .plain_schemas import plain_tool
 from .template import CHATML, RefusalError, Template
 
@@ -36,7 +36,7 @@ _FIELDS = (
 )  # fmt: skip
 
 
-# The runs of text around the pictures, each split at the template's own control tokens, and the pictures' numbers.
+# The runs of text around the images, each split at the template's own control tokens, and the images' numbers.
 _Rendered = tuple[list[list[str]], list[int]]
 
 
@@ -44,7 +44,7 @@ _Rendered = tuple[list[list[str]], list[int]]
 class ChatPrompt:
     text: str
     tokens: list[int]
-    """The text's tokens, with each picture's keys in its place."""
+    """The text's tokens, with each image's keys in its place."""
     new_parser: Callable[[], OutputParser] | None
     """Makes the parser for one choice. None when the output is plain text."""
     visible_tokens: frozenset[int]
@@ -80,11 +80,11 @@ class ChatFormatter:
         self, request: Chat, see: See | None = None, check: Callable[[str], None] | None = None
     ) -> ChatPrompt:
         """The prompt for a request. `check` sees the prompt's text before it is tokenised, and may refuse it."""
-        pictures = Pictures(partial(_can_see, see))
-        messages = read_messages(request.messages, pictures)
-        if pictures.parts and see is None:
+        images = Images(partial(_can_see, see))
+        messages = read_messages(request.messages, images)
+        if images.parts and see is None:
             raise InvalidRequestError(
-                "hold a picture (image_url), but this model cannot see images: "
+                "hold an image (image_url), but this model cannot see images: "
                 "that needs a vision model with its projector",
                 "unsupported",
                 path="messages",
@@ -107,7 +107,7 @@ class ChatFormatter:
         # The conversation itself describes a deferred tool, so loading one leaves the earlier prompt as it was.
         pairs = zip(tools.values(), request.tools, strict=True)
         listed = [tool for tool, given in pairs if given.get("defer_loading") is not True]
-        form, (runs, numbers) = self._render_with_fallbacks(variables, listed, pictures)
+        form, (runs, numbers) = self._render_with_fallbacks(variables, listed, images)
         if tools and form is GENERIC and not self._warned:
             self._warned = True
             log.warning("the chat template has no known format for these tools, so the generic one is used")
@@ -117,7 +117,7 @@ class ChatFormatter:
         tokens = self._control.tokenize(runs[0])
         for number, run in zip(numbers, runs[1:], strict=True):
             assert see is not None
-            tokens += [*see(pictures.parts[number]), *self._control.tokenize(run)]
+            tokens += [*see(images.parts[number]), *self._control.tokenize(run)]
         shaped = any(each is not None for each in (request.grammar, request.regex, request.choice))
         layout = OutputLayout(
             calls=form,
@@ -138,39 +138,37 @@ class ChatFormatter:
         return "" if token is None else self._vocabulary.pieces[token].decode(errors="replace")
 
     def _render_with_fallbacks(
-        self, variables: JsonObject, tools: list[JsonObject], pictures: Pictures
+        self, variables: JsonObject, tools: list[JsonObject], images: Images
     ) -> tuple[CallFormat, _Rendered]:
         """A template that fails on the tools gets them spelt more plainly, and then as text."""
         form = self._template.calls
         try:
-            return form, self._render(variables | {"tools": tools}, form, pictures)
+            return form, self._render(variables | {"tools": tools}, form, images)
         except RefusalError:
             if tools and form is not GENERIC:
                 with suppress(RefusalError):
-                    return form, self._render(
-                        variables | {"tools": [*map(plain_tool, tools)]}, form, pictures
-                    )
+                    return form, self._render(variables | {"tools": [*map(plain_tool, tools)]}, form, images)
             # On channels, the parser needs the format for plain answers too.
             if form not in (GENERIC, GPT_OSS):
                 with suppress(RefusalError):
-                    return GENERIC, self._render(variables | {"tools": tools}, GENERIC, pictures)
+                    return GENERIC, self._render(variables | {"tools": tools}, GENERIC, images)
             raise
 
-    def _render(self, variables: JsonObject, form: CallFormat, pictures: Pictures) -> _Rendered:
+    def _render(self, variables: JsonObject, form: CallFormat, images: Images) -> _Rendered:
         marked = {name: self._control.marked(value) for name, value in variables.items()}
-        guarded = self._render_once(marked, form, pictures)
+        guarded = self._render_once(marked, form, images)
         if marked != variables:
             # Marks can hide text that a template looks for, such as `</think>`, so they stay only if needed.
             with suppress(RefusalError):
-                plain = self._render_once(variables, form, pictures)
+                plain = self._render_once(variables, form, images)
                 return plain if _control_names(plain) == _control_names(guarded) else guarded
         return guarded
 
-    def _render_once(self, given: JsonObject, form: CallFormat, pictures: Pictures) -> _Rendered:
+    def _render_once(self, given: JsonObject, form: CallFormat, images: Images) -> _Rendered:
         template, variables = self._template, dict(given)
         variables |= adapted(variables["messages"], variables.pop("tools"), template, form)
-        if pictures.parts and template.picture_tag:
-            text = pictures.render_as_parts(variables, template.picture_tag, template.render)
+        if images.parts and template.image_tag:
+            text = images.render_as_parts(variables, template.image_tag, template.render)
         else:
             text = template.render(variables)
         if not variables["add_generation_prompt"]:
@@ -179,7 +177,7 @@ class ChatFormatter:
                 raise InvalidRequestError(
                     "The chat template leaves out the final message, so it cannot go on"
                 )
-        texts, numbers = pictures.split(text)
+        texts, numbers = images.split(text)
         return [self._control.split(each) for each in texts], numbers
 
     def _prompt(self, text: str, tokens: list[int], layout: OutputLayout) -> ChatPrompt:
@@ -196,7 +194,7 @@ class ChatFormatter:
 
 
 def _can_see(see: See | None, part: JsonObject) -> bool:
-    """Whether the model can take this picture. A limit still refuses the request, because the caller can send less."""
+    """Whether the model can take this image. A limit still refuses the request, because the caller can send less."""
     try:
         return see is not None and bool(see(part))
     except InvalidRequestError as error:

@@ -7,7 +7,7 @@ from callboard.protocols.errors import InvalidRequestError
 from callboard.protocols.requests import JsonObject
 
 from ..answer.calls import TOOL_NAME
-from .pictures import Pictures
+from .images import Images
 from .repair import arguments_of
 
 T = TypeVar("T")
@@ -41,17 +41,17 @@ def _optional(parent: JsonObject, key: str, kind: type[T], path: str) -> T:
     return kind() if parent.get(key) is None else _expect(parent[key], kind, f"{path}.{key}")
 
 
-def read_messages(messages: list[JsonObject], pictures: Pictures) -> list[JsonObject]:
+def read_messages(messages: list[JsonObject], images: Images) -> list[JsonObject]:
     """Every message gets text for content, and every call an id, a name and a dict of arguments.
 
     What the caller wrote is checked. What a model or a tool wrote is taken as it is: it cannot be changed now.
     """
     if not messages:
         raise InvalidRequestError("must not be empty", path="messages")
-    return [_message(given, index, pictures) for index, given in enumerate(messages)]
+    return [_message(given, index, images) for index, given in enumerate(messages)]
 
 
-def _message(given: JsonObject, index: int, pictures: Pictures) -> JsonObject:
+def _message(given: JsonObject, index: int, images: Images) -> JsonObject:
     path = f"messages[{index}]"
     role = _ROLES.get(_expect(given.get("role"), str, f"{path}.role"))
     if role is None:
@@ -76,14 +76,14 @@ def _message(given: JsonObject, index: int, pictures: Pictures) -> JsonObject:
         ]
     if role in ("tool", "assistant") and isinstance(content, list):
         content = [
-            _LEFT_OUT if _is_picture(part) and not (role == "tool" and pictures.can_see(part)) else part
+            _LEFT_OUT if _is_image(part) and not (role == "tool" and images.can_see(part)) else part
             for part in content
         ]
-    message["content"] = _content(content, f"{path}.content", pictures if role in ("user", "tool") else None)
+    message["content"] = _content(content, f"{path}.content", images if role in ("user", "tool") else None)
     return message | {key: value for key, value in extras.items() if value}
 
 
-def _is_picture(part: object) -> bool:
+def _is_image(part: object) -> bool:
     return isinstance(part, dict) and part.get("type") == "image_url"
 
 
@@ -126,7 +126,7 @@ def _answer_and_reasoning(message: JsonObject) -> tuple[object, str]:
     return content or message.get("refusal") or content, reasoning
 
 
-def _content(content: object, path: str, pictures: Pictures | None) -> str:
+def _content(content: object, path: str, images: Images | None) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list):
@@ -134,13 +134,13 @@ def _content(content: object, path: str, pictures: Pictures | None) -> str:
     texts: list[str] = []
     ends_in_word = False
     for index, part in enumerate(content):
-        if _is_picture(part):
-            if pictures is None:
+        if _is_image(part):
+            if images is None:
                 raise InvalidRequestError(
-                    "is a picture, which only a user's message or a tool's result may hold",
+                    "is an image, which only a user's message or a tool's result may hold",
                     path=f"{path}[{index}]",
                 )
-            texts.append(pictures.add(part))
+            texts.append(images.add(part))
             ends_in_word = False
         elif text := _part(part, f"{path}[{index}]"):
             texts.append("\n" + text if ends_in_word and not text[0].isspace() else text)

@@ -73,7 +73,7 @@ class Template:
         self._wants_parts = self.needs_reasoning = False
         if "probe text" not in self._try([_turn("user", "probe text")]):
             self._wants_parts = "probe text" in self._try([_turn("user", [_text_part("probe text")])])
-        self.picture_tag = self._picture_tag()
+        self.image_tag = self._image_tag()
         self._learn_order()
         exchange = self._learn_calls()
         known = (form for form in REASONING_FORMATS if form.closer in source or form.opener in source)
@@ -145,7 +145,7 @@ class Template:
             " ".join([exchange, self._try([_turn("system"), _turn("user")]), *self.calls.markers])
         )
         found = {
-            *_TAG.findall(turns + self.picture_tag),
+            *_TAG.findall(turns + self.image_tag),
             *(tag for tag in others if not _XML_TAG.fullmatch(tag)),
         }
         return found if self.calls is GPT_OSS else found.difference(thought)
@@ -158,14 +158,12 @@ class Template:
         except InvalidRequestError:
             return ""
 
-    def _picture_tag(self) -> str:
-        """What the template writes for a picture, without the spaces around it. Empty if it knows none."""
+    def _image_tag(self) -> str:
+        """What the template writes for an image, without the spaces around it. Empty if it knows none."""
         words = _text_part("probe text")
-        plain, pictured = (
-            self._try([_turn("user", parts)]) for parts in ([words], [{"type": "image"}, words])
-        )
-        if not plain or "'type'" in pictured or '"type"' in pictured:
+        plain, imaged = (self._try([_turn("user", parts)]) for parts in ([words], [{"type": "image"}, words]))
+        if not plain or "'type'" in imaged or '"type"' in imaged:
             return ""
-        # Tags such as `<|vision_start|><|image_pad|><|vision_end|>` or `[IMG]`, that only the picture brings.
-        new = [match for match in _TAG.finditer(pictured) if match[0] not in plain]
-        return pictured[new[0].start() : new[-1].end()] if new else ""
+        # Tags such as `<|vision_start|><|image_pad|><|vision_end|>` or `[IMG]`, that only the image brings.
+        new = [match for match in _TAG.finditer(imaged) if match[0] not in plain]
+        return imaged[new[0].start() : new[-1].end()] if new else ""

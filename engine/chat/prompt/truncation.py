@@ -14,14 +14,14 @@ from callboard.protocols.requests import JsonObject
 
 from ...preparation import checkpoint
 from ...vocabulary import Vocabulary
+from .images import Images
 from .messages import read_messages
 from .order import leading_systems
-from .pictures import Pictures
 
 # Sizes here only place the boundaries. Whether a prompt fits is found by making it.
 _SAMPLE_CHARACTERS = 2000
 _TOKENS_AROUND_A_MESSAGE = 5
-_TOKENS_FOR_A_PICTURE = 256
+_TOKENS_FOR_A_IMAGE = 256
 _WORST_OVERESTIMATE = 3
 
 
@@ -30,8 +30,8 @@ class History:
 
     def __init__(self, given: list[JsonObject], vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._pictures = Pictures(can_see=lambda part: True)
-        messages = read_messages(given, self._pictures)
+        self._images = Images(can_see=lambda part: True)
+        messages = read_messages(given, self._images)
         self.lead = leading_systems(messages)
         self._starts = _turn_starts(messages, self.lead)
         self._offsets = [0, *accumulate(map(self._size, messages))]
@@ -66,10 +66,10 @@ class History:
 
     def _size(self, message: JsonObject) -> int:
         checkpoint()
-        texts, pictures = self._pictures.split(message["content"])
+        texts, images = self._images.split(message["content"])
         texts += [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
-        pictured = len(pictures) * _TOKENS_FOR_A_PICTURE
-        return _TOKENS_AROUND_A_MESSAGE + pictured + self._tokens_in("".join(texts))
+        imaged = len(images) * _TOKENS_FOR_A_IMAGE
+        return _TOKENS_AROUND_A_MESSAGE + imaged + self._tokens_in("".join(texts))
 
     def _tokens_in(self, text: str) -> int:
         sample = text[:_SAMPLE_CHARACTERS]

@@ -79,7 +79,7 @@ def test_prompts_without_a_tenant_keep_their_names_on_disk(tmp_path):
     )
 
 
-async def test_a_picture_is_encoded_for_each_tenant(tiny, tmp_path, monkeypatch):
+async def test_an_image_is_encoded_for_each_tenant(tiny, tmp_path, monkeypatch):
     encoded, encode = [], Projector.encode
     monkeypatch.setattr(Projector, "encode", lambda *arguments: (encoded.append(1), encode(*arguments))[1])
     projector = write_tiny_projector(tmp_path / "projector.gguf")

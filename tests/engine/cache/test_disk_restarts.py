@@ -171,10 +171,10 @@ async def test_an_adapter_is_known_by_its_content(start, tmp_path, monkeypatch):
         ]
 
 
-async def test_a_picture_is_restored_under_its_own_projector_only(start, tiny, tmp_path):
+async def test_an_image_is_restored_under_its_own_projector_only(start, tiny, tmp_path):
     async def ask(colour, gain):
         projector = write_tiny_projector(tmp_path / "projector.gguf", "idefics3", gain=gain)
-        messages = [{"role": "user", "content": [image_part(drawing(colour)), "What is in this picture?"]}]
+        messages = [{"role": "user", "content": [image_part(drawing(colour)), "What is in this image?"]}]
         async with start(tiny(extra_controls=IDEFICS_TOKENS), projector=projector) as engine:
             reply = await engine.chat(messages, **OPTIONS)
         return reply.usage.cached_tokens, reply.usage.prompt_tokens, reply.choices[0].logprobs[0].logprob

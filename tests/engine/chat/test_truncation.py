@@ -82,7 +82,7 @@ def test_the_work_is_linear():
     assert vocabulary.characters < 2 * sum(len(each["content"]) for each in turns(2000))
 
 
-def test_each_picture_is_seen_once_and_old_ones_not_at_all():
+def test_each_image_is_seen_once_and_old_ones_not_at_all():
     seen = []
     messages = [said("user", [{"type": "image_url", "image_url": {"url": str(n)}}]) for n in range(100)]
 

@@ -1,4 +1,4 @@
-"""Pictures on real models: tiny generated ones for the mechanics, and SmolVLM for what it sees."""
+"""Images on real models: tiny generated ones for the mechanics, and SmolVLM for what it sees."""
 
 import ctypes
 import json
@@ -101,7 +101,7 @@ async def test_logprobs_equal_the_librarys_own(seeing, tiny, tmp_path, kind, arc
     )
 
 
-async def test_a_picture_is_encoded_once_for_each_salt(seeing, encoded):
+async def test_an_image_is_encoded_once_for_each_salt(seeing, encoded):
     async with seeing() as engine:
         first = await engine.chat(asking(RED), n=3, **OPTIONS)
         assert encoded == [0, 1, 2, 3, 4]
@@ -119,7 +119,7 @@ async def test_a_picture_is_encoded_once_for_each_salt(seeing, encoded):
         )
 
 
-async def test_the_disk_knows_a_picture_after_a_restart(seeing, encoded, tmp_path):
+async def test_the_disk_knows_an_image_after_a_restart(seeing, encoded, tmp_path):
     replies = []
     for image in (RED, RED, BLUE):
         async with seeing(cache_dir=tmp_path / "states") as engine:
@@ -204,7 +204,7 @@ async def test_a_projector_that_overflows_fails_only_its_request(seeing):
         await assert_at_rest(engine)
 
 
-async def test_a_text_model_refuses_a_picture(tiny):
+async def test_a_text_model_refuses_an_image(tiny):
     async with exact_engine(tiny()) as engine:
         assert not engine.model.vision
         with pytest.raises(InvalidRequestError, match="cannot see images"):

@@ -163,11 +163,11 @@ async def test_the_documented_tests_pass():
 
 
 @pytest.mark.anyio
-async def test_a_tools_picture_does_not_end_a_conversation_with_a_text_model():
-    picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+async def test_a_tools_image_does_not_end_a_conversation_with_a_text_model():
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     messages = [
         {"role": "user", "content": "Look"},
-        {"role": "tool", "tool_call_id": "a", "content": [picture]},
+        {"role": "tool", "tool_call_id": "a", "content": [image]},
     ]
     async with ScriptedEngine("ok") as engine:
         assert "[image left out]" in await engine.apply_template(messages)

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import pytest
 
-from callboard.engine.backend import Turn
+from callboard.engine.backend import CoreLock
 from tests.simulation.scripting import aborts, keep_submitting, text
 from tests.simulation.world import World
 
@@ -144,13 +144,13 @@ def test_an_ending_does_not_wait_for_the_next_step(ending):
     assert stream.ended_at < last_step.ended + 0.01
 
 
-class SharedCores(Turn):
+class SharedCores(CoreLock):
     """Each turn comes after a second of another engine's work."""
 
     def __init__(self, world):
         self._world, self.priorities = world, []
 
-    def take(self, priority, make_way):
+    def acquire(self, priority, make_way):
         self.priorities.append(priority)
         self._world.pass_time(self._world.now + 1)
 

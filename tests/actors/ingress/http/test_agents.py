@@ -231,9 +231,9 @@ async def test_labels_are_weighed_as_in_python():
     assert {each["label"]: each["probability"] for each in reply["results"]} == pytest.approx(expected)
 
 
-async def test_a_tools_picture_does_not_end_a_conversation_with_a_text_model():
-    picture = {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}
+async def test_a_tools_image_does_not_end_a_conversation_with_a_text_model():
+    image = {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}
     async with scripted("Fine.") as (api, prompts):
-        await ask(api, RESPONSES, [*QUESTION, call(RESPONSES, {}), result(RESPONSES, [picture])])
-        assert "cannot see" in await api.refusal(RESPONSES, input=[{"role": "user", "content": [picture]}])
+        await ask(api, RESPONSES, [*QUESTION, call(RESPONSES, {}), result(RESPONSES, [image])])
+        assert "cannot see" in await api.refusal(RESPONSES, input=[{"role": "user", "content": [image]}])
     assert "[image left out]" in prompts[0]

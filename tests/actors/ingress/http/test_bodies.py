@@ -154,14 +154,14 @@ async def test_a_bad_field_is_a_400_under_the_clients_name_for_it(api):
 async def test_an_error_has_the_path_in_the_clients_own_request(api):
     unusable = {"type": "object", "properties": {"a": {"$ref": "elsewhere.json"}}}
     function = {"type": "function", "name": "f", "parameters": unusable}
-    picture = {"role": "system", "content": [{"type": "input_image", "image_url": "data:,"}]}
+    image = {"role": "system", "content": [{"type": "input_image", "image_url": "data:,"}]}
     for route, fields, path in [
         (CHAT, {"messages": [{"role": "wizard"}]}, "messages[0].role"),
         (CHAT, {"guided_regex": "(a"}, "guided_regex"),
         (CHAT, {"response_format": {"type": "json_object"}, "ignore_eos": True}, "response_format"),
         (CHAT, {"logit_bias": {"99999": 1}}, "logit_bias"),
         ("/v1/classify", {"labels": ["a", ""]}, "labels[1]"),
-        (RESPONSES, {"instructions": "a", "input": [picture]}, "input[0].content[0]"),
+        (RESPONSES, {"instructions": "a", "input": [image]}, "input[0].content[0]"),
         (
             RESPONSES,
             {"tools": [{"type": "web_search"}, function], "tool_choice": "required"},

@@ -80,7 +80,7 @@ async def test_options_of_other_servers_are_refused_by_name(path):
 
 
 async def test_what_the_sdks_ask_of_a_server_is_refused_by_name_also_in_a_count():
-    picture = {"type": "image", "source": {"data": "AA"}, "transformations": {"oversized_image": "error"}}
+    image = {"type": "image", "source": {"data": "AA"}, "transformations": {"oversized_image": "error"}}
     async with app_of(ScriptedEngine("Fine.")) as api:
         for path, fields, name in [
             (MESSAGES, {"thread": {"type": "continue", "previous_message_id": "msg_1"}}, "`thread`"),
@@ -98,7 +98,7 @@ async def test_what_the_sdks_ask_of_a_server_is_refused_by_name_also_in_a_count(
                 {"messages": saying(DOCUMENT | {"citations": {"enabled": True}})},
                 "citations.enabled`",
             ),
-            (MESSAGES, {"messages": saying(picture)}, "oversized_image`"),
+            (MESSAGES, {"messages": saying(image)}, "oversized_image`"),
             (MESSAGES, {"tools": [{"name": "f", "allowed_callers": ["code"]}]}, "`tools[0].allowed_callers`"),
             (RESPONSES, {"tools": [function("f", allowed_callers=["programmatic"])]}, "allowed_callers`"),
             (RESPONSES, {"tools": [{"type": "file_search"}]}, "'file_search'"),

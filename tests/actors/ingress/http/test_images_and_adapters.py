@@ -1,4 +1,4 @@
-"""Pictures and adapters in each dialect, on tiny real models."""
+"""Images and adapters in each dialect, on tiny real models."""
 
 import pytest
 
@@ -44,7 +44,7 @@ def from_tool(path, part):
 
 
 @pytest.mark.parametrize("history", [from_user, from_tool])
-async def test_a_picture_makes_the_same_prompt_in_every_dialect(api, history):
+async def test_an_image_makes_the_same_prompt_in_every_dialect(api, history):
     async def usage(path, url=URL):
         return (await ask(api, path, history(path, image(path, url)), max_tokens=1))["usage"]
 
@@ -55,12 +55,12 @@ async def test_a_picture_makes_the_same_prompt_in_every_dialect(api, history):
     assert other["input_tokens_details"]["cached_tokens"] < length - 16
 
 
-async def test_a_tools_link_to_a_picture_is_left_out_and_ends_no_conversation(api):
+async def test_a_tools_link_to_an_image_is_left_out_and_ends_no_conversation(api):
     rendered = await api.post("/apply-template", messages=from_tool(CHAT, image(CHAT, NOWHERE)))
     assert "[image left out]" in rendered["prompt"]
 
 
-async def test_the_server_never_fetches_a_picture(api):
+async def test_the_server_never_fetches_an_image(api):
     parts = [(path, image(path, url)) for path in (CHAT, MESSAGES, RESPONSES) for url in (NOWHERE, "cat.png")]
     parts.append((RESPONSES, {"type": "input_image", "file_id": "file-1"}))
     parts.append((MESSAGES, {"type": "image", "source": {"type": "file", "file_id": "file-1"}}))

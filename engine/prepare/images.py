@@ -1,10 +1,10 @@
-"""Gives a prompt's pictures their place in it.
+"""Gives a prompt's images their place in it.
 
-A projector cuts a picture into slices, and encodes each slice as rows that take cells as tokens do. In a prompt a row
-is a negative key, drawn from a hash of the pixels, so the caches tell pictures apart as they do texts.
+A projector cuts an image into slices, and encodes each slice as rows that take cells as tokens do. In a prompt a row
+is a negative key, drawn from a hash of the pixels, so the caches tell images apart as they do texts.
 
 Sizes follow from a file's header. So a prompt is laid out, truncated and checked with placeholders for the keys, and
-only the pictures that are left in it are decoded.
+only the images that are left in it are decoded.
 """
 
 import hashlib
@@ -21,11 +21,11 @@ from callboard.protocols.requests import JsonObject
 
 from ..chat import See
 from ..preparation import checkpoint
-from ..tasks import Picture, Pixels, Slice
-from .picture_files import PictureFile, read_data_url
+from ..tasks import Image, Pixels, Slice
+from .image_files import ImageFile, read_data_url
 
 Layout = list[list[int] | int]
-"""A picture in a prompt: runs of tokens, and for each slice the number of its rows."""
+"""An image in a prompt: runs of tokens, and for each slice the number of its rows."""
 
 _LONGEST_SIDE = 2048
 # Projectors round sizes, and some round a thin strip down to nothing.
@@ -44,16 +44,16 @@ class Slicer(Protocol):
     def lay_out(self, width: int, height: int) -> Layout: ...
 
     def overview(self, layout: Layout) -> Layout:
-        """The end of the layout, where that shows the whole picture by itself. Otherwise all of it."""
+        """The end of the layout, where that shows the whole image by itself. Otherwise all of it."""
 
 
-class Pictures:
-    """What all requests' pictures have in common."""
+class Images:
+    """What all requests' images have in common."""
 
     def __init__(self, slicer: Slicer | None, limits: Limits) -> None:
         self.slicer = slicer
         self.limits = limits
-        # A large picture takes hundreds of megabytes while it is decoded, so only one is decoded at a time.
+        # A large image takes hundreds of megabytes while it is decoded, so only one is decoded at a time.
         self._decoding = threading.Lock()
 
     def digest(self, read: Callable[[], Pixels]) -> bytes:
@@ -72,20 +72,20 @@ class _Placeholder(NamedTuple):
 
 
 class PromptImages:
-    """The pictures of one request."""
+    """The images of one request."""
 
-    def __init__(self, pictures: Pictures, *, truncates: bool = False) -> None:
-        self._pictures = pictures
-        self._slicer = pictures.slicer
-        self._limits = pictures.limits
+    def __init__(self, images: Images, *, truncates: bool = False) -> None:
+        self._images = images
+        self._slicer = images.slicer
+        self._limits = images.limits
         self._seen = 0
-        # Truncation looks at pictures that it then drops.
+        # Truncation looks at images that it then drops.
         self._most_seen = self._limits.max_images * (_LOOKED_AT_FACTOR if truncates else 1)
         self._placeholders: list[_Placeholder] = []
 
     @property
     def see(self) -> See | None:
-        """The function that lays out a picture, or None for a model without a projector."""
+        """The function that lays out an image, or None for a model without a projector."""
         return self._see if self._slicer else None
 
     def _see(self, part: JsonObject) -> list[int]:
@@ -95,7 +95,7 @@ class PromptImages:
         if self._seen >= self._most_seen:
             raise InvalidRequestError(self._too_many(), "too_large")
         url, detail = _read_part(part)
-        file = PictureFile(read_data_url(url), self._limits.max_image_pixels)
+        file = ImageFile(read_data_url(url), self._limits.max_image_pixels)
         size, layout, skipped = _plan(self._slicer, file.size, low_detail=detail == "low")
         self._seen += 1
         read, number = partial(file.pixels, size), skipped
@@ -110,23 +110,23 @@ class PromptImages:
         return tokens
 
     def fill(self, prompt: list[int]) -> tuple[list[int], tuple[Slice, ...]]:
-        """Decodes the prompt's pictures, and returns it with their keys."""
+        """Decodes the prompt's images, and returns it with their keys."""
         if self._slicer is None or not self._placeholders:
             return prompt, ()
         placed = self._placed(prompt)
         if excess := self._excess(placed):
             raise InvalidRequestError(excess, "too_large")
         prompt, slices = prompt.copy(), []
-        pictures: dict[object, Picture] = {}
+        images: dict[object, Image] = {}
         for start, (read, number, rows) in placed:
-            if read not in pictures:
-                pictures[read] = Picture(self._pictures.digest(read), read)
-            prompt[start : start + rows] = _keys(pictures[read].digest, number, rows)
-            slices.append(Slice(start, start + rows, pictures[read], number, self._slicer.whole_slices))
+            if read not in images:
+                images[read] = Image(self._images.digest(read), read)
+            prompt[start : start + rows] = _keys(images[read].digest, number, rows)
+            slices.append(Slice(start, start + rows, images[read], number, self._slicer.whole_slices))
         return prompt, tuple(slices)
 
     def holds(self, prompt: list[int]) -> bool:
-        """Whether the prompt's pictures are within the limits."""
+        """Whether the prompt's images are within the limits."""
         return not (self._placeholders and self._excess(self._placed(prompt)))
 
     def _excess(self, placed: list[tuple[int, _Placeholder]]) -> str | None:

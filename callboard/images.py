@@ -1,4 +1,4 @@
-"""Pictures in messages, from bytes, path objects and Pillow images to the data URLs that the protocol has."""
+"""Images in messages, from bytes, path objects and Pillow images to the data URLs that the protocol has."""
 
 import base64
 import io
@@ -24,7 +24,7 @@ _loading = threading.Lock()
 
 async def with_data_urls(chat: Chat, max_bytes: int) -> Chat:
     """Leaves the caller's messages as they are. A string is never taken for a path or an address."""
-    if not _is_list(chat.messages) or not any(map(_has_pictures, chat.messages)):
+    if not _is_list(chat.messages) or not any(map(_has_images, chat.messages)):
         return chat
 
     def convert() -> Chat:
@@ -45,12 +45,12 @@ def media_type(data: bytes) -> str | None:
     return next((kind for start, kind in _SIGNATURES.items() if data.startswith(start)), None)
 
 
-def _has_pictures(message: object) -> bool:
-    return any(_picture_in(part) is not None for part in _parts(message))
+def _has_images(message: object) -> bool:
+    return any(_image_in(part) is not None for part in _parts(message))
 
 
 def _parts(message: object) -> list[Any]:
-    """The content as a list, after any pictures that stand beside it, as Ollama has them."""
+    """The content as a list, after any images that stand beside it, as Ollama has them."""
     if not isinstance(message, Mapping):
         return []
     content, images = message.get("content"), message.get("images")
@@ -62,45 +62,45 @@ def _is_list(value: object) -> TypeGuard[Sequence[Any]]:
     return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray | memoryview)
 
 
-def _picture_in(part: Any) -> Any:
+def _image_in(part: Any) -> Any:
     if isinstance(part, Mapping):
         if "image" in part:
             return part["image"]
         part = part.get("image_url")
         part = part.get("url") if isinstance(part, Mapping) else part
-    is_picture = isinstance(part, bytes | bytearray | memoryview | os.PathLike) or is_pillow_image(part)
-    return part if is_picture else None
+    is_image = isinstance(part, bytes | bytearray | memoryview | os.PathLike) or is_pillow_image(part)
+    return part if is_image else None
 
 
 def _message(message: Any, where: str, max_bytes: int) -> Any:
-    if not _has_pictures(message):
+    if not _has_images(message):
         return message
     try:
         content = [_part(part, max_bytes) for part in _parts(message)]
     except Exception as error:
         # Pillow's decoders raise many kinds.
-        raise InvalidRequestError(f"has a picture that cannot be read: {error}", path=where) from None
+        raise InvalidRequestError(f"has an image that cannot be read: {error}", path=where) from None
     return {name: value for name, value in message.items() if name != "images"} | {"content": content}
 
 
 def _part(part: Any, max_bytes: int) -> Any:
-    if (picture := _picture_in(part)) is None:
+    if (image := _image_in(part)) is None:
         return part
-    image_url = {"url": picture if isinstance(picture, str) else _data_url(picture, max_bytes)}
+    image_url = {"url": image if isinstance(image, str) else _data_url(image, max_bytes)}
     for holder in (part, part.get("image_url")) if isinstance(part, Mapping) else ():
         if isinstance(holder, Mapping) and "detail" in holder:
             image_url["detail"] = holder["detail"]
     return {"type": "image_url", "image_url": image_url}
 
 
-def _data_url(picture: Any, max_bytes: int) -> str:
-    if isinstance(picture, os.PathLike):
-        if not (path := Path(picture)).is_file():
+def _data_url(image: Any, max_bytes: int) -> str:
+    if isinstance(image, os.PathLike):
+        if not (path := Path(image)).is_file():
             raise ValueError(f"{path} is not a file")
         with path.open("rb") as file:
             data = file.read(max_bytes + 1)
     else:
-        data = _encoded(picture) if is_pillow_image(picture) else bytes(memoryview(picture))
+        data = _encoded(image) if is_pillow_image(image) else bytes(memoryview(image))
     if (kind := media_type(data)) is None:
         raise ValueError("it is not JPEG, PNG, WebP or GIF. If these bytes are text, decode them")
     if len(data) > max_bytes:

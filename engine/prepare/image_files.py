@@ -18,7 +18,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF")
 _MAX_SIDE = 65535
 _DATA_URL = re.compile(r"\s*data:([^,]{0,200}),", re.IGNORECASE)
 _URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")
-# What makes a picture upright, for each EXIF orientation. From 5 on, width and height change places.
+# What makes an image upright, for each EXIF orientation. From 5 on, width and height change places.
 _TRANSPOSITIONS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -50,7 +50,7 @@ def _padded(text: str) -> str:
     return text + "=" * (-len(text) % 4)
 
 
-class PictureFile:
+class ImageFile:
     """Making one reads only the header. Of an animation, the first frame counts."""
 
     def __init__(self, data: bytes, max_pixels: int) -> None:
@@ -104,10 +104,10 @@ class PictureFile:
 
 def _orientation(image: Image.Image) -> int:
     try:
-        # PNG's own method would decode the whole picture, to look behind it.
+        # PNG's own method would decode the whole image, to look behind it.
         value = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
     except Exception:
-        # Editors often leave broken metadata in a good picture.
+        # Editors often leave broken metadata in a good image.
         return 1
     return value if isinstance(value, int) and value in _TRANSPOSITIONS else 1
 

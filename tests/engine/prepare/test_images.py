@@ -11,17 +11,17 @@ import pytest
 from PIL import Image, ImageOps
 
 from callboard import InvalidRequestError, Limits
-from callboard.engine.prepare.picture_files import PictureFile
-from callboard.engine.prepare.pictures import Pictures, PromptImages
-from callboard.pictures import _encoded
+from callboard.engine.prepare.image_files import ImageFile
+from callboard.engine.prepare.images import Images, PromptImages
+from callboard.images import _encoded
 from tests.support.tiny_projectors import drawing, image_part, saved
 
-PICTURE = drawing(size=(96, 64))
+IMAGE = drawing(size=(96, 64))
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF")
 
 
 class Tiles:
-    """A slice of 4 rows for each square of 400 pixels that the picture reaches into."""
+    """A slice of 4 rows for each square of 400 pixels that the image reaches into."""
 
     whole_slices, max_rows = False, 100
 
@@ -33,12 +33,12 @@ class Tiles:
 
 
 def prepared(*parts, slicer=None, **limits):
-    prompt_images = PromptImages(Pictures(slicer or Tiles(), Limits(**limits)))
+    prompt_images = PromptImages(Images(slicer or Tiles(), Limits(**limits)))
     return prompt_images.fill([token for part in parts for token in [1, *prompt_images.see(part)]])
 
 
 def seen(data):
-    pixels = prepared(image_part(data))[1][0].picture.read()
+    pixels = prepared(image_part(data))[1][0].image.read()
     return np.frombuffer(pixels.rgb, np.uint8).reshape(pixels.height, pixels.width, 3).astype(int)
 
 
@@ -54,7 +54,7 @@ def url_part(url):
 
 def png_header(width, height):
     fields = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
-    whole = saved(PICTURE)
+    whole = saved(IMAGE)
     return whole[:12] + fields + struct.pack(">I", zlib.crc32(fields)) + whole[33:]
 
 
@@ -67,32 +67,32 @@ def png_header(width, height):
         ("JPEG", "RGB", {"progressive": True}),
         ("JPEG", "RGB", {"exif": b"Exif\0\0broken"}),
         *(
-            (format, "RGB", {"save_all": True, "append_images": [drawing("blue", size=PICTURE.size)]})
+            (format, "RGB", {"save_all": True, "append_images": [drawing("blue", size=IMAGE.size)]})
             for format in ("GIF", "WEBP", "PNG", "MPO")
         ),
     ],
 )
 def test_files_as_people_save_them(format, mode, options):
-    image = PICTURE.convert(mode)
+    image = IMAGE.convert(mode)
     assert_looks_like(saved(image, format, **options), image)
 
 
 def test_sixteen_bit_grey_keeps_its_shades():
-    grey = PICTURE.convert("L")
+    grey = IMAGE.convert("L")
     assert_looks_like(saved(Image.fromarray(np.array(grey).astype(np.uint16) * 257)), grey)
 
 
 @pytest.mark.parametrize("format", ["PNG", "WEBP", "GIF"])
 def test_what_is_transparent_is_white(format):
-    pixels = np.array(PICTURE.convert("RGBA"))
+    pixels = np.array(IMAGE.convert("RGBA"))
     pixels[pixels[..., 1] == 255] = 0
-    assert_looks_like(saved(Image.fromarray(pixels), format), PICTURE)
+    assert_looks_like(saved(Image.fromarray(pixels), format), IMAGE)
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
 @pytest.mark.parametrize("orientation", range(10))
-def test_exif_turns_a_picture_upright(format, orientation):
-    image = PICTURE.copy()
+def test_exif_turns_an_image_upright(format, orientation):
+    image = IMAGE.copy()
     image.getexif()[274] = orientation
     assert_looks_like(saved(image, format, exif=image.getexif()), ImageOps.exif_transpose(image))
 
@@ -106,14 +106,14 @@ def test_sizes_are_brought_within_what_projectors_take(size, fitted):
 
 
 def test_keys_follow_the_pixels_and_not_the_file():
-    prompt, slices = prepared(image_part(PICTURE))
-    assert prepared(image_part(saved(PICTURE, "WEBP", lossless=True)))[0] == prompt
+    prompt, slices = prepared(image_part(IMAGE))
+    assert prepared(image_part(saved(IMAGE, "WEBP", lossless=True)))[0] == prompt
     assert [token if token >= 0 else None for token in prompt] == [1, 7, None, None, None, None, 8]
     assert [(part.start, part.end) for part in slices] == [(2, 6)]
-    touched = PICTURE.copy()
+    touched = IMAGE.copy()
     touched.putpixel((95, 63), (254, 255, 255))
     whites = [Image.new("RGB", size, "white") for size in ((40, 80), (80, 40), (900, 500))]
-    keys = [key for key in prepared(*map(image_part, [PICTURE, touched, *whites]))[0] if key < 0]
+    keys = [key for key in prepared(*map(image_part, [IMAGE, touched, *whites]))[0] if key < 0]
     assert len(set(keys)) == len(keys) == 4 * (4 + 6)
     assert min(keys) >= -(2**63)
 
@@ -122,10 +122,10 @@ def test_low_detail_takes_the_fewest_slices_at_the_largest_size():
     large = drawing(size=(1200, 900))
     assert len(prepared(image_part(large))[1]) == 9
     (part,) = prepared(image_part(large, detail="low"))[1]
-    assert part.picture.read()[:2] == (384, 288)
+    assert part.image.read()[:2] == (384, 288)
 
 
-def test_a_picture_shrinks_until_a_slice_fits_one_batch():
+def test_an_image_shrinks_until_a_slice_fits_one_batch():
     class OneSlice(Tiles):
         def lay_out(self, width, height):
             return [width // 10]
@@ -134,7 +134,7 @@ def test_a_picture_shrinks_until_a_slice_fits_one_batch():
 
 
 def test_data_urls_as_clients_write_them():
-    data = saved(PICTURE)
+    data = saved(IMAGE)
     plain, expected = base64.b64encode(data).decode(), prepared(image_part(data))[0]
     for part in (
         url_part(f" DATA:image/jpeg;name=a.jpg;BASE64,{base64.encodebytes(data).decode()}"),
@@ -155,10 +155,10 @@ def test_data_urls_as_clients_write_them():
         (url_part("data:image/png;base64,é!"), "not valid base64"),
         (url_part(7), "as a string"),
         ({"type": "image_url"}, "as a string"),
-        (image_part(PICTURE, detail=["low"]), "`detail` must be"),
+        (image_part(IMAGE, detail=["low"]), "`detail` must be"),
         (image_part(b""), "not a JPEG, PNG, WebP or GIF"),
-        (image_part(saved(PICTURE, "BMP")), "not a JPEG, PNG, WebP or GIF"),
-        *((image_part(saved(PICTURE, format)[:-60]), "damaged") for format in FORMATS),
+        (image_part(saved(IMAGE, "BMP")), "not a JPEG, PNG, WebP or GIF"),
+        *((image_part(saved(IMAGE, format)[:-60]), "damaged") for format in FORMATS),
         (image_part(png_header(9000, 9000)), "9000 by 9000 pixels, and the limit is"),
         (image_part(png_header(60000, 60000)), "too many pixels"),
     ],
@@ -173,7 +173,7 @@ def test_bad_parts_are_refused_with_the_cause(part, message):
 def test_any_damage_gives_pixels_or_a_refusal(format):
     chance, refused = random.Random(0), 0
     for _ in range(60):
-        data = bytearray(saved(PICTURE, format))
+        data = bytearray(saved(IMAGE, format))
         data[chance.randrange(min(200, len(data)))] = chance.randrange(256)
         try:
             assert seen(bytes(data[: chance.choice([len(data), len(data) // 2])])).size
@@ -182,33 +182,30 @@ def test_any_damage_gives_pixels_or_a_refusal(format):
     assert refused
 
 
-def test_limits_are_checked_before_any_picture_is_decoded(monkeypatch):
-    monkeypatch.setattr(PictureFile, "pixels", lambda *arguments: pytest.fail("decoded"))
+def test_limits_are_checked_before_any_image_is_decoded(monkeypatch):
+    monkeypatch.setattr(ImageFile, "pixels", lambda *arguments: pytest.fail("decoded"))
     for limit, message in (
         ({"max_images": 2}, "limit of 2 images"),
         ({"max_image_tokens": 11}, "take 12 tokens, and the limit is 11"),
         ({"max_image_pixels": 6000}, "96 by 64 pixels"),
     ):
         with pytest.raises(InvalidRequestError, match=message) as refusal:
-            prepared(*[image_part(PICTURE)] * 3, **limit)
+            prepared(*[image_part(IMAGE)] * 3, **limit)
         assert refusal.value.code == "too_large"
 
 
-def test_a_picture_that_was_dropped_from_the_prompt_is_not_decoded():
-    prompt_images = PromptImages(Pictures(Tiles(), Limits()))
-    prompt_images.see(image_part(saved(PICTURE)[:-60]))
-    assert (
-        prompt_images.fill([1, *prompt_images.see(image_part(PICTURE))])[0]
-        == prepared(image_part(PICTURE))[0]
-    )
+def test_an_image_that_was_dropped_from_the_prompt_is_not_decoded():
+    prompt_images = PromptImages(Images(Tiles(), Limits()))
+    prompt_images.see(image_part(saved(IMAGE)[:-60]))
+    assert prompt_images.fill([1, *prompt_images.see(image_part(IMAGE))])[0] == prepared(image_part(IMAGE))[0]
 
 
 def test_an_endless_strip_is_refused_from_its_header():
     with pytest.raises(InvalidRequestError, match="65535 a side"):
-        PictureFile(saved(Image.new("1", (1, 70_000))), 10**6)
+        ImageFile(saved(Image.new("1", (1, 70_000))), 10**6)
 
 
 @pytest.mark.parametrize("mode", ["I", "I;16", "I;16B", "I;16L"])
 def test_a_pillow_image_in_deep_grey_keeps_its_shade(mode):
-    file = PictureFile(_encoded(Image.new(mode, (40, 40), 0x7575)), 10**6)
+    file = ImageFile(_encoded(Image.new(mode, (40, 40), 0x7575)), 10**6)
     assert set(file.pixels(file.size).rgb) == {0x75}

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from callboard import Client, Engine, InvalidRequestError
-from callboard.pictures import with_data_urls
+from callboard.images import with_data_urls
 from callboard.protocols import Chat
 from tests.support.serving import serving
 from tests.support.tiny_projectors import write_tiny_projector
@@ -46,11 +46,11 @@ async def test_every_form_becomes_a_data_url_and_the_messages_stay_as_they_are(t
     assert (text, content) == ("Look", before)
     assert [decoded(part).getpixel((2, 1)) for part in parts] == [(255, 0, 0)] * 4
     assert [part["image_url"].get("detail") for part in parts] == [None, None, "low", "high"]
-    picture, text = await sent({"content": "Look", "images": [path]})
-    assert (picture, text) == (parts[0], "Look")
+    image, text = await sent({"content": "Look", "images": [path]})
+    assert (image, text) == (parts[0], "Look")
 
 
-async def test_a_model_sees_the_same_picture_from_python_and_from_a_client(tiny, tmp_path):
+async def test_a_model_sees_the_same_image_from_python_and_from_a_client(tiny, tmp_path):
     write_tiny_projector(projector := tmp_path / "projector.gguf", "gemma3")
     engine = Engine(tiny(), projector=projector, threads=1)
     async with engine, serving(engine) as doors, Client(doors.unix) as client:
@@ -76,12 +76,12 @@ async def test_pillow_images_keep_their_rotation_colours_and_transparency():
     assert (clear.getpixel((0, 0)), photograph.format) == ((9, 9, 9, 0), "JPEG")
 
 
-async def test_what_is_no_picture_is_refused_by_its_cause(tmp_path):
-    for picture, cause in (
+async def test_what_is_no_image_is_refused_by_its_cause(tmp_path):
+    for image, cause in (
         (tmp_path / "missing.png", "missing.png is not a file"),
         (type(tmp_path)(os.devnull), "is not a file"),
         (b"words", "not JPEG"),
         (png() + bytes(100), "larger than the 100 bytes"),
     ):
         with pytest.raises(InvalidRequestError, match=rf"messages\[0\].*{cause}"):
-            await sent({"content": [picture]}, 100)
+            await sent({"content": [image]}, 100)

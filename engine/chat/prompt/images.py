@@ -1,4 +1,4 @@
-"""Carries a conversation's pictures through its template, as marks in the text."""
+"""Carries a conversation's images through its template, as marks in the text."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,13 +8,13 @@ from callboard.protocols.requests import JsonObject
 from ..control import map_text, new_mark
 
 See = Callable[[JsonObject], list[int]]
-"""Gives the keys that stand for an `image_url` part: tokens, and negative numbers for the picture's rows."""
+"""Gives the keys that stand for an `image_url` part: tokens, and negative numbers for the image's rows."""
 
 SHOWN_AS = "<__media__>"
 
 
-class Pictures:
-    """The pictures of one request. In a text, each is its number between two marks."""
+class Images:
+    """The images of one request. In a text, each is its number between two marks."""
 
     def __init__(self, can_see: Callable[[JsonObject], bool]) -> None:
         self.can_see = can_see
@@ -27,18 +27,18 @@ class Pictures:
         return self._placeholder(len(self.parts) - 1)
 
     def split(self, text: str) -> tuple[list[str], list[int]]:
-        """The texts around the pictures, and the pictures' numbers."""
+        """The texts around the images, and the images' numbers."""
         pieces = text.split(self._mark)
         return pieces[::2], [int(number) for number in pieces[1::2]]
 
     def render_as_parts(self, variables: JsonObject, tag: str, render: Callable[[JsonObject], str]) -> str:
-        """Lets a template that knows pictures lay out the user's, and puts each one where it wrote its tag."""
+        """Lets a template that knows images lay out the user's, and puts each one where it wrote its tag."""
         numbers: list[int] = []
         guarded = map_text(variables, lambda text: text.replace(tag, tag[0] + self._guard + tag[1:]))
         guarded["messages"] = [self._with_parts(message, numbers) for message in guarded["messages"]]
         first, *rest = render(guarded).split(tag)
         if len(rest) != len(numbers):
-            # The template left a picture out, so there is no telling which tag is whose.
+            # The template left an image out, so there is no telling which tag is whose.
             return render(variables)
         placed = (self._placeholder(number) + text for number, text in zip(numbers, rest, strict=True))
         return "".join([first, *placed]).replace(self._guard, "")
