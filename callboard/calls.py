@@ -76,11 +76,27 @@ class Calls(ABC):
     async def _send(self, request: Request, functions: Functions) -> Channel: ...
 
     async def chat(self, messages: Messages, **options: Unpack[ChatOptions[Parsed]]) -> Reply[Parsed]:
-        """Answers a conversation."""
+        """Answers a conversation, and returns when the answer is whole. Cancelling the task cancels the request.
+
+            reply = await engine.chat([{"role": "user", "content": "Hi"}], max_tokens=32)
+
+        Args:
+            messages: In the shape of OpenAI's chat completions. Parts may be images, as bytes, paths or Pillow's.
+            **options: Scheduling (`priority`, `tenant`, `timeout`), length (`max_tokens`, `stop`), sampling
+                (`temperature`, `seed`), typed output (`response_format`), `tools` and more. See `ChatOptions`.
+
+        Raises:
+            InvalidRequestError: A value is bad or past a limit. `ContextOverflowError` if the prompt is too long.
+            OverloadedError: The queue is full.
+            RequestTimeoutError: `timeout` ran out. The error has the reply so far.
+        """
         return await self._whole(Chat, options, 1, messages=messages)
 
     async def complete(self, prompt: Prompt, **options: Unpack[CompletionOptions[Parsed]]) -> Reply[Parsed]:
-        """Continues text or token ids. With several prompts, choice `i * n + j` answers prompt `i`."""
+        """Continues text or token ids, with no chat template. It has the options and errors of `chat`.
+
+        With a list of prompts, choice `i * n + j` answers prompt `i`.
+        """
         pieces.refuse_table(prompt, "prompt")
         return await self._whole(
             Complete, options, 1 if is_one_prompt(prompt) else len(prompt), prompt=prompt
@@ -89,7 +105,7 @@ class Calls(ABC):
     async def infill(
         self, prefix: str, suffix: str, **options: Unpack[InfillOptions[Parsed]]
     ) -> Reply[Parsed]:
-        """Writes what goes between `prefix` and `suffix`."""
+        """Writes what goes between `prefix` and `suffix`. `extra` lists other files, as `filename` and `text`."""
         return await self._whole(Infill, options, 1, prefix=prefix, suffix=suffix)
 
     def stream(
@@ -100,7 +116,12 @@ class Calls(ABC):
         suffix: str | None = None,
         **options: Unpack[StreamOptions[Parsed]],
     ) -> Stream[Parsed]:
-        """Streams a chat, a completion, or with `prompt` and `suffix` an infill."""
+        """Streams a chat, a completion, or with `prompt` and `suffix` an infill. It has the options of those calls.
+
+        async with engine.stream(messages=messages) as stream:
+            async for delta in stream:
+                print(delta.text, end="")
+        """
         if (messages is None) == (prompt is None) or (messages is not None and suffix is not None):
             raise TypeError("give either `messages`, or `prompt` with or without `suffix`")
         if messages is not None:
@@ -112,7 +133,10 @@ class Calls(ABC):
     async def classify(
         self, messages: Messages, labels: Sequence[str], **options: Unpack[ClassifyOptions]
     ) -> dict[str, float]:
-        """The probability of each label as the answer, the likeliest first. They add up to 1."""
+        """The probability of each label as the answer, the likeliest first. They add up to 1.
+
+        The labels share one prefill, and nothing is sampled. Name them in the prompt.
+        """
         names = [] if isinstance(labels, str) else pieces.listed(labels, "labels")
         if not names:
             raise InvalidRequestError("must be a list of one or more strings", path="labels")
@@ -149,7 +173,12 @@ class Calls(ABC):
         truncate: bool = False,
         **options: Unpack[SchedulingOptions],
     ) -> list[float] | list[list[float]]:
-        """One vector for a string, or a list of them for a list of inputs."""
+        """One vector for a string, or a list of them for any number of texts or lists of token ids.
+
+        Args:
+            normalize: Whether to scale each vector to length 1.
+            truncate: Whether to cut an input that is too long, in place of `ContextOverflowError`.
+        """
         many = [inputs] if isinstance(inputs, str | bytes) else inputs
         choices = await self._in_pieces(
             Embed, options, "inputs", many, normalize=normalize, truncate=truncate
@@ -166,7 +195,7 @@ class Calls(ABC):
         truncate: bool = False,
         **options: Unpack[SchedulingOptions],
     ) -> list[Ranked]:
-        """The documents, the most relevant first."""
+        """Scores each document against the query, and returns the `top_n` most relevant, or all, the best first."""
         if top_n is not None and top_n < 0:
             raise ValueError(f"top_n must not be negative, but is {top_n}")
         if isinstance(documents, str):
@@ -207,7 +236,16 @@ class Calls(ABC):
         ordered: bool = True,
         return_exceptions: bool = False,
     ) -> Results[Any]:
-        """Awaits `work(item)` for each item, as many at once as keep the slots full. Reads `items` lazily."""
+        """Awaits `work(item)` for each item, as many at once as keep the slots full. Reads `items` lazily.
+
+            async with engine.map(summarise, rows) as results:
+                async for reply in results:
+                    print(reply.text)
+
+        Args:
+            ordered: Whether results come in the items' order, or as they finish.
+            return_exceptions: Whether an item's exception is yielded in place of its result, or raised.
+        """
         pieces.refuse_table(items, "items")
         room = self._room()
         return Results(work, items, bulk.Window(room.items, ordered, return_exceptions), room)
@@ -215,12 +253,15 @@ class Calls(ABC):
     async def tokenize(
         self, text: str, *, add_special: bool = False, parse_special: bool = True, model: str = ""
     ) -> list[int]:
+        """The text's token ids. `add_special` adds those that begin and end an input, and `parse_special` reads
+        the names of control tokens in the text."""
         request = Tokenize(
             id=_new_id(), model=model, input=text, add_special=add_special, parse_special=parse_special
         )
         return (await self._translate(request))[0].tokens
 
     async def detokenize(self, tokens: "Sequence[int] | NDArray[Any]", *, model: str = "") -> str:
+        """The text that these token ids spell."""
         request = Detokenize(id=_new_id(), model=model, tokens=list(tokens))
         return (await self._translate(request))[0].text
 

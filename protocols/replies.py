@@ -74,26 +74,32 @@ class Reply(Record, Generic[Parsed], frozen=True, kw_only=True, dict=True):
 
     @property
     def text(self) -> str:
+        """The answer, without its reasoning and tool calls."""
         return self.choices[0].text
 
     @property
     def finish_reason(self) -> FinishReason:
+        """Why the answer ended: "stop", "length", "tool_calls", "cancelled" or "timeout"."""
         return self.choices[0].finish_reason
 
     @property
     def reasoning(self) -> str:
+        """What the model thought before it answered."""
         return self.choices[0].reasoning
 
     @property
     def tool_calls(self) -> list[ToolCall]:
+        """The calls that the model made. `call_tools` runs them."""
         return self.choices[0].tool_calls
 
     @property
     def parsed(self) -> Parsed:
+        """The answer as the type in `response_format`. It is None unless the answer ended with "stop"."""
         return self.choices[0].parsed
 
     @property
     def message(self) -> dict[str, Any]:
+        """The assistant's turn, to add to the conversation."""
         return self.choices[0].message
 
     async def call_tools(self) -> list[dict[str, Any]]:
@@ -101,6 +107,7 @@ class Reply(Record, Generic[Parsed], frozen=True, kw_only=True, dict=True):
         return await self._toolbox().run(self.tool_calls) if self.tool_calls else []
 
     def to_dict(self) -> dict[str, Any]:
+        """The fields, as plain JSON values."""
         choices = [choice.to_dict() for choice in self.choices]
         return Record.to_dict(replace(self, choices=[])) | {"choices": choices}
 

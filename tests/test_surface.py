@@ -1,5 +1,9 @@
+import inspect
+
+import docstring_parser
 import pytest
 
+import callboard.testing
 from tests import surface
 
 OLD = """\
@@ -40,3 +44,17 @@ def test_a_removal_needs_its_name_in_the_newest_section_of_the_changelog(before,
 def test_a_new_name_or_default_is_not_a_removal():
     new = OLD.replace("n=1", "n=2, seed=None")
     assert not list(surface.unannounced_removals(OLD, new, "# Changelog\n## 2\n"))
+
+
+def test_every_public_class_and_call_has_a_docstring():
+    for module in (callboard, callboard.protocols, callboard.testing):
+        for value in (getattr(module, name) for name in module.__all__):
+            if inspect.isclass(value) or inspect.isfunction(value):
+                members = [each for name, each in inspect.getmembers(value) if not name.startswith("_")]
+                calls = [each for each in members if inspect.isfunction(each) or isinstance(each, property)]
+                assert [each for each in (value, *calls) if not each.__doc__] == []
+
+
+def test_the_engines_docstring_describes_exactly_its_arguments():
+    described = [each.arg_name for each in docstring_parser.parse(callboard.Engine.__doc__).params]
+    assert described == list(inspect.signature(callboard.Engine).parameters)

@@ -27,7 +27,7 @@ from callboard.options import ChatOptions, CompletionOptions, InfillOptions, Sch
 from callboard.pieces import listed, refuse_table
 from callboard.protocols.errors import UnavailableError
 from callboard.protocols.events import ModelInfo, Status
-from callboard.protocols.replies import Parsed
+from callboard.protocols.replies import Parsed, Reply
 
 from .loop import BackgroundLoop
 from .results import SyncChannel, SyncReply, SyncResults, SyncStream, sync_reply
@@ -47,7 +47,7 @@ def _blocking(
 
 
 class SyncCalls(Generic[Target]):
-    """Any number of threads may call at once, also where an event loop is running. Ctrl-C cancels the request."""
+    """The calls that `SyncEngine` and `SyncClient` share."""
 
     def __init__(self, target: Target) -> None:
         self._target = target
@@ -55,7 +55,7 @@ class SyncCalls(Generic[Target]):
         self._starting = threading.Lock()
 
     def start(self) -> None:
-        """For where `with` does not fit. Also after a close."""
+        """Loads the model or connects, for where `with` does not fit. It also works after a close."""
         with self._starting:
             if (earlier := self._running) and not earlier.is_inherited:
                 if not earlier.is_closed:
@@ -89,23 +89,25 @@ class SyncCalls(Generic[Target]):
 
     @property
     def model(self) -> ModelInfo:
+        """The model's name, tasks, slots, context and devices."""
         return self._target.model
 
     @property
     def models(self) -> list[ModelInfo]:
+        """Every model that a call can pick with `model=`."""
         return self._target.models
 
     def chat(self, messages: Messages, **options: Unpack[ChatOptions[Parsed]]) -> SyncReply[Parsed]:
-        loop = self._loop
-        return sync_reply(loop.run(lambda: self._target.chat(messages, **options)), loop)
+        """Answers a conversation, as `Engine.chat` does. Ctrl-C cancels the request."""
+        return self._reply(lambda: self._target.chat(messages, **options))
 
     def complete(self, prompt: Prompt, **options: Unpack[CompletionOptions[Parsed]]) -> SyncReply[Parsed]:
-        loop = self._loop
-        return sync_reply(loop.run(lambda: self._target.complete(prompt, **options)), loop)
+        """Continues text or token ids, as `Engine.complete` does."""
+        return self._reply(lambda: self._target.complete(prompt, **options))
 
     def infill(self, prefix: str, suffix: str, **options: Unpack[InfillOptions[Parsed]]) -> SyncReply[Parsed]:
-        loop = self._loop
-        return sync_reply(loop.run(lambda: self._target.infill(prefix, suffix, **options)), loop)
+        """Writes what goes between `prefix` and `suffix`, as `Engine.infill` does."""
+        return self._reply(lambda: self._target.infill(prefix, suffix, **options))
 
     def stream(
         self,
@@ -115,6 +117,7 @@ class SyncCalls(Generic[Target]):
         suffix: str | None = None,
         **options: Unpack[StreamOptions[Parsed]],
     ) -> SyncStream[Parsed]:
+        """As `Engine.stream`, for `with` and `for`."""
         stream = self._target.stream(messages=messages, prompt=prompt, suffix=suffix, **options)
         return SyncStream(stream, self._loop)
 
@@ -139,6 +142,7 @@ class SyncCalls(Generic[Target]):
     ) -> list[list[float]]: ...
 
     def embed(self, inputs: "str | Inputs", **options: Any) -> Any:
+        """One vector for a string, or a list of them for any number of inputs, as `Engine.embed` gives."""
         many = inputs if isinstance(inputs, str | bytes) else listed(inputs, "inputs")
         return self._loop.run(lambda: self._target.embed(many, **options))
 
@@ -178,6 +182,8 @@ class SyncCalls(Generic[Target]):
         return SyncResults(work, items, Window(room.items, ordered, return_exceptions), room)
 
     def connect(self) -> SyncChannel:
+        """A channel for protocol messages. Use it in `with`."""
+
         async def connect() -> Any:
             return self._target.connect()
 
@@ -189,6 +195,10 @@ class SyncCalls(Generic[Target]):
     detokenize = _blocking(Calls.detokenize)
     apply_template = _blocking(Calls.apply_template)
     count_tokens = _blocking(Calls.count_tokens)
+
+    def _reply(self, call: Callable[[], Awaitable[Reply[Parsed]]]) -> SyncReply[Parsed]:
+        loop = self._loop
+        return sync_reply(loop.run(call), loop)
 
     @property
     def _loop(self) -> BackgroundLoop:
@@ -223,11 +233,12 @@ class SyncEngine(SyncCalls[Engine]):
         super().__init__(model if isinstance(model, Engine) else Engine(model, **arguments))
 
     def status(self) -> Status:
+        """A snapshot of the slots, the queue, the cache and whether the model is loaded. It never waits."""
         return self._target.status()
 
 
 class SyncClient(SyncCalls[Client]):
-    """A `Client` whose calls block."""
+    """A `Client` whose calls block, with the same arguments. Any number of threads may call at once."""
 
     def __init__(
         self, address: str | os.PathLike[str] = DEFAULT_ADDRESS, *, api_key: str | None = None
@@ -235,4 +246,5 @@ class SyncClient(SyncCalls[Client]):
         super().__init__(Client(address, api_key=api_key))
 
     def status(self, model: str = "") -> Status:
+        """The latest that the server has pushed, of the named model or of `self.model`. It never waits."""
         return self._target.status(model)

@@ -22,6 +22,8 @@ from .loop import BackgroundLoop, Latch, given_up
 
 
 class SyncReply(Reply[Parsed], frozen=True, kw_only=True):
+    """A `Reply` whose `call_tools` blocks."""
+
     def call_tools(self) -> list[dict[str, Any]]:  # type: ignore[override]
         """Runs the functions that the model called, on this thread, and returns a message with each result."""
         if not self.tool_calls:
@@ -63,12 +65,15 @@ class SyncStream(Generic[Parsed]):
         return delta
 
     def cancel(self) -> None:
+        """Never waits, and works from any thread. Iteration ends after the text that was already written."""
         self._stream.cancel()
 
     def close(self) -> None:
+        """Does what leaving the block does. Never waits, and works from any thread."""
         self._stream.close()
 
     def reply(self) -> SyncReply[Parsed]:
+        """Waits for the end, and returns the whole reply, including the deltas that were already read."""
         return sync_reply(self._loop.run(self._stream.reply), self._loop)
 
 
@@ -96,15 +101,19 @@ class SyncChannel:
             raise StopIteration from None
 
     def send(self, message: Message) -> None:
+        """Sends a message. A refusal comes back as a `Failed` event."""
         self._loop.run(lambda: self._channel.send(message))
 
     def receive(self) -> Event:
+        """The next event. Raises `UnavailableError` once the channel has closed and none is unread."""
         return self._loop.run(self._channel.receive)
 
     def cancel(self, request_id: str) -> bool:
+        """Cancels a request, and says whether it was still open. Never waits, and works from any thread."""
         return self._channel.cancel(request_id)
 
     def close(self) -> None:
+        """Cancels the open requests. Never waits, and works from any thread."""
         self._channel.close()
 
 
