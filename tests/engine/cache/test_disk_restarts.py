@@ -247,7 +247,8 @@ async def test_a_running_engine_stores_again_what_a_cleaner_removed(
 ):
     model, later = tiny(architecture), letters(300, 1)
     await run(model=model)
-    async with start(model) as engine:
+    # The pool has to keep the prompt beside the cold run that checks it, until the loss is noticed.
+    async with start(model, ctx_size=2048) as engine:
         if in_memory:
             assert await cached(engine) == 599
         await until(lambda: not stepper_of(engine).runner.memory.disk.unsaved)
