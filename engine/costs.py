@@ -35,7 +35,6 @@ class _Measure:
     cost: float
     weight: float = 1.0
     surprised: bool = False
-    reached: int = 0
     seen_at_step: int = 0
     seen_at_seconds: float = 0.0
 
@@ -74,8 +73,8 @@ class StepCosts:
         self._steps = 0
         self._busy_seconds = 0.0
 
-    def observe(self, tokens: int, depth: float, seconds: float, reached: int = 0) -> None:
-        """`depth` is the mean position of the tokens, and `reached` the end of the longest row."""
+    def observe(self, tokens: int, depth: float, seconds: float) -> None:
+        """`depth` is the mean position of the tokens."""
         size, cost, expected = _size_class(tokens), max(seconds / tokens, 1e-9), self._cost(tokens, depth)
         measure = self._measures.get(size)
         # Far from where a size was measured, more of a difference can be put down to the position.
@@ -91,7 +90,7 @@ class StepCosts:
             self._average(measure, size, depth, min(cost, ceiling))
         self._steps += 1
         self._busy_seconds += min(seconds, tokens * ceiling)
-        measure.surprised, measure.reached = cost > ceiling, reached
+        measure.surprised = cost > ceiling
         measure.seen_at_step, measure.seen_at_seconds = self._steps, self._busy_seconds
         if self._steps % _FRESH_STEPS == 0:
             # Speculation avoids a size that once looked dear, and would never measure it again.
@@ -109,15 +108,8 @@ class StepCosts:
         """The time to compute the `tokens` before position `end`."""
         return tokens * self._cost(self._traits.efficient_batch, end - tokens / 2)
 
-    def has_measured(self, tokens: int, start: int) -> bool:
-        """Whether a recent step of about that size got near `start`, or past it. Earlier ones flatter a size."""
-        measure = self._measures.get(_size_class(tokens))
-        return measure is not None and self._is_fresh(measure) and measure.reached >= 0.8 * start - 64
-
-    def was_surprised(self, tokens: int) -> bool:
-        """Whether the latest step of this size may have been a stall, so that only another can tell."""
-        measure = self._measures.get(_size_class(tokens))
-        return measure is not None and measure.surprised
+    def has_measured(self, tokens: int) -> bool:
+        return _size_class(tokens) in self._measures
 
     def filler(self, tokens: int, start: int) -> int:
         """How many more tokens would make one sequence's batch cheaper."""

@@ -5,11 +5,10 @@ tokens. Prompts go shortest remaining first, and the oldest may be passed only s
 """
 
 import math
-from dataclasses import replace
 
 from ..backend import Row, Traits
 from ..costs import StepCosts
-from .chunks import ChunkSizer, Situation
+from .chunks import Situation, chunk_size
 from .plan import Part, mean_depth
 from .rationing import PromptAllowance
 from .residency import Following, Residency
@@ -31,7 +30,6 @@ class Batcher:
         self._chunk_caps: dict[Sequence, int] = {}
         """Cap on a lone prompt's next chunk. It starts at half the prompt, drops to 0 on an abort, and grows by each
         finished chunk."""
-        self.chunks = ChunkSizer(traits, costs)
 
     def begin(self, sequence: Sequence) -> None:
         self._chunk_caps[sequence] = 0 if sequence.parent.steps_lost else sequence.gap // 2
@@ -39,10 +37,8 @@ class Batcher:
     def forget(self, sequence: Sequence) -> None:
         self._chunk_caps.pop(sequence, None)
 
-    def see_success(self, parts: list[Part], seconds: float) -> None:
-        if chunks := [part for part in parts if part.sequence.state == "prefill"]:
-            self.chunks.account(seconds)
-        for sequence, row, _ in chunks:
+    def see_success(self, parts: list[Part]) -> None:
+        for sequence, row, _ in parts:
             self._chunk_caps[sequence] += len(row.tokens)
 
     def see_abort(self, parts: list[Part], outranked: bool) -> None:
@@ -117,9 +113,7 @@ class Batcher:
             # A prompt that this step completes should not wait for a chunk of a long one, nor of a deep one.
             follows_another = position or (answers_a_prompt and sequence.times_passed < PATIENCE)
             is_long = sequence.gap > 2 * max(self._traits.efficient_batch, min(size, prompts[0].gap))
-            if follows_another and (
-                is_long or self.chunks.best(replace(situation, start=sequence.computed)) < size // 2
-            ):
+            if follows_another and (is_long or self._chunk_size(sequence, situation) < size // 2):
                 break
             count = min(stretch := sequence.stretch, room)
             if not position and sequence.computed == sequence.cached and stretch > room:
@@ -143,13 +137,12 @@ class Batcher:
             outputs -= chunk.row.outputs
 
     def _chunk_size(self, prompt: Sequence, situation: Situation) -> int:
+        size = chunk_size(situation._replace(start=prompt.computed), self._traits, self._costs)
         if not prompt.parent.was_outranked:
-            # An equal cannot abort a second step in a row, so that one is no place to try a longer chunk.
-            return self.chunks.choose(situation, 0 if prompt.parent.steps_lost else prompt.stretch)
+            return size
         # More urgent arrivals may follow. Each either loses this chunk or has to wait for it.
         efficient = self._traits.efficient_batch
-        most = efficient * max(1, self._chunk_caps[prompt] // efficient)
-        return min(most, self.chunks.choose(situation, min(most, prompt.stretch)))
+        return min(size, efficient * max(1, self._chunk_caps[prompt] // efficient))
 
     def _delays_a_more_urgent_prompt(self, chunk: Part, parts: list[Part]) -> bool:
         priority = chunk.sequence.parent.job.priority

@@ -119,7 +119,7 @@ class GeneratingRunner:
             return [0]
         if outcome == "ok":
             self._suspects.see_success(parts)
-            self._batcher.see_success(parts, seconds)
+            self._batcher.see_success(parts)
             return self._outputs.take(parts, self._advance)
         if outcome == "aborted":
             self._batcher.see_abort(parts, self._setup.gate.outranked)

@@ -139,8 +139,7 @@ class Stepper:
         for running in {part.sequence.parent for part in parts}:
             running.steps_lost = running.steps_lost + 1 if outcome == "aborted" else 0
         if outcome == "ok":
-            longest = max([part.row for part in parts], key=lambda row: len(row.tokens))
-            self.costs.observe(*mean_depth(parts), seconds, longest.start + len(longest.tokens))
+            self.costs.observe(*mean_depth(parts), seconds)
 
     def _count_service(self, parts: list[Part], seconds: float, computed: bool) -> None:
         advanced: dict[RunningTask, bool] = {}

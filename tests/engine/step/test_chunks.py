@@ -79,7 +79,7 @@ def prompts_beside_a_stream(prompts=4, **config):
     ],
     ids=["small", "large", "large hybrid", "partial offload", "fast GPU", "no kernel to suit"],
 )
-def test_beside_a_stream_it_finds_the_right_size_and_explores_little(config, size):
+def test_beside_a_stream_it_finds_the_right_size(config, size):
     world, calls = prompts_beside_a_stream(**config)
     shares = share_by_size(world, calls[1:])
     assert sum(share for found, share in shares.items() if 0.9 * size <= found <= size) > 0.7, shares
