@@ -164,9 +164,12 @@ class Supervisor:
     def _stop(self, reason: str) -> None:
         """From any thread. The decode thread is told directly, because the loop may be gone."""
         self._ended = self._ended or reason
-        self._loop.call(self._scope.cancel)
         if thread := self.slot_dispatcher.thread:
             thread.stop()
+        if self._loop.is_current:
+            self._scope.cancel()
+        else:
+            self._loop.call_from_thread(self._scope.cancel)
 
     async def _supervise(self) -> None:
         """State that an actor's death has left half changed cannot be trusted, so one death ends them all."""

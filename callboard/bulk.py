@@ -21,13 +21,13 @@ Result = TypeVar("Result")
 _OVERTAKING = 64
 
 
-class QueueRoom:
-    """The part of the engine's queue that one job may fill. The rest is left for other callers."""
+class QueueQuota:
+    """The part of the engine's queue that one `map` may fill. The rest is left for other callers."""
 
     def __init__(self, target: object, slots: int, limits: Limits) -> None:
         self.target = target
         """The engine or client whose queue it is."""
-        # Never the whole queue: what the job before has just cancelled may still be in it.
+        # Never the whole queue: what the `map` before has just cancelled may still be in it.
         self.prompts = min(max(1, limits.max_queue // 2), max(2 * slots, limits.max_queue // 4))
         # A prompt waits behind each one that runs, so that no slot stands idle between two.
         self.items = min(2 * slots, self.prompts)
@@ -51,14 +51,14 @@ class QueueRoom:
             self._changes.announce()
 
 
-current_room: ContextVar[QueueRoom | None] = ContextVar("callboard_room", default=None)
-"""Set while a job's work runs."""
+current_quota: ContextVar[QueueQuota | None] = ContextVar("callboard_quota", default=None)
+"""Set while a `map`'s work runs."""
 
 
 def room_for(prompts: int, target: object, timeout: object) -> AbstractAsyncContextManager[object]:
-    """An async context in which a call of a job's work has room in the queue. Other calls never wait."""
-    room = current_room.get()
-    return room.holding(prompts, timeout) if room and room.target is target else nullcontext(timeout)
+    """An async context in which a call of a `map`'s work has room in the queue. Other calls never wait."""
+    quota = current_quota.get()
+    return quota.holding(prompts, timeout) if quota and quota.target is target else nullcontext(timeout)
 
 
 class Outcome(NamedTuple):
@@ -127,12 +127,12 @@ class Results(Generic[Result]):
         work: Callable[[Any], Awaitable[Result]],
         items: Iterable[Any] | AsyncIterable[Any],
         window: Window,
-        room: QueueRoom,
+        quota: QueueQuota,
     ) -> None:
         self._work = work
         self._items = aiter(items) if isinstance(items, AsyncIterable) else _AsyncItems(iter(items))
         self._window = window
-        self._room = room
+        self._quota = quota
         self._changes = Changes()
         self._tasks: TaskGroup | None = None
 
@@ -170,7 +170,7 @@ class Results(Generic[Result]):
             self._changes.announce()
 
     async def _run(self, item: Any, number: int) -> None:
-        current_room.set(self._room)
+        current_quota.set(self._quota)
         try:
             self._window.finish(number, Outcome(await self._work(item)))
         except Exception as error:

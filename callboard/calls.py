@@ -247,8 +247,8 @@ class Calls(ABC):
             return_exceptions: Whether an item's exception is yielded in place of its result, or raised.
         """
         pieces.refuse_table(items, "items")
-        room = self._room()
-        return Results(work, items, bulk.Window(room.items, ordered, return_exceptions), room)
+        quota = self._quota()
+        return Results(work, items, bulk.Window(quota.items, ordered, return_exceptions), quota)
 
     async def tokenize(
         self, text: str, *, add_special: bool = False, parse_special: bool = True, model: str = ""
@@ -273,12 +273,12 @@ class Calls(ABC):
         """The length of the prompt that `chat` would make of messages, or `complete` of text."""
         return (await self._translate(await self._tokenizing(messages, options)))[1].usage.prompt_tokens
 
-    def _room(self) -> bulk.QueueRoom:
+    def _quota(self) -> bulk.QueueQuota:
         """That of the `map` whose work is calling, else a new one."""
-        room = bulk.current_room.get()
-        if room and room.target is self:
-            return room
-        return bulk.QueueRoom(self, max(model.slots for model in self.models), self._limits)
+        quota = bulk.current_quota.get()
+        if quota and quota.target is self:
+            return quota
+        return bulk.QueueQuota(self, max(model.slots for model in self.models), self._limits)
 
     async def _whole(
         self, kind: type[Request], options: Mapping[str, Any], prompts: int, **content: Any
@@ -301,7 +301,7 @@ class Calls(ABC):
             return _finished(await self._whole(kind, options, len(piece), **{field: piece}, **content))
 
         many = pieces.listed(items, field)
-        return await pieces.send_all(send, field, many, options, self._room(), self._limits) if many else []
+        return await pieces.send_all(send, field, many, options, self._quota(), self._limits) if many else []
 
     def _stream(self, kind: type[Request], options: Mapping[str, Any], **content: Any) -> Stream:
         fields = {**_given(options), **content}

@@ -8,7 +8,7 @@ from callboard.protocols.errors import InvalidRequestError, about, error_from, f
 from callboard.protocols.limits import Limits
 from callboard.protocols.replies import Choice
 
-from .bulk import QueueRoom, Results, Window
+from .bulk import QueueQuota, Results, Window
 
 # One runs while the next waits.
 _AT_ONCE = 2
@@ -23,7 +23,7 @@ async def send_all(
     field: str,
     inputs: list[Any],
     options: Mapping[str, Any],
-    room: QueueRoom,
+    quota: QueueQuota,
     limits: Limits,
 ) -> list[Choice]:
     began, timeout = time.monotonic(), options.get("timeout")
@@ -42,9 +42,9 @@ async def send_all(
             names = {f"{field}[{index}]": place for index, place in enumerate(places)}
             raise error_from(renamed(failure_from(error, None), names)) from None
 
-    most_inputs = max(1, min(_MOST_INPUTS, limits.max_prompts, room.prompts // _AT_ONCE))
+    most_inputs = max(1, min(_MOST_INPUTS, limits.max_prompts, quota.prompts // _AT_ONCE))
     spans = _spans(inputs, most_inputs, limits.max_body_bytes // _BYTES_EACH)
-    async with Results(send_piece, spans, Window(_AT_ONCE, True, False), room) as results:
+    async with Results(send_piece, spans, Window(_AT_ONCE, True, False), quota) as results:
         return [choice async for choices in results for choice in choices]
 
 

@@ -10,42 +10,42 @@ from queue import SimpleQueue
 
 from callboard.protocols.errors import OverloadedError
 
-Jobs = SimpleQueue[Callable[[], object] | None]
+WorkQueue = SimpleQueue[Callable[[], object] | None]
 
 
 class ThreadPool:
-    """A job must not raise, and may submit another. The threads end on `close`, or when the pool is dropped."""
+    """Work must not raise, and may submit more. The threads end on `close`, or when the pool is dropped."""
 
     def __init__(self, most: int, name: str) -> None:
         self._most = most
         self._name = name
-        self._jobs = Jobs()
+        self._queue = WorkQueue()
         self._idle = threading.Semaphore(0)
         self._lock = threading.Lock()
         self._threads: list[threading.Thread] = []
         self._is_closed = False
-        weakref.finalize(self, self._jobs.put, None).atexit = False
+        weakref.finalize(self, self._queue.put, None).atexit = False
 
-    def submit(self, job: Callable[[], object]) -> None:
-        """Raises `OverloadedError` if the job needs a new thread, and the system has none. A closed pool drops it."""
+    def submit(self, work: Callable[[], object]) -> None:
+        """Raises `OverloadedError` if the work needs a new thread, and the system has none. A closed pool drops it."""
         with self._lock:
             if self._is_closed:
                 return
             # The allocator keeps freed memory for each thread, so there are no more than have been needed at once.
             if not self._idle.acquire(blocking=False) and len(self._threads) < self._most:
                 self._start_thread()
-            self._jobs.put(job)
+            self._queue.put(work)
 
     def close(self) -> None:
-        """Waits for the jobs that were submitted."""
+        """Waits for the work that was submitted."""
         with self._lock:
             self._is_closed = True
-        self._jobs.put(None)
+        self._queue.put(None)
         for thread in self._threads:
             thread.join()
 
     def _start_thread(self) -> None:
-        thread = threading.Thread(target=_serve, args=(self._jobs, self._idle), name=self._name, daemon=True)
+        thread = threading.Thread(target=_serve, args=(self._queue, self._idle), name=self._name, daemon=True)
         try:
             thread.start()
         except RuntimeError as error:
@@ -57,10 +57,10 @@ def no_thread(error: RuntimeError) -> OverloadedError:
     return OverloadedError(f"the process has no thread to spare for this request: {error}")
 
 
-def _serve(jobs: Jobs, idle: threading.Semaphore) -> None:
-    while job := jobs.get():
-        job()
-        # An idle thread must not keep what the job refers to alive.
-        del job
+def _serve(queue: WorkQueue, idle: threading.Semaphore) -> None:
+    while work := queue.get():
+        work()
+        # An idle thread must not keep what the work refers to alive.
+        del work
         idle.release()
-    jobs.put(None)
+    queue.put(None)

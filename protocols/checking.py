@@ -27,6 +27,8 @@ _BINARY = (bytes, bytearray, memoryview)
 
 def checked(message: AnyMessage, limits: Limits) -> tuple[AnyMessage, int]:
     """A checked copy of the message, and about how many bytes of memory it takes."""
+    if not isinstance(message, Tagged):
+        raise InvalidRequestError(f"expected a protocol message, not this {type(message).__name__}")
     walk = _Walk(limits)
     copy = converted(walk.copy_whole(message), type(message))
     return copy, request_bytes(walk.text_bytes, walk.other_bytes)
@@ -123,8 +125,10 @@ class _Walk:
     def _copy_text(self, text: str) -> str:
         size = len(text)
         if not text.isascii():
-            text = whole_characters(text)
-            size = len(text.encode())
+            try:
+                size = len(text.encode())
+            except UnicodeEncodeError:
+                return self._copy_text(whole_characters(text))
             # Such text keeps its UTF-8 beside it, once that has been asked for.
             self.text_bytes += getsizeof(text)
         self.text_bytes += getsizeof(text)
@@ -134,7 +138,8 @@ class _Walk:
         return text
 
     def _copy_array(self, items: Collection[Any], place: _Place) -> list[Any]:
-        if set(map(type, items)) == {int}:
+        kinds = set(map(type, items))
+        if kinds == {int} or (kinds == {float} and all(map(math.isfinite, items))):
             return list(items)
         return [self._copy(item, place, index) for index, item in enumerate(items)]
 

@@ -26,8 +26,10 @@ def decode_object(data: bytes, limits: Limits) -> JsonObject:
     except json.JSONDecodeError as error:
         near = error.doc[max(0, error.pos - 30) : error.pos + 10]
         raise InvalidRequestError(f"the body is not valid JSON: {error}, near {near!r}") from None
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
+    except ValueError:
+        raise InvalidRequestError("the body has a number with too many digits") from None
+    except RecursionError:
+        raise too_deep(limits) from None
     if not isinstance(value, dict):
         raise InvalidRequestError("the body must be a JSON object")
     return value

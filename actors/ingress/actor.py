@@ -23,7 +23,6 @@ from callboard.engine.settings import Settings
 from callboard.engine.step.runtime import Loaded, Runtime
 from callboard.engine.tasks import Callbacks
 from callboard.protocols.changes import Changes
-from callboard.protocols.checking import checked
 from callboard.protocols.errors import (
     CallboardError,
     ModelError,
@@ -103,8 +102,7 @@ class Ingress(Actor[IngressMessage]):
         try:
             request = with_named_adapter(request, self.info, self._source)
             if self._hooks:
-                # Admission checks what the hook leaves, and this makes what the hook sees the same at every door.
-                request = self._hooks.on_request(checked(request, self.admission.limits)[0])
+                request = self._hooks.on_request(request)
         except CallboardError as error:
             refusal = failure_from(error, request.id)
             self._record(request, refusal, error.code)

@@ -65,7 +65,8 @@ class LocalChannel(Channel):
         if not self._loop.is_current:
             # Nothing would wake the actors, so the caller would wait for ever.
             raise UnavailableError("the engine can be called only on the event loop that started it")
-        if isinstance(message, Scheduled) and waiting_call():
+        needs_decode_thread = isinstance(message, Scheduled) or self._ingress.loading.state != "loaded"
+        if isinstance(message, Request) and needs_decode_thread and waiting_call():
             await self._rule_out_deadlock()
         await self._wait_to_send()
         match message:

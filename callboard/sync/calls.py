@@ -178,8 +178,8 @@ class SyncCalls(Generic[Target]):
         if inspect.iscoroutinefunction(work):
             raise TypeError("a blocking `map` takes a plain function, not an async one")
         refuse_table(items, "items")
-        room = self._target._room()
-        return SyncResults(work, items, Window(room.items, ordered, return_exceptions), room)
+        quota = self._target._quota()
+        return SyncResults(work, items, Window(quota.items, ordered, return_exceptions), quota)
 
     def connect(self) -> SyncChannel:
         """A channel for protocol messages. Use it in `with`."""

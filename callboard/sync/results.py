@@ -8,7 +8,7 @@ from typing import Any, Generic, Self, cast
 
 from msgspec.structs import asdict
 
-from callboard.bulk import Outcome, QueueRoom, Result, Window, current_room
+from callboard.bulk import Outcome, QueueQuota, Result, Window, current_quota
 from callboard.engine.threads import ThreadPool
 from callboard.protocols.channel import Channel
 from callboard.protocols.errors import OverloadedError, UnavailableError
@@ -121,12 +121,12 @@ class SyncResults(Generic[Result]):
     """The work runs on threads. The items are read on the caller's, as a database cursor needs."""
 
     def __init__(
-        self, work: Callable[[Any], Result], items: Iterable[Any], window: Window, room: QueueRoom
+        self, work: Callable[[Any], Result], items: Iterable[Any], window: Window, quota: QueueQuota
     ) -> None:
         self._work = work
         self._items = iter(items)
         self._window = window
-        self._room = room
+        self._quota = quota
         self._outcomes = queue.SimpleQueue[tuple[int, Outcome]]()
         self._left = Latch()
         self._threads: ThreadPool | None = None
@@ -172,7 +172,7 @@ class SyncResults(Generic[Result]):
             self._outcomes.put((number, Outcome(error=error)))
 
     def _run(self, item: Any, number: int) -> None:
-        current_room.set(self._room)
+        current_quota.set(self._quota)
         given_up.set(self._left)
         try:
             self._outcomes.put((number, Outcome(self._work(item))))

@@ -113,12 +113,12 @@ class Deferrals:
 
     def _start_more(self) -> None:
         while deferral := self._take():
-            job = partial(self._run, deferral, self._setup.clock())
+            run = partial(self._run, deferral, self._setup.clock())
             try:
-                self._setup.submit(job)
+                self._setup.submit(run)
             except OverloadedError:
                 # With no thread to be had, the other streams have to wait.
-                job()
+                run()
 
     def _take(self) -> Deferral | None:
         """The most urgent that may start. Among equals tenants go round-robin, each with its oldest."""

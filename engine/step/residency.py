@@ -1,4 +1,4 @@
-"""Which seated sequences have memory.
+"""Which of the sequences in slots have cells.
 
 A sequence is attached when all that it knows fits beside what the others were promised, with headroom to
 grow. When growth overruns the pool all the same, one is detached: its cells become cache, and it waits in its

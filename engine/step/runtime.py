@@ -12,7 +12,7 @@ from ..settings import ProgressCallback, Settings
 from ..threads import ThreadPool
 from .stepper import Stepper
 
-# The preparation queue and the deferrals each bound their own jobs, and this is a thread for every one of them.
+# The preparation queue and the deferrals each bound their own work, and this is a thread for all of it.
 _MOST_WORKERS = 24
 
 

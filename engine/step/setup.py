@@ -21,7 +21,7 @@ class StepSetup:
     times: StepTimes
     clock: Callable[[], float]
     submit: Callable[[Callable[[], None]], None]
-    """Runs a job on another thread."""
+    """Runs a function on another thread."""
     core_lock: CoreLock
 
     def __post_init__(self) -> None:

@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar, cast
 
 import msgspec
 
+from ..checking import converted
 from ..errors import InvalidRequestError
 from ..requests import JsonObject, Request
 
@@ -13,13 +14,9 @@ T = TypeVar("T")
 AnyRequest = TypeVar("AnyRequest", bound=Request)
 
 
-def checked(value: object, kind: Any, name: str) -> Any:
+def read_as(value: object, kind: Any, name: str) -> Any:
     """A scalar may be spelt loosely, as "0.7" or 16.0. Inside a list, text and token ids stay apart."""
-    try:
-        return msgspec.convert(value, kind, strict=isinstance(value, list | dict))
-    except msgspec.ValidationError as error:
-        problem, _, inside = str(error).partition(" - at `$")
-        raise InvalidRequestError(f"is invalid: {problem:.200}", path=name + inside.rstrip("`")) from None
+    return converted(value, kind, name, strict=isinstance(value, list | dict))
 
 
 def unsupported(name: str, reason: str) -> InvalidRequestError:
@@ -45,12 +42,12 @@ class Body:
 
     def get(self, key: str, kind: type[T]) -> T | None:
         value = self.values.get(key)
-        return None if value is None else cast(T, checked(value, kind, self.name(key)))
+        return None if value is None else cast(T, read_as(value, kind, self.name(key)))
 
     def need(self, key: str, kind: Any) -> Any:
         if self.values.get(key) is None:
             raise InvalidRequestError("is required", path=self.name(key))
-        return checked(self.values[key], kind, self.name(key))
+        return read_as(self.values[key], kind, self.name(key))
 
     def need_items(self, key: str, kind: Any) -> Any:
         """Like `need`, and refuses an empty list."""
@@ -104,7 +101,7 @@ class RequestBuilder(Generic[AnyRequest]):
 
     def set(self, field: str, value: object, name: str | None = None) -> None:
         if value is not None:
-            self.values[field] = checked(value, self._types[field], name or field)
+            self.values[field] = read_as(value, self._types[field], name or field)
             if name and name != field:
                 self.names[field] = name
 

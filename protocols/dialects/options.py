@@ -5,7 +5,7 @@ from typing import Any
 
 from ..requests import Generation, JsonObject, Offset
 from .constraints import CONSTRAINT_FIELDS, read_constraints
-from .fields import Body, RequestBuilder, checked, unsupported
+from .fields import Body, RequestBuilder, read_as, unsupported
 
 _BANNED = -1e6
 _TOKEN_ID = re.compile(r"-?(0|[1-9][0-9]*)")
@@ -127,16 +127,16 @@ def _read_biases(body: Body, builder: RequestBuilder[Any]) -> None:
     """An object, or llama-server's list of pairs. A key is a token id or a text, and `false` bans it."""
     if (given := body.raw("logit_bias")) is None:
         return
-    pairs = given.items() if isinstance(given, dict) else checked(given, list[tuple[Any, Any]], "logit_bias")
+    pairs = given.items() if isinstance(given, dict) else read_as(given, list[tuple[Any, Any]], "logit_bias")
     by_id, by_text = {}, {}
     for key, bias in pairs:
         if bias is None:
             continue
-        bias = _BANNED if bias is False else checked(bias, Offset, "logit_bias")
+        bias = _BANNED if bias is False else read_as(bias, Offset, "logit_bias")
         if isinstance(key, str) and not _TOKEN_ID.fullmatch(key):
             by_text[key] = bias
         else:
-            by_id[checked(key, int, "logit_bias")] = bias
+            by_id[read_as(key, int, "logit_bias")] = bias
     builder.set("logit_bias", by_id)
     if by_text:
         builder.set("text_bias", builder.values.get("text_bias", {}) | by_text, "logit_bias")

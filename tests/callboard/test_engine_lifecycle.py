@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import anyio
 import pytest
@@ -111,3 +112,14 @@ async def test_an_id_that_is_reused_early_keeps_the_two_answers_apart():
         for expected in ("one", "two"):
             events = (await events_until_ended(channel, "a"))["a"]
             assert [event.text for event in events if isinstance(event, Delta)] == [expected]
+
+
+def test_an_engine_closes_after_its_loop_has_been_closed():
+    engine, loop = ScriptedEngine(), asyncio.new_event_loop()
+    loop.run_until_complete(engine.start())
+    tasks = asyncio.all_tasks(loop)
+    with mock.patch.object(loop, "call_soon", side_effect=RuntimeError("Event loop is closed")):
+        asyncio.run(engine.aclose())
+    assert not decode_thread_lives(engine)
+    loop.run_until_complete(asyncio.wait(tasks))
+    loop.close()

@@ -48,19 +48,19 @@ def test_the_schema_comes_from_the_signature_and_the_docstring():
     assert properties["city"] == {"type": "string", "description": "A city's name."}
     assert properties["unit"] == {"enum": ["C", "F"], "default": "C"}
     bound = Function(partial(book, user=7)).definition["function"]["parameters"]
-    assert (list(bound["properties"]), bound["properties"]["assign"]["description"]) == (
-        ["guests", "assign"],
+    assert (list(bound["properties"]), bound["properties"]["seat"]["description"]) == (
+        ["guests", "seat"],
         "Where to sit",
     )
 
 
 async def test_an_agent_loop_reads_results_and_mistakes():
-    booking = {"guests": [{"name": "Ada"}], "assign": "window"}
+    booking = {"guests": [{"name": "Ada"}], "seat": "window"}
     cases = [
         ("weather", {"city": "Oslo", "day": "2024-02-29"}, '"unit": "C", "day": "2024-02-29", "note": "é"}'),
         ("book", booking, '{"name": "7 Ada WINDOW"}'),
         ("book", booking | {"user": 1}, "has no argument 'user'"),
-        ("book", {"assign": "window"}, "guests"),
+        ("book", {"seat": "window"}, "guests"),
         ("weather", {"city": 5}, "Expected `str`, got `int` - at `$.city`"),
         ("weather", {"city": "Atlantis"}, "no such city"),
         ("launch", {}, "there is no tool 'launch': the tools are ['weather', 'book']"),

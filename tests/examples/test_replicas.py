@@ -55,7 +55,7 @@ def open_stream(cleanup, router, max_tokens=3000):
     return lines
 
 
-def run_quantum(router, conversation):
+def take_turn(router, conversation):
     body = {"max_tokens": 4, "cache_salt": "a", "priority": -1, **conversation}
     reply = router.post("/v1/chat/completions", json=body).raise_for_status().json()
     conversation["messages"] += [reply["choices"][0]["message"], {"role": "user", "content": "Go on."}]
@@ -68,16 +68,16 @@ def test_conversations_keep_their_cache_hits(cluster):
     conversations = [
         {"messages": [{"role": "user", "content": name}]} for name in (uuid.uuid4().hex for _ in range(4))
     ]
-    before = [run_quantum(router, conversation) for conversation in conversations[:2]]
+    before = [take_turn(router, conversation) for conversation in conversations[:2]]
     # A new conversation goes to the replica with less to do.
     with ExitStack() as cleanup:
         open_stream(cleanup, router)
-        before += [run_quantum(router, conversation) for conversation in conversations[2:]]
+        before += [take_turn(router, conversation) for conversation in conversations[2:]]
     assert all(ended(replica, "done") for replica in replicas)
     wait_until(lambda: not any(map(busy, replicas)))
     for conversation, earlier in zip(conversations, before, strict=True):
         assert (
-            run_quantum(router, conversation)["prompt_tokens_details"]["cached_tokens"]
+            take_turn(router, conversation)["prompt_tokens_details"]["cached_tokens"]
             >= earlier["prompt_tokens"]
         )
 
@@ -135,6 +135,6 @@ def test_killing_a_replica_fails_only_its_open_streams(cluster):
         with pytest.raises(httpx.RemoteProtocolError):
             list(doomed)
     for _ in range(4):
-        assert run_quantum(router, {"messages": [{"role": "user", "content": uuid.uuid4().hex}]})[
+        assert take_turn(router, {"messages": [{"role": "user", "content": uuid.uuid4().hex}]})[
             "completion_tokens"
         ]

@@ -128,7 +128,7 @@ async def test_a_request_is_the_engines_own_once_it_is_sent():
     assert "".join(event.text for event in events if isinstance(event, Delta)) == "abc"
 
 
-async def test_a_hook_sees_a_checked_request_and_what_it_leaves_is_checked():
+async def test_what_a_hook_leaves_is_checked():
     class Appending(Hooks):
         def on_request(self, request):
             request.messages.append(
@@ -137,7 +137,7 @@ async def test_a_hook_sees_a_checked_request_and_what_it_leaves_is_checked():
 
     async with echoing(hooks=Appending()) as (engine, _):
         with pytest.raises(InvalidRequestError, match=r"messages\[1\]\.content"):
-            await engine.chat(({"role": "user", "content": 1},))
+            await engine.chat([{"role": "user", "content": 1}])
 
 
 @pytest.mark.parametrize("option", ["progress", "labels", "id", "temprature"])

@@ -76,7 +76,7 @@ async def serving(engine, *, app=None, service=None, **options):
 
 @asynccontextmanager
 async def serving_one_service(engine):
-    """As `callboard serve` does, where all doors share an arriving. Gives the doors and that."""
+    """As `callboard serve` does, where all doors share one account of arriving bytes. Gives the doors and that."""
     service = Service([engine._system])
     app = build_app(service, [], access=Access(), allowed_origins=(), allowed_hosts=(), ping_interval=None)
     async with serving(engine, app=app, service=service) as doors:

@@ -40,7 +40,7 @@ async def receive_frame(link: Link, max_bytes: int, reservation: Reservation) ->
                 reservation.hold(link.buffered)
             except OverloadedError as error:
                 return Dropped(link.drop_frame(), error)
-            # A sender that stalls would keep its share from others for good.
+            # A sender that stalls would keep its reservation from others for good.
             if link.buffered <= ALWAYS_ROOM_BYTES:
                 patience.deadline = math.inf
             elif patience.deadline == math.inf:

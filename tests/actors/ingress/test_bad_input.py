@@ -28,7 +28,6 @@ REFUSED = [
     ({"prompt": ["a", ""]}, "empty"),
     ({"prompt": None}, "prompt"),
     ({"prompt": object()}, "object"),
-    ({"prompt": "\ud800"}, "Unicode"),
     ({"prompt": [1, -1]}, "token id -1"),
     ({"prompt": [1, 10**6]}, "token id 1000000"),
     ({"prompt": [2**32 + 5]}, "token id 4294967301"),

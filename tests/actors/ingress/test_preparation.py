@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from callboard import ContextOverflowError, InvalidRequestError, Limits, OverloadedError
-from callboard.engine.backend import Turn
+from callboard.engine.backend import CoreLock
 from callboard.engine.preparation import checkpoint
 from callboard.protocols import Accepted, Complete, Done, Embed, Failed
 from callboard.testing import ScriptedEngine
@@ -59,12 +59,12 @@ async def test_busy_workers_keep_no_cancelled_request_and_make_room_for_an_urgen
         del prompt
         channel.cancel("cancelled")
         await events_until_ended(channel, "cancelled")
-        rota = admission_of(engine).rota
-        assert kept() is None and len(rota.waiting) == 2
+        queue = admission_of(engine).to_prepare
+        assert kept() is None and len(queue.waiting) == 2
         assert (await engine.complete([97], priority=-1)).text == "x"
         channel.close()
-        await until(lambda: not rota.running)
-        assert not rota.waiting
+        await until(lambda: not queue.running)
+        assert not queue.waiting
 
 
 @pytest.mark.parametrize(
@@ -73,20 +73,20 @@ async def test_busy_workers_keep_no_cancelled_request_and_make_room_for_an_urgen
 async def test_bulk_has_one_worker_while_more_urgent_work_is_decoded(priority, size, turns):
     engine = ScriptedEngine("x")
     async with engine, engine.connect() as channel:
-        rota, decoding = admission_of(engine).rota, Stop(stepper_of(engine).backend, "decode")
+        queue, decoding = admission_of(engine).to_prepare, Stop(stepper_of(engine).backend, "decode")
         await channel.send(Complete(id="running", prompt="a", priority=priority))
         await decoding.reached()
         held_workers = []
         admission_of(engine)._to_workers, to_workers = held_workers.append, admission_of(engine)._to_workers
         for name in "abc":
             await channel.send(Complete(id=name, prompt=["a" * (size // 10)] * 10))
-        await until(lambda: len(rota.waiting) + len(rota.running) == 3)
+        await until(lambda: len(queue.waiting) + len(queue.running) == 3)
         assert len(held_workers) == turns
         decoding.resume()
         await until(lambda: len(held_workers) == 2)
         admission_of(engine)._to_workers = to_workers
-        for turn in held_workers:
-            to_workers(turn)
+        for quantum in held_workers:
+            to_workers(quantum)
         events = await events_until_ended(channel, "running", *"abc")
     assert all(isinstance(each[-1], Done) for each in events.values())
 
@@ -199,7 +199,7 @@ async def test_bytes_are_refused_and_half_a_character_in_a_message_is_replaced()
 async def test_cores_are_left_to_the_workers_only_for_long_work(monkeypatch):
     left = []
     monkeypatch.setattr(
-        Turn, "leave_cores", lambda turn, work, count: work == "deferrals" or left.append(count)
+        CoreLock, "leave_cores", lambda lock, work, count: work == "deferrals" or left.append(count)
     )
     async with ScriptedEngine("x") as engine:
         await engine.complete("a" * 1000)

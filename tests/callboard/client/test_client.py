@@ -52,7 +52,7 @@ async def test_it_answers_as_the_engine_does(engine, door):
 async def test_it_raises_what_the_engine_raises(client):
     with pytest.raises(ContextOverflowError):
         await client.complete("word " * 5000)
-    for options in ({"temperature": math.nan}, {"seed": 2**70}, {"stop": [object()]}, {"tenant": "\ud800"}):
+    for options in ({"temperature": math.nan}, {"seed": 2**70}, {"stop": [object()]}):
         with pytest.raises(InvalidRequestError):
             await client.complete("Hi", **options)
     with pytest.raises(TypeError):

@@ -71,12 +71,13 @@ async def test_every_ordinary_spelling_gives_the_same_text(api):
 async def test_a_body_that_is_not_a_json_object_is_a_400_that_says_why(api):
     for content, cause in [
         (b"", "empty"),
-        (b'{"prompt": "a",}', "trailing comma"),
-        (b'{"prompt": "a', "truncated"),
+        (b'{"prompt": "a",}', 'near \'{"prompt": "a",}\''),
+        (b'{"prompt": "a', "Unterminated"),
         (b"[1]", "must be a JSON object"),
         (b'{"prompt": "a", "temperature": NaN}', "not finite"),
         (b'{"prompt": "a", "top_p": -Infinity}', "not finite"),
-        (b'{"prompt": "a", "top_p": 1e999}', "out of range"),
+        (b'{"prompt": "a", "top_p": 1e999}', "not finite"),
+        (b'{"seed": ' + b"1" * 5000 + b"}", "too many digits"),
         (b'{"prompt": "caf\xe9"}', "UTF-8"),
         (b'{"a":' + b"[" * 50_000, "nested more than 10"),
     ]:
@@ -96,7 +97,7 @@ async def test_a_bad_field_is_a_400_under_the_clients_name_for_it(api):
         (COMPLETIONS, {"repetition_penalty": 0}, "`repetition_penalty`"),
         (COMPLETIONS, {"best_of": 3}, "`best_of`"),
         (COMPLETIONS, {"logit_bias": {"Hello": "up"}}, "`logit_bias`"),
-        (COMPLETIONS, {"guided_json": "{"}, "`guided_json` is not valid JSON"),
+        (COMPLETIONS, {"guided_json": "{"}, "`guided_json` is refused"),
         (COMPLETIONS, {"timeout": 0}, "`timeout`"),
         (COMPLETIONS, {"priority": "high"}, "`priority`"),
         (COMPLETIONS, {"sse_ping_interval": 10**400}, "`sse_ping_interval`"),
