@@ -75,8 +75,9 @@ class Metrics:
         self._prompt_tokens.inc(usage.prompt_tokens)
         self._cached_tokens.inc(usage.cached_tokens)
         self._completion_tokens.inc(usage.completion_tokens)
-        if usage.completion_tokens:
-            self._first_token.observe(usage.queue_seconds + usage.prompt_seconds)
+
+    def observe_first_token(self, seconds: float) -> None:
+        self._first_token.observe(seconds)
 
     def observe_step(self, step: Step) -> None:
         self._step.observe(step.seconds)

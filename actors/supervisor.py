@@ -50,7 +50,8 @@ class Supervisor:
         self._scope, self._done = anyio.CancelScope(), anyio.Event()
         self._channels = WeakSet[LocalChannel]()
         self._ended: str | None = None
-        capacity = MESSAGES_PER_PROMPT * settings.limits.max_queue + _OTHER_MESSAGES
+        # Twice, for the prompts that the queue's reserves let in.
+        capacity = 2 * MESSAGES_PER_PROMPT * settings.limits.max_queue + _OTHER_MESSAGES
         ingress = Inbox[IngressMessage](capacity)
         queue = Inbox[ToTaskQueue](capacity)
         dispatcher = Inbox[ToTaskDispatcher](capacity)
@@ -99,7 +100,9 @@ class Supervisor:
                 cache=backend.cache,
                 model_state="unloaded",
             )
-        queue, paused = self.task_queue.counts if state == "loaded" else (self.ingress.admission.prompts, 0)
+        queue, paused = (
+            self.task_queue.counts if state == "loaded" else (self.ingress.admission.prompts.held, 0)
+        )
         occupants = dict(enumerate(self.task_dispatcher.occupants))
         return Status(
             phase=backend.phase,

@@ -11,7 +11,7 @@ from callboard.protocols.channel import Channel
 from callboard.protocols.checking import converted, is_one_prompt, plain
 from callboard.protocols.dialects.classify import ranked_labels
 from callboard.protocols.errors import CallboardError, InvalidRequestError, error_from
-from callboard.protocols.events import Done, Failed, ModelInfo, Record, Tokenized
+from callboard.protocols.events import Done, Failed, ModelInfo, Progress, Record, Tokenized
 from callboard.protocols.limits import Limits
 from callboard.protocols.replies import Choice, Parsed, Reply
 from callboard.protocols.requests import (
@@ -48,6 +48,7 @@ Item = TypeVar("Item")
 Messages = Sequence[Mapping[str, Any]]
 Prompt: TypeAlias = "str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]] | NDArray[Any]"
 Inputs: TypeAlias = "Iterable[str | Sequence[int] | NDArray[Any]]"
+OnProgress = Callable[[Progress], object]
 Functions = dict[str, Callable[..., Any]]
 
 _FUNCTIONS = ("logits_processor", "stop_when")
@@ -114,6 +115,7 @@ class Calls(ABC):
         messages: Messages | None = None,
         prompt: "Prompt | None" = None,
         suffix: str | None = None,
+        on_progress: OnProgress | None = None,
         **options: Unpack[StreamOptions[Parsed]],
     ) -> Stream[Parsed]:
         """Streams a chat, a completion, or with `prompt` and `suffix` an infill. It has the options of those calls.
@@ -121,14 +123,17 @@ class Calls(ABC):
         async with engine.stream(messages=messages) as stream:
             async for delta in stream:
                 print(delta.text, end="")
+
+        Args:
+            on_progress: Gets a `Progress` for each part of the prompt that is computed, while the stream is read.
         """
         if (messages is None) == (prompt is None) or (messages is not None and suffix is not None):
             raise TypeError("give either `messages`, or `prompt` with or without `suffix`")
         if messages is not None:
-            return self._stream(Chat, options, messages=messages)
+            return self._stream(Chat, options, on_progress, messages=messages)
         if suffix is not None:
-            return self._stream(Infill, options, prefix=prompt, suffix=suffix)
-        return self._stream(Complete, options, prompt=prompt)
+            return self._stream(Infill, options, on_progress, prefix=prompt, suffix=suffix)
+        return self._stream(Complete, options, on_progress, prompt=prompt)
 
     async def classify(
         self, messages: Messages, labels: Sequence[str], **options: Unpack[ClassifyOptions]
@@ -303,7 +308,13 @@ class Calls(ABC):
         many = pieces.listed(items, field)
         return await pieces.send_all(send, field, many, options, self._quota(), self._limits) if many else []
 
-    def _stream(self, kind: type[Request], options: Mapping[str, Any], **content: Any) -> Stream:
+    def _stream(
+        self,
+        kind: type[Request],
+        options: Mapping[str, Any],
+        on_progress: OnProgress | None = None,
+        **content: Any,
+    ) -> Stream:
         fields = {**_given(options), **content}
         request_id = converted(
             plain(fields.pop("request_id", _new_id()), self._limits), RequestId, "request_id"
@@ -315,9 +326,17 @@ class Calls(ABC):
             shape = _take_format(fields)
         if isinstance(fields.get("stop"), str):
             fields["stop"] = [fields["stop"]]
+        if on_progress:
+            fields["progress"] = True
         request = kind(id=request_id, **fields)
         return Stream(
-            partial(self._open, request, functions), request_id, fields.get("timeout"), shape, toolbox
+            partial(self._open, request, functions),
+            request_id,
+            fields.get("timeout"),
+            shape,
+            toolbox,
+            self._limits,
+            on_progress,
         )
 
     async def _open(self, request: Request, functions: Functions) -> Channel:

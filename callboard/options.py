@@ -42,6 +42,7 @@ class PromptOptions(SchedulingOptions, total=False):
 class GenerationOptions(PromptOptions, Generic[Parsed], total=False):
     max_tokens: int | None
     max_generation_time: float | None
+    first_token_timeout: float | None
     n: int
     id_slot: int | None
     stop: str | Sequence[str] | None

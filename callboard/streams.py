@@ -1,16 +1,20 @@
 """One request, as its caller sees it."""
 
 import math
+from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Generic, Self, TypeVar
 
 import anyio
 
 from callboard.protocols.channel import Channel
+from callboard.protocols.checking import check_priority, converted, plain
 from callboard.protocols.errors import CallboardError, UnavailableError, error_from
-from callboard.protocols.events import Delta, Done, Event, Failed, RequestEvent
+from callboard.protocols.events import Delta, Done, Event, Failed, Progress, RequestEvent
+from callboard.protocols.limits import Limits
 from callboard.protocols.loop import HostLoop
 from callboard.protocols.replies import Parsed, Reply, ReplyBuilder
+from callboard.protocols.requests import Priority, Update
 
 from .tools import Toolbox
 from .typed_output import Shape, with_parsed
@@ -36,12 +40,17 @@ class Stream(Generic[Parsed]):
         timeout: object,
         shape: Shape | None,
         toolbox: Toolbox,
+        limits: Limits,
+        on_progress: Callable[[Progress], object] | None,
     ) -> None:
         self._send = send
         self._id = request_id
         self._timeout = seconds_of(timeout)
         self._shape = shape
         self._toolbox = toolbox
+        self._limits = limits
+        self._on_progress = on_progress
+        self._unsent_updates: deque[Update] = deque()
         self._channel: Channel | None = None
         self._builder = ReplyBuilder()
         self._cancelled = False
@@ -57,6 +66,7 @@ class Stream(Generic[Parsed]):
         self._deadline = anyio.current_time() + self._timeout
         self._channel = await self._in_time(self._send)
         try:
+            self._send_updates()
             if self._cancelled:
                 self.cancel()
             await self._receive(self._channel)
@@ -86,6 +96,28 @@ class Stream(Generic[Parsed]):
             raise self._error
         raise StopAsyncIteration
 
+    @property
+    def id(self) -> str:
+        """The request's id, as hooks, the log and a policy's `Job.request_id` have it."""
+        return self._id
+
+    def set_priority(self, priority: int) -> None:
+        """Gives the request another priority. Never waits, and works from any thread."""
+        priority = converted(plain(priority, self._limits), Priority, "priority")
+        check_priority(priority, self._limits)
+        self._update(Update(id=self._id, priority=priority))
+
+    def pause(self) -> None:
+        """Frees the request's slots until `resume`. Never waits, and works from any thread.
+
+        What has been written still arrives, and `timeout` runs on. The answer is the same as without the pause.
+        """
+        self._update(Update(id=self._id, paused=True))
+
+    def resume(self) -> None:
+        """Lets a paused request go on. Never waits, and works from any thread."""
+        self._update(Update(id=self._id, paused=False))
+
     def cancel(self) -> None:
         """Never waits, and works from any thread. Iteration ends after the text that was already written."""
         self._cancelled = True
@@ -111,6 +143,15 @@ class Stream(Generic[Parsed]):
         reply._keep(self._toolbox)
         return reply
 
+    def _update(self, update: Update) -> None:
+        self._unsent_updates.append(update)
+        if self._channel:
+            self._loop.call(self._send_updates)
+
+    def _send_updates(self) -> None:
+        while self._channel and self._unsent_updates:
+            self._channel._update(self._unsent_updates.popleft())
+
     async def _in_time(self, wait: Callable[[], Awaitable[T]], attempts: int = 1) -> T:
         """Keeps the request's timeout where the engine cannot, as when its server has frozen.
 
@@ -135,6 +176,8 @@ class Stream(Generic[Parsed]):
         event = await self._in_time(channel.receive, attempts=4)
         if isinstance(event, RequestEvent):
             self._builder.add(event)
+        if isinstance(event, Progress) and self._on_progress:
+            self._on_progress(event)
         if isinstance(event, Done | Failed):
             self._ended = True
         if isinstance(event, Failed):

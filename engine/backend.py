@@ -115,11 +115,11 @@ class CoreLock:
 
     @property
     def is_wanted(self) -> bool:
-        """Whether another engine is waiting to go next."""
+        """Whether an engine that is at least as urgent is waiting."""
         return False
 
-    def acquire(self, priority: int, make_way: MakeWay) -> None:
-        """Called before each step. Until the next call, any thread may call `make_way`."""
+    def acquire(self, priority: int, make_way: MakeWay, seconds: float = 0.0) -> None:
+        """Called before each step, with the least that it will take. Until the next, any thread may call `make_way`."""
 
     def is_helped_by(self, thread: int, threads: int) -> None:
         """Says that this step is computed by the thread with this native id, in a team of `threads`."""

@@ -1,10 +1,12 @@
 """A heap whose items can be re-ranked and removed."""
 
 import heapq
+from collections.abc import Hashable, Iterator
 from typing import Generic, TypeVar
 
-Item = TypeVar("Item", int, str)
+Item = TypeVar("Item", bound=Hashable)
 Rank = tuple[tuple[float, ...], int]
+"""The number makes it unique, so that items are never compared."""
 
 
 class Heap(Generic[Item]):
@@ -16,6 +18,21 @@ class Heap(Generic[Item]):
 
     def __len__(self) -> int:
         return len(self._ranks)
+
+    def __contains__(self, item: Item) -> bool:
+        return item in self._ranks
+
+    def __iter__(self) -> Iterator[Item]:
+        """In order of rank, sorting only as far as it is read. Change nothing while iterating."""
+        if not self._ranks:
+            return
+        frontier, entries = [(self._top()[0], 0)], self._entries
+        while frontier:
+            rank, index = heapq.heappop(frontier)
+            if self._ranks.get(item := entries[index][1]) is rank:
+                yield item
+            for child in range(2 * index + 1, min(2 * index + 3, len(entries))):
+                heapq.heappush(frontier, (entries[child][0], child))
 
     def set(self, item: Item, rank: Rank) -> None:
         if self._ranks.get(item) != rank:

@@ -48,8 +48,18 @@ class Resize(Internal, frozen=True):
     slots: int
 
 
+class UpdateTasks(Internal, frozen=True):
+    """What the tasks' caller now wants of them."""
+
+    tasks: list[int]
+    priority: int
+    paused: bool
+
+
 class Enqueue(Internal, frozen=True):
     tasks: list[Task]
+    update: UpdateTasks | None = None
+    """What their caller has changed while they were being prepared."""
 
 
 class CancelTasks(Internal, frozen=True):
@@ -80,6 +90,9 @@ class Candidate(Struct, frozen=True):
     job: Job
     width: int
     choices: int
+    victims: list[Job]
+    """The running tasks that it may preempt."""
+    on_credit: bool = False
 
 
 class Offer(Internal, frozen=True):
@@ -92,14 +105,13 @@ class Placed(Internal, frozen=True):
     """Which of the offered tasks got their slots."""
 
     tasks: list[int]
-    free_slots: int
+    occupants: tuple[Job | None, ...]
 
 
 class Requeue(Struct, frozen=True):
-    """A task has lost its slots, and needs `width` of them to go on with the `choices` that are left."""
+    """A task has lost its slots, and has this many choices left."""
 
     task: int
-    width: int
     choices: int
 
 
@@ -107,6 +119,8 @@ class Admit(Internal, frozen=True):
     task: Task
     job: Job
     slots: tuple[int, ...]
+    on_credit: bool = False
+    """Until its quantum ends, more urgent work takes neither its slots nor its cells."""
 
 
 class Pause(Internal, frozen=True):
@@ -122,27 +136,17 @@ class EndWave(Internal, frozen=True):
 
 
 class Reprioritise(Internal, frozen=True):
-    """Ageing has changed the priority of a task that may hold slots."""
+    """The caller has changed the priority of a task that may hold slots."""
 
     task: int
     priority: int
 
 
-class Service(Struct):
-    """What a task has had of the decode thread since the last report."""
+class Service(Struct, frozen=True):
+    """How far a task has come that was served since the last report."""
 
-    task: Task
-    assigned_at: float
-    tokens: int = 0
-    """Those generated, and those of the prompt that choices after the first computed for themselves."""
-    seconds: float = 0.0
-    """The length of the steps that it was in."""
-    advancing_seconds: float = 0.0
-    """Of those, the steps that did more than make up for lost cells."""
-
-    def add_seconds(self, seconds: float, advancing: bool) -> None:
-        self.seconds += seconds
-        self.advancing_seconds += seconds if advancing else 0.0
+    generated_tokens: int
+    in_quantum: bool
 
 
 class StepReport(Internal, frozen=True):
@@ -159,10 +163,10 @@ class StepReport(Internal, frozen=True):
         return bool(self.freed or self.paused or self.ended)
 
 
-class Room(Internal, frozen=True):
-    """Slots may have come free, with the report that says why if there is one."""
+class Occupancy(Internal, frozen=True):
+    """Who holds each slot now, with the report that says why if there is one."""
 
-    free_slots: int
+    occupants: tuple[Job | None, ...]
     report: StepReport | None = None
 
 
@@ -214,6 +218,12 @@ class Wrote(Internal, frozen=True):
     size: int
 
 
+class Began(Internal, frozen=True):
+    """A task has written its first token."""
+
+    task: int
+
+
 class Settled(Internal, frozen=True):
     """All of a task's choices have finished."""
 
@@ -234,7 +244,7 @@ class Posted(Internal, frozen=True):
     threads: int
 
 
-ToTaskQueue = Resize | Enqueue | CancelTasks | Hold | Release | Tick | Room | Placed
+ToTaskQueue = Resize | Enqueue | UpdateTasks | CancelTasks | Hold | Release | Tick | Occupancy | Placed
 ToTaskDispatcher = Resize | Offer | CancelTasks | Pause | EndWave | Reprioritise | StepReport
 Command = Admit | Pause | EndWave | Reprioritise | CancelTasks
 ToResultQueue = Route | Conclude | Results | Drained

@@ -16,6 +16,7 @@ def total_usage(parts: Iterable[Usage]) -> Usage:
             reasoning_tokens=total.reasoning_tokens + part.reasoning_tokens,
             queue_seconds=max(total.queue_seconds, part.queue_seconds),
             prompt_seconds=max(total.prompt_seconds, part.prompt_seconds),
+            paused_seconds=max(total.paused_seconds, part.paused_seconds),
             generation_seconds=max(total.generation_seconds, part.generation_seconds),
         )
     return total

@@ -1,36 +1,65 @@
-"""Shortest job first, as a custom policy: python examples/custom_policy.py [MODEL]"""
+"""Earliest deadline first, with weighted tenants: python examples/custom_policy.py [MODEL]"""
 
 import asyncio
+import math
 import sys
-from collections.abc import Sequence
+import time
 
 from callboard import Engine, Job, Policy
 
-TOKENS_PER_SECOND_WAITED = 50
+STORY = "Once upon a time"
 
 
-def size(job: Job) -> int:
-    return job.prompt_tokens + job.choices * job.max_tokens
+class EarliestDeadline(Policy):
+    """Tenants share the engine by weight, and each spends its share on whichever of its requests is due first."""
 
+    def __init__(self, weights: dict[str, float]) -> None:
+        self._weights = weights
+        self.due: dict[str, float] = {}
+        """By request id, set before the request is sent. Unlike a `timeout`, a missed one does not end the request."""
 
-class ShortestFirst(Policy):
+    def weight(self, tenant: str) -> float:
+        return self._weights.get(tenant, 1)
+
     def rank(self, job: Job) -> tuple[float, ...]:
-        # A later arrival counts as a longer job, so a long one cannot be overtaken for ever.
-        return (job.priority, size(job) + TOKENS_PER_SECOND_WAITED * job.arrival)
+        return (self.due.get(job.request_id, job.deadline or math.inf),)
 
-    def victim(self, candidates: Sequence[Job]) -> Job:
-        return max(candidates, key=lambda job: (job.priority, size(job)))
+    def preempts(self, waiting: Job, running: Job) -> bool:
+        if (waiting.priority, waiting.tenant) == (running.priority, running.tenant):
+            return self.rank(waiting) < self.rank(running)
+        # No deadline takes another tenant's share.
+        return super().preempts(waiting, running)
 
 
 async def main(*model: str) -> None:
-    async with Engine(*model, slots=1, policy=ShortestFirst()) as engine:
+    policy = EarliestDeadline({"paid": 3, "free": 1})
+    async with Engine(*model, slots=1, policy=policy) as engine:
 
-        async def write(tokens: int) -> None:
-            await engine.complete("Once upon a time", max_tokens=tokens, ignore_eos=True)
-            print(f"finished {tokens} tokens")
+        async def write(name: str, due_in: float) -> None:
+            policy.due[name] = time.monotonic() + due_in
+            try:
+                await engine.complete(STORY, max_tokens=16, ignore_eos=True, tenant="paid", request_id=name)
+            finally:
+                del policy.due[name]
+            print(f"finished the {name}")
 
-        async with engine.stream(prompt="The others queue behind me.", max_tokens=32, ignore_eos=True):
-            await asyncio.gather(write(48), write(24), write(4))
+        print("A report has the only slot when two requests arrive that are due sooner.")
+        async with engine.stream(prompt="The report:", ignore_eos=True, tenant="paid", timeout=600) as report:
+            await anext(report)
+            await asyncio.gather(write("summary", due_in=60), write("reply", due_in=5))
+            report.cancel()
+            print(f"the report was paused for {(await report.reply()).usage.paused_seconds:.1f} s")
+
+        print("Two tenants each want the slot all the time.")
+        written = {"paid": 0, "free": 0}
+
+        async def keep_writing(tenant: str) -> None:
+            while sum(written.values()) < 640:
+                reply = await engine.complete(STORY, max_tokens=8, ignore_eos=True, tenant=tenant)
+                written[tenant] += reply.usage.completion_tokens
+
+        await asyncio.gather(*(keep_writing(tenant) for tenant in [*written] * 2))
+        print(f"paid got {written['paid']} tokens, and free got {written['free']}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """A chat engine and an embedding engine in one process: python examples/retrieval.py [CHAT_MODEL]
 
-Both use all the cores. Their steps take turns, so their threads never compete.
+Both use all the cores. Their steps alternate, so their threads never compete.
 """
 
 import asyncio

@@ -35,6 +35,7 @@ from .requests import (
     Rerank,
     Subscribe,
     Tokenize,
+    Update,
 )
 
 __all__ = [
@@ -68,6 +69,7 @@ __all__ = [
     "Tokenize",
     "Tokenized",
     "ToolCall",
+    "Update",
     "Usage",
     "Welcome",
 ]

@@ -7,7 +7,7 @@ from .changes import Changes
 from .errors import CallboardError, UnavailableError
 from .events import Event
 from .mailbox import MAX_UNREAD_EVENTS, Mailbox
-from .requests import Message
+from .requests import Message, Update
 
 
 class Channel(ABC):
@@ -60,6 +60,10 @@ class Channel(ABC):
             return await self.receive()
         except UnavailableError:
             raise StopAsyncIteration from None
+
+    @abstractmethod
+    def _update(self, update: Update) -> None:
+        """For a stream, whose update needs no answer. Never waits, and works from any thread."""
 
     @abstractmethod
     def _closure(self) -> CallboardError | None:

@@ -51,6 +51,13 @@ def converted(value: object, kind: Any, path: str = "", *, strict: bool = True) 
         raise InvalidRequestError(f"{subject} invalid: {problem:.200}", path=path) from None
 
 
+def check_priority(priority: int, limits: Limits) -> None:
+    if limits.min_priority is not None and priority < limits.min_priority:
+        raise InvalidRequestError(
+            f"may not be lower than {limits.min_priority} on this server", path="priority"
+        )
+
+
 def whole_characters(text: str) -> str:
     """JavaScript, or a tool that cuts its output, may leave half of a surrogate pair. That becomes U+FFFD."""
     return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")

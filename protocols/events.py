@@ -76,6 +76,8 @@ class Usage(Record, frozen=True, kw_only=True):
     queue_seconds: float = 0.0
     prompt_seconds: float = 0.0
     generation_seconds: float = 0.0
+    paused_seconds: float = 0.0
+    """The time without a slot or cells after it had begun, which the other three leave out."""
 
 
 class Logprob(Record, frozen=True, kw_only=True):
@@ -184,7 +186,7 @@ class Failed(Tagged, frozen=True, kw_only=True):
 
 
 class Acknowledged(Tagged, frozen=True, kw_only=True):
-    """Answers `cancel`. If the request was `found` still open, its last event follows."""
+    """Answers `cancel` and `update`, and says whether the request was `found` still open."""
 
     id: str
     found: bool

@@ -17,6 +17,7 @@ Probability = Annotated[float, Meta(ge=0, le=1)]
 Magnitude = Annotated[float, Meta(ge=0, le=1e6)]
 Offset = Annotated[float, Meta(ge=-1e6, le=1e6)]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
+Priority = Annotated[int, Meta(ge=-_INT32_MAX, le=_INT32_MAX)]
 JsonObject = dict[str, Any]
 
 
@@ -37,6 +38,14 @@ class Cancel(Tagged, frozen=True, kw_only=True):
     id: RequestId
 
 
+class Update(Tagged, frozen=True, kw_only=True):
+    """Gives a request of this connection another priority, or pauses or resumes it. Answered by `acknowledged`."""
+
+    id: RequestId
+    priority: Priority | None = None
+    paused: bool | None = None
+
+
 class Subscribe(Tagged, frozen=True, kw_only=True):
     """Chooses the broadcasts that this connection gets. Always answered by one `status`."""
 
@@ -50,7 +59,7 @@ class Scheduled(Tagged, frozen=True, kw_only=True):
 
     id: RequestId
     model: Name = ""
-    priority: Annotated[int, Meta(ge=-_INT32_MAX, le=_INT32_MAX)] = 0
+    priority: Priority = 0
     timeout: Seconds | None = None
     tenant: Name = ""
 
@@ -60,6 +69,7 @@ class Generation(Scheduled, frozen=True, kw_only=True):
 
     max_tokens: Count | None = None
     max_generation_time: Seconds | None = None
+    first_token_timeout: Seconds | None = None
     n: Annotated[int, Meta(ge=1)] = 1
     id_slot: Count | None = None
     cache_prompt: bool = True
@@ -172,4 +182,4 @@ class Detokenize(Tagged, frozen=True, kw_only=True):
 
 
 Request = Complete | Chat | Infill | Embed | Rerank | Tokenize | Detokenize
-Message = Hello | Cancel | Subscribe | Request
+Message = Hello | Cancel | Update | Subscribe | Request

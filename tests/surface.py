@@ -102,7 +102,7 @@ def command_lines():
 def route_lines():
     for route in callboard.create_app(callboard.Engine()).routes:
         if isinstance(route, api._Api):
-            yield from (f"route:POST /{path}" for path in api._POSTS)
+            yield from (f"route:POST /{path}" for path in (*api._POSTS, api._UPDATE))
             yield from (f"route:GET /{path}" for path in route._gets)
         else:
             yield f"route {route.path}"

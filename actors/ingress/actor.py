@@ -17,14 +17,17 @@ from callboard.engine.messages import (
     Route,
     Tick,
     Unload,
+    UpdateTasks,
 )
 from callboard.engine.preparation import Cost
 from callboard.engine.settings import Settings
 from callboard.engine.step.runtime import Loaded, Runtime
 from callboard.engine.tasks import Callbacks
 from callboard.protocols.changes import Changes
+from callboard.protocols.checking import check_priority
 from callboard.protocols.errors import (
     CallboardError,
+    InvalidRequestError,
     ModelError,
     OverloadedError,
     UnavailableError,
@@ -33,7 +36,7 @@ from callboard.protocols.errors import (
 )
 from callboard.protocols.events import Done, Failed, ModelInfo, Usage
 from callboard.protocols.loop import HostLoop
-from callboard.protocols.requests import Request
+from callboard.protocols.requests import Request, Update
 
 from ..base import Actor, Inbox
 from ..metrics import Metrics
@@ -54,7 +57,7 @@ class Ingress(Actor[IngressMessage]):
         settings: Settings,
         loop: HostLoop,
         metrics: Metrics,
-        to_queue: Callable[[Resize | Enqueue | CancelTasks], None],
+        to_queue: Callable[[Resize | Enqueue | UpdateTasks | CancelTasks], None],
         to_slots: Callable[[Load | Unload], None],
         to_results: Callable[[Route | Conclude], None],
     ) -> None:
@@ -71,7 +74,14 @@ class Ingress(Actor[IngressMessage]):
         """The model as it was last loaded."""
         self.loading = Loading(settings.idle_unload, time.monotonic, to_slots)
         self.admission = Admission(
-            settings.limits, time.monotonic, self, inbox.send, self._prepare, to_queue, to_results
+            settings.limits,
+            settings.scheduling_policy().weight,
+            time.monotonic,
+            self,
+            inbox.send,
+            self._prepare,
+            to_queue,
+            to_results,
         )
 
     async def load_first(self) -> None:
@@ -108,6 +118,16 @@ class Ingress(Actor[IngressMessage]):
             self._record(request, refusal, error.code)
             return refusal
         return self.admission.admit(request, callbacks, sender)
+
+    def update(self, opened: OpenRequest, update: Update, is_remote: bool) -> None:
+        if update.priority is not None:
+            check_priority(update.priority, self.admission.limits)
+            if is_remote and self._hooks and update.priority < (approved := opened.holding.flow.priority):
+                # Hooks do not see an update, so it must not get round what they have decided.
+                raise InvalidRequestError(
+                    f"may not be lower than {approved}, as the request was let in", path="priority"
+                )
+        self.admission.update(opened, update.priority, update.paused)
 
     def handle(self, message: IngressMessage) -> None:
         match message:
@@ -166,6 +186,9 @@ class Ingress(Actor[IngressMessage]):
             self._runtime.workers.submit(work)
         except OverloadedError as error:
             self.inbox.send(Prepared(quantum.serial, Cost(), without_frames(error)))
+
+    def task_began(self, seconds: float) -> None:
+        self._metrics.observe_first_token(seconds)
 
     def task_ended(self, usage: Usage) -> None:
         self._metrics.observe_task(usage)

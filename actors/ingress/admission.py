@@ -7,9 +7,11 @@ from typing import NamedTuple, Protocol, assert_never
 
 from msgspec.structs import replace
 
+from callboard.engine.fair import Flow
 from callboard.engine.heap import Deadlines
 from callboard.engine.log import get_logger
 from callboard.engine.messages import (
+    Began,
     CancelTasks,
     Conclude,
     EarlyEnd,
@@ -18,6 +20,7 @@ from callboard.engine.messages import (
     Route,
     Settled,
     Tick,
+    UpdateTasks,
     Wrote,
 )
 from callboard.engine.preparation import Arrival, Cost, Preparation, Prepares
@@ -37,16 +40,18 @@ from callboard.protocols.errors import (
 from callboard.protocols.events import Accepted, Done, Failed, Finished, RequestEvent, Tokenized, Usage
 from callboard.protocols.limits import Limits
 from callboard.protocols.mailbox import Mailbox
-from callboard.protocols.requests import Request, Scheduled
+from callboard.protocols.requests import Generation, Request, Scheduled
 from callboard.protocols.sizes import CHOICE_BYTES
 
+from .bound import Bound
 from .budget import Budget, Holding
-from .preparation import PreparationQueue, Standing
+from .preparation import PreparationQueue, Unprepared
 from .quantum import Prepared, Quantum
 
 log = get_logger(__name__)
 
 _TIMED_OUT = "the request's timeout ran out"
+_NOT_BEGUN = "the request had not begun to answer within its `first_token_timeout`"
 
 
 class Sender(NamedTuple):
@@ -71,6 +76,12 @@ class OpenRequest:
     request: Request | None
     """As it was given. Hooks may know it by its identity."""
     checked: Request | None
+    size: int
+    priority: int
+    paused: bool = False
+    is_updated: bool = False
+    """Its caller has changed its priority, or paused it, at some time."""
+    update_is_due: bool = False
     preparation: Preparation | None = None
     has_reader: bool = True
     cancelled_at: float | None = None
@@ -88,24 +99,29 @@ class OpenRequest:
 
 class Submit(Internal, frozen=True):
     serial: int
-    standing: Standing
+
+
+class UpdateRequest(Internal, frozen=True):
+    serial: int
 
 
 class CancelRequest(Internal, frozen=True):
     serial: int
 
 
-AdmissionMessage = Submit | Prepared | CancelRequest | Wrote | Settled | Tick
+AdmissionMessage = Submit | Prepared | UpdateRequest | CancelRequest | Began | Wrote | Settled | Tick
 
 
 class Observer(Protocol):
+    def task_began(self, seconds: float) -> None: ...
+
     def task_ended(self, usage: Usage) -> None: ...
 
     def request_ended(self, request: Request, event: Done | Failed, cancelled_at: float | None) -> None: ...
 
 
 class Admission:
-    """Channels call `admit`, `cancel` and `release` directly. These reserve room in every inbox, and never wait.
+    """Channels call `admit`, `update`, `cancel` and `release` directly. These never wait: every inbox has room.
 
     Without a model, requests are admitted, cancelled and timed out as ever, and wait to be prepared.
     """
@@ -113,11 +129,12 @@ class Admission:
     def __init__(
         self,
         limits: Limits,
+        weight: Callable[[str], float],
         clock: Callable[[], float],
         observer: Observer,
-        to_self: Callable[[Submit | CancelRequest], None],
+        to_self: Callable[[Submit | UpdateRequest | CancelRequest], None],
         to_workers: Callable[[Quantum], None],
-        to_queue: Callable[[Enqueue | CancelTasks], None],
+        to_queue: Callable[[Enqueue | UpdateTasks | CancelTasks], None],
         to_results: Callable[[Route | Conclude], None],
     ) -> None:
         self.limits = limits
@@ -131,8 +148,9 @@ class Admission:
         self._next_serial = 1
         self._owners: dict[int, OpenRequest] = {}
         self._preparing_until = Deadlines()
-        self.prompts = 0
-        self.to_prepare = PreparationQueue()
+        self._silent_until = Deadlines()
+        self.prompts = Bound(limits.max_queue)
+        self.to_prepare = PreparationQueue(weight)
         self.budget = Budget(limits.max_held_bytes)
         self.requests: dict[int, OpenRequest] = {}
         self.refusal: str | None = None
@@ -140,7 +158,8 @@ class Admission:
 
     @property
     def next_deadline(self) -> float | None:
-        return self._preparing_until.next
+        deadlines = self._preparing_until.next, self._silent_until.next
+        return min([each for each in deadlines if each is not None], default=None)
 
     @property
     def is_busy(self) -> bool:
@@ -152,14 +171,14 @@ class Admission:
         self._prepare_more()
 
     def admit(self, given: Request, callbacks: Callbacks, sender: Sender) -> OpenRequest | Failed:
-        holding = Holding()
         try:
             request, size = checked(given, self.limits)
             prompts, n = count_parts(request, self.limits)
             choices = prompts * n if isinstance(request, Scheduled) else 0
             if self.refusal:
                 raise UnavailableError(self.refusal)
-            if self.prompts + prompts > self.limits.max_queue:
+            holding = Holding(Flow(request.priority if isinstance(request, Scheduled) else 0, request.tenant))
+            if not self.prompts.has_room(holding.flow, prompts):
                 raise OverloadedError(f"the queue is full: it holds at most {self.limits.max_queue} prompts")
             self.budget.reserve(holding, Cost(size, CHOICE_BYTES * max(1, choices)))
         except CallboardError as error:
@@ -168,16 +187,34 @@ class Admission:
             return refusal
         arrival = Arrival(self._next_serial, self._clock(), callbacks, sender.owner)
         self._next_serial += prompts
-        self.prompts += prompts
-        opened = OpenRequest(request.id, arrival, sender, prompts, choices, holding, given, request)
-        self.requests[opened.serial] = opened
-        priority, timeout = (
-            (request.priority, request.timeout) if isinstance(request, Scheduled) else (0, None)
+        self.prompts.add(holding.flow, prompts)
+        opened = OpenRequest(
+            request.id,
+            arrival,
+            sender,
+            prompts,
+            choices,
+            holding,
+            given,
+            request,
+            holding.size,
+            holding.flow.priority,
         )
-        if timeout:
-            self._preparing_until.set(opened.serial, arrival.time + timeout)
-        self._to_self(Submit(opened.serial, Standing(priority, request.tenant, holding.size)))
+        self.requests[opened.serial] = opened
+        if isinstance(request, Scheduled) and request.timeout:
+            self._preparing_until.set(opened.serial, arrival.time + request.timeout)
+        if isinstance(request, Generation) and request.first_token_timeout:
+            self._silent_until.set(opened.serial, arrival.time + request.first_token_timeout)
+        self._to_self(Submit(opened.serial))
         return opened
+
+    def update(self, opened: OpenRequest, priority: int | None, paused: bool | None) -> None:
+        """One message stands for any number of changes, so that they cannot fill an inbox."""
+        opened.priority = opened.priority if priority is None else priority
+        opened.paused = opened.paused if paused is None else paused
+        if not opened.update_is_due:
+            opened.update_is_due = opened.is_updated = True
+            self._to_self(UpdateRequest(opened.serial))
 
     def cancel(self, opened: OpenRequest) -> None:
         if opened.cancelled_at is None:
@@ -198,9 +235,15 @@ class Admission:
 
     def handle(self, message: AdmissionMessage) -> None:
         match message:
-            case Submit(serial, standing):
-                if serial in self.requests:
-                    self.to_prepare.add(serial, standing)
+            case Submit(serial):
+                if opened := self.requests.get(serial):
+                    self._queue_for_workers(opened)
+            case UpdateRequest(serial):
+                if opened := self.requests.get(serial):
+                    self._pass_update_on(opened)
+            case Began(task):
+                self._silent_until.discard(self._owners[task].serial)
+                self._observer.task_began(self._clock() - self._owners[task].arrival.time)
             case Prepared():
                 self._see_quantum_end(message)
             case CancelRequest(serial):
@@ -213,9 +256,25 @@ class Admission:
             case Tick():
                 for serial in self._preparing_until.take_due(self._clock()):
                     self._fail(self.requests[serial], RequestTimeoutError(_TIMED_OUT), "timeout")
+                for serial in self._silent_until.take_due(self._clock()):
+                    self._fail(self.requests[serial], RequestTimeoutError(_NOT_BEGUN), "timeout")
             case _:
                 assert_never(message)
         self._prepare_more()
+
+    def _queue_for_workers(self, opened: OpenRequest) -> None:
+        self.to_prepare.add(
+            opened.serial, Unprepared(opened.holding.flow._replace(priority=opened.priority), opened.size)
+        )
+
+    def _pass_update_on(self, opened: OpenRequest) -> None:
+        opened.update_is_due = False
+        if opened.open_tasks:
+            self.to_prepare.add_prepared(opened.serial, opened.priority)
+            self._to_queue(UpdateTasks(sorted(opened.open_tasks), opened.priority, opened.paused))
+        elif opened.serial in self.to_prepare.waiting:
+            self.to_prepare.discard(opened.serial)
+            self._queue_for_workers(opened)
 
     def _prepare_more(self) -> None:
         while self._preparer and (chosen := self.to_prepare.begin_quantum()) is not None:
@@ -228,7 +287,7 @@ class Admission:
         self._to_workers(Quantum(opened.serial, opened.preparation, lambda: opened.last_event is not None))
 
     def _see_quantum_end(self, prepared: Prepared) -> None:
-        standing = self.to_prepare.end_quantum(prepared.serial)
+        self.to_prepare.end_quantum(prepared.serial, prepared.seconds)
         if (opened := self.requests.get(prepared.serial)) is None:
             return
         outcome = prepared.outcome
@@ -239,7 +298,7 @@ class Admission:
                 outcome = without_frames(error)
         match outcome:
             case None:
-                self.to_prepare.add(opened.serial, standing)
+                self._queue_for_workers(opened)
             case CallboardError():
                 self._end(opened, failure_from(outcome, opened.id))
             case BaseException():
@@ -251,7 +310,7 @@ class Admission:
                     opened, Done(id=opened.id, usage=Usage(prompt_tokens=len(outcome.tokens))), [outcome]
                 )
             case _:
-                self.to_prepare.add_prepared(opened.serial, standing.priority)
+                self.to_prepare.add_prepared(opened.serial, opened.priority)
                 self._fan_out(opened, outcome)
 
     def _fan_out(self, opened: OpenRequest, tasks: list[Task]) -> None:
@@ -264,8 +323,9 @@ class Admission:
             prompt_tokens=sum(len(task.prompt) for task in tasks),
             dropped_messages=tasks[0].dropped_messages,
         )
+        update = UpdateTasks(sorted(opened.open_tasks), opened.priority, opened.paused)
         self._to_results(Route(accepted, tasks, opened.sender.mailbox))
-        self._to_queue(Enqueue(tasks))
+        self._to_queue(Enqueue(tasks, update if opened.is_updated else None))
 
     def _count_results(self, opened: OpenRequest, size: int) -> None:
         self.budget.write(opened.holding, size)
@@ -312,8 +372,9 @@ class Admission:
         opened.request = opened.checked = opened.preparation = None
         opened.last_event = event
         del self.requests[opened.serial]
-        self.prompts -= opened.prompts
+        self.prompts.add(opened.holding.flow, -opened.prompts)
         self._preparing_until.discard(opened.serial)
+        self._silent_until.discard(opened.serial)
         self.to_prepare.discard(opened.serial)
         if not opened.has_reader:
             self.budget.release(opened.holding)

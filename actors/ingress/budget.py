@@ -4,8 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from callboard.engine.fair import Flow
 from callboard.engine.preparation import Cost
 from callboard.protocols.errors import InvalidRequestError, OverloadedError
+
+from .bound import Bound
 
 # Answers grow after they are admitted. Without room for that, a full queue would end the ones that are running.
 HEADROOM = 1.125
@@ -16,11 +19,14 @@ LARGE_SHARE = 0.75
 
 @dataclass(slots=True)
 class Holding:
+    flow: Flow
     inputs: int = 0
     reserved: int = 0
     """For results that are sure to come."""
     written: int = 0
     """Results, and what the choices that are writing them hold."""
+    past_limit: int = 0
+    """What it has got from the reserves."""
 
     @property
     def size(self) -> int:
@@ -31,8 +37,12 @@ class Budget:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._large_limit = max(int(LARGE_SHARE * limit), min(limit, ORDINARY_BYTES))
-        self.held = 0
-        self._held_by_large = 0
+        self._bound = Bound(limit)
+        self._held_by_large = self._past_limit = 0
+
+    @property
+    def held(self) -> int:
+        return self._bound.held
 
     def reserve(self, holding: Holding, cost: Cost) -> None:
         """Raises if there is no room."""
@@ -44,7 +54,7 @@ class Budget:
                 f"one {self._large_limit}: send fewer prompts, or lower `n` or `logprobs`",
                 "too_large",
             )
-        if more and self.held + more > self._limit:
+        if more and not self._bound.has_room(holding.flow, more):
             raise OverloadedError(
                 f"the queue is full: its requests and unread results hold `max_held_bytes`, {self._limit} bytes"
             )
@@ -54,6 +64,9 @@ class Budget:
                 f"the queue is full for requests of over {ORDINARY_BYTES} bytes: they and their unread results hold "
                 f"their share of `max_held_bytes`, {self._large_limit} bytes"
             )
+        past_limit = min(more, max(0, self.held + more - self._limit))
+        holding.past_limit += past_limit
+        self._past_limit += past_limit
         with self._changing(holding):
             holding.inputs += cost.inputs
             holding.reserved += cost.results
@@ -63,14 +76,16 @@ class Budget:
             holding.written += size
 
     def release(self, holding: Holding) -> None:
+        self._past_limit -= holding.past_limit
         with self._changing(holding):
-            holding.inputs = holding.reserved = holding.written = 0
+            holding.inputs = holding.reserved = holding.written = holding.past_limit = 0
 
     def is_overdrawn_by(self, holding: Holding) -> bool:
         """An answer of ordinary size goes on, whatever the large ones hold."""
         if holding.written > ORDINARY_BYTES and self._held_by_large > HEADROOM * self._large_limit:
             return True
-        return self.held > HEADROOM * self._limit
+        # What the reserves have let in must not end a request that was there before.
+        return self.held - self._past_limit > HEADROOM * self._limit
 
     def overdraft(self) -> OverloadedError:
         return OverloadedError(
@@ -82,7 +97,7 @@ class Budget:
     def _changing(self, holding: Holding) -> Iterator[None]:
         before = holding.size
         yield
-        self.held += holding.size - before
+        self._bound.add(holding.flow, holding.size - before)
         self._held_by_large += _if_large(holding.size) - _if_large(before)
 
 

@@ -11,7 +11,8 @@ from callboard.engine.messages import Watch
 from callboard.engine.tasks import Callbacks
 from callboard.engine.user_calls import UserCall, waiting_call
 from callboard.protocols.channel import Channel
-from callboard.protocols.errors import InvalidRequestError, UnavailableError
+from callboard.protocols.checking import checked
+from callboard.protocols.errors import InvalidRequestError, UnavailableError, failure_from
 from callboard.protocols.events import Acknowledged, Event, Failed, Status, Welcome
 from callboard.protocols.loop import HostLoop
 from callboard.protocols.requests import (
@@ -22,6 +23,7 @@ from callboard.protocols.requests import (
     Request,
     Scheduled,
     Subscribe,
+    Update,
 )
 
 from .actor import Ingress
@@ -50,6 +52,7 @@ class LocalChannel(Channel):
         super().__init__()
         self._ingress = ingress
         self._admission = ingress.admission
+        self.limits = ingress.admission.limits
         self._loop = loop
         self._status = status
         self._watch = watch
@@ -72,6 +75,8 @@ class LocalChannel(Channel):
         match message:
             case Cancel():
                 self._mailbox.put(Acknowledged(id=message.id, found=self.cancel(message.id)))
+            case Update():
+                self._mailbox.put(self.update(message))
             case Subscribe():
                 self._subscribe(message)
                 self._mailbox.put(self._status())
@@ -85,6 +90,16 @@ class LocalChannel(Channel):
         if opened:
             self._loop.call(partial(self._admission.cancel, opened))
         return opened is not None
+
+    def update(self, update: Update, is_remote: bool = False) -> Acknowledged | Failed:
+        """Call it on the loop. A refusal has no id, since the request goes on."""
+        try:
+            update, _ = checked(update, self._admission.limits)
+            if opened := self._open.get(update.id):
+                self._ingress.update(opened, update, is_remote)
+        except InvalidRequestError as error:
+            return failure_from(error, None)
+        return Acknowledged(id=update.id, found=opened is not None)
 
     async def receive(self) -> Event:
         event = await self.receive_to_forward()
@@ -104,6 +119,12 @@ class LocalChannel(Channel):
         if not self._is_closed:
             # Never at once: the collector may have interrupted the engine's own code.
             self._loop.call_from_thread(self._close)
+
+    def _update(self, update: Update) -> None:
+        def apply() -> None:
+            self.update(update)
+
+        self._loop.call(apply)
 
     def _closure(self) -> UnavailableError | None:
         return (

@@ -24,10 +24,11 @@ class Prepared(Internal, frozen=True):
     serial: int
     cost: Cost
     outcome: list[Task] | Tokenized | BaseException | None
+    seconds: float = 0.0
 
 
 def run_quantum(quantum: Quantum, clock: Callable[[], float]) -> Prepared:
-    ends, inputs, results = clock() + QUANTUM_SECONDS, 0, 0
+    began, inputs, results = clock(), 0, 0
     outcome: list[Task] | Tokenized | BaseException | None = None
     before = is_abandoned.set(quantum.is_abandoned)
     try:
@@ -35,7 +36,7 @@ def run_quantum(quantum: Quantum, clock: Callable[[], float]) -> Prepared:
             checkpoint()
             cost = next(quantum.preparation)
             inputs, results = inputs + cost.inputs, results + cost.results
-            if clock() >= ends:
+            if clock() >= began + QUANTUM_SECONDS:
                 break
     except StopIteration as finished:
         outcome = finished.value
@@ -47,4 +48,4 @@ def run_quantum(quantum: Quantum, clock: Callable[[], float]) -> Prepared:
         # Also a panic in a Rust library, which is no `Exception`.
         outcome = error
     is_abandoned.reset(before)
-    return Prepared(quantum.serial, Cost(inputs, results), outcome)
+    return Prepared(quantum.serial, Cost(inputs, results), outcome, clock() - began)

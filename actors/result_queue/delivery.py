@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import assert_never
 
 from callboard.engine.messages import (
+    Began,
     Conclude,
     Drained,
     Ended,
@@ -51,7 +52,7 @@ class Delivery:
         self,
         to_self: Callable[[Drained], None],
         to_queue: Callable[[Hold | Release], None],
-        to_ingress: Callable[[Settled | Wrote], None],
+        to_ingress: Callable[[Began | Settled | Wrote], None],
     ) -> None:
         self._to_self = to_self
         self._to_queue = to_queue
@@ -93,6 +94,8 @@ class Delivery:
         routed = self.routes.get(task)
         if routed is None:
             return
+        if isinstance(event, Delta) and not (routed.writing or routed.finished):
+            self._to_ingress(Began(task))
         routed.mailbox.put(event)
         routed.weigh(event)
         if isinstance(event, Finished):
@@ -152,6 +155,7 @@ class Delivery:
                 completion_tokens=usage.completion_tokens,
                 reasoning_tokens=usage.reasoning_tokens,
                 generation_seconds=usage.generation_seconds,
+                paused_seconds=usage.paused_seconds,
             )
             for usage in routed.finished.values()
         )

@@ -15,12 +15,12 @@ from callboard.engine.messages import (
     Candidate,
     Command,
     EndWave,
+    Occupancy,
     Offer,
     Pause,
     Placed,
     Reprioritise,
     Resize,
-    Room,
     StepReport,
     ToTaskDispatcher,
 )
@@ -38,7 +38,7 @@ class SlotTable:
     def __init__(
         self,
         policy: Policy,
-        to_queue: Callable[[Room | Placed], None],
+        to_queue: Callable[[Occupancy | Placed], None],
         to_slots: Callable[[Command], None],
     ) -> None:
         self.occupants: list[Job | None] = []
@@ -51,9 +51,14 @@ class SlotTable:
             case Resize(slots):
                 self.occupants = [None] * slots
             case Offer(lines):
-                self._to_queue(Placed(self._place_best(lines), self._free_slots()))
+                self._to_queue(Placed(self._place_best(lines), tuple(self.occupants)))
             case CancelTasks(tasks):
                 self._dismiss(tasks, message)
+            case Pause(task) | Reprioritise(task) if not any(
+                job and job.serial == task for job in self.occupants
+            ):
+                # The task was only offered, or has been preempted since.
+                pass
             case Pause(task):
                 self._dismiss([task], message)
             case EndWave():
@@ -61,10 +66,10 @@ class SlotTable:
             case Reprioritise(task, priority):
                 self._replace([task], lambda job: replace(job, priority=priority))
                 self._to_slots(message)
-                self._to_queue(Room(self._free_slots()))
+                self._to_queue(Occupancy(tuple(self.occupants)))
             case StepReport():
                 self._free(message.freed)
-                self._to_queue(Room(self._free_slots(), message))
+                self._to_queue(Occupancy(tuple(self.occupants), message))
             case _:
                 assert_never(message)
 
@@ -87,12 +92,11 @@ class SlotTable:
 
     def _plan(self, candidate: Candidate, held_back: set[int], wanted: set[int | None]) -> Placement | None:
         """Finds all of a task's slots, and whom to pause for them. Slots that are `wanted` are taken last."""
-        # Ageing earns a task its place in line, but no right to pause others.
-        pinned, priority = candidate.task.slot, candidate.task.priority
+        pinned, running = candidate.task.slot, {job.serial for job in self.occupants if job}
         holder = None if pinned is None else self.occupants[pinned]
-        if pinned in held_back or (holder and holder.priority <= priority):
+        weaker = {job.serial: job for job in candidate.victims if job.serial in running}
+        if pinned in held_back or (holder and holder.serial not in weaker):
             return None
-        weaker = {job.serial: job for job in self.occupants if job and job.priority > priority}
         victims = [weaker.pop(holder.serial).serial] if holder else []
         most = min(candidate.choices, len(self.occupants))
         while True:
@@ -122,12 +126,12 @@ class SlotTable:
             self._to_slots(Pause(victim))
         for slot in placement.slots:
             self.occupants[slot] = candidate.job
-        self._to_slots(Admit(candidate.task, candidate.job, placement.slots))
+        self._to_slots(Admit(candidate.task, candidate.job, placement.slots, candidate.on_credit))
 
     def _dismiss(self, tasks: list[int], command: CancelTasks | Pause) -> None:
         self._replace(set(tasks), lambda job: None)
         self._to_slots(command)
-        self._to_queue(Room(self._free_slots()))
+        self._to_queue(Occupancy(tuple(self.occupants)))
 
     def _replace(self, tasks: Collection[int], change: Callable[[Job], Job | None]) -> None:
         self.occupants = [change(job) if job and job.serial in tasks else job for job in self.occupants]
@@ -137,6 +141,3 @@ class SlotTable:
             holder = self.occupants[slot]
             if holder and holder.serial == task:
                 self.occupants[slot] = None
-
-    def _free_slots(self) -> int:
-        return sum(job is None for job in self.occupants)

@@ -1,17 +1,16 @@
-"""The task queue's decisions: order, deadlines and deferral.
+"""The task queue's decisions: who is next for slots, whom it may preempt, and deadlines.
 
-Tasks wait in one line for each shape, so a task that cannot be placed hides nobody who can. The queue offers the
-front of each line, and the task dispatcher says which it placed.
+The queue offers the front of each line, and the task dispatcher says which it placed. One offer is open at a time.
 """
 
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, assert_never
+from typing import assert_never
 
 from msgspec.structs import replace
 
-from callboard.engine.heap import Deadlines
+from callboard.engine.heap import Deadlines, Rank
 from callboard.engine.messages import (
     CancelTasks,
     Candidate,
@@ -20,6 +19,7 @@ from callboard.engine.messages import (
     EndWave,
     Enqueue,
     Hold,
+    Occupancy,
     Offer,
     Pause,
     Placed,
@@ -27,25 +27,17 @@ from callboard.engine.messages import (
     Reprioritise,
     Resize,
     Results,
-    Room,
     StepReport,
     Tick,
     ToTaskDispatcher,
     ToTaskQueue,
+    UpdateTasks,
 )
-from callboard.engine.policy import Job, Policy
+from callboard.engine.policy import QUANTUM_SECONDS, Job, Policy
 from callboard.engine.tasks import Task
 
-from .ageing import Ageing, Wait
-from .fairness import FairLine, Shares
-
-
-class Shape(NamedTuple):
-    """Tasks of one shape fit wherever the first of them does."""
-
-    pinned_slot: int | None
-    width: int
-    aged: bool
+from .lines import Lines, Shape
+from .slot_shares import SlotShares, Tenure, flow_of
 
 
 @dataclass(slots=True)
@@ -55,20 +47,22 @@ class QueuedTask:
     width: int
     choices: int
     """Those that had not ended when it last joined the queue."""
-    wait: Wait
-    has_slots: bool = False
+    tenure: Tenure | None = None
+    """Set while it has slots."""
     started: bool = False
     """Whether it has ever had slots."""
     held: bool = False
     """Whether its reader is far behind."""
+    paused: bool = False
+    """Whether its caller has paused it."""
 
     @property
     def shape(self) -> Shape:
-        return Shape(self.task.slot, self.width, self.job.priority != self.task.priority)
+        return Shape(self.task.slot, self.width)
 
     @property
     def in_line(self) -> bool:
-        return not (self.has_slots or self.held)
+        return not (self.tenure or self.held or self.paused)
 
 
 class Backlog:
@@ -81,60 +75,65 @@ class Backlog:
         to_dispatcher: Callable[[ToTaskDispatcher], None],
         to_results: Callable[[Results], None],
     ) -> None:
-        self._slots = self._free_slots = 0
         self._policy = policy
         self._clock = clock
         self._to_dispatcher = to_dispatcher
         self._to_results = to_results
-        self.tasks: dict[int, QueuedTask] = {}
-        self.waiting = 0
-        self.paused = 0
-        self._shares = Shares()
-        self._lines: dict[Shape, FairLine] = {}
+        self._occupants: tuple[Job | None, ...] = ()
+        self._shares = SlotShares(policy, clock())
+        self._lines = Lines(self._shares.fair)
         self._deadlines = Deadlines()
-        self._ageing = Ageing(clock())
         # The tasks of the one offer that has no answer yet.
-        self._offered: set[int] = set()
+        self._offered: dict[int, Candidate] = {}
         # The answer says where these end: at the slots, or here, with no wait for the running step.
         self._cancelled_in_offer: defaultdict[EarlyEnd, list[int]] = defaultdict(list)
         self._worth_offering = False
+        self._offered_at = 0.0
         self._in_waves: dict[int, QueuedTask] = {}
+        self.tasks: dict[int, QueuedTask] = {}
+        self.waiting = 0
+        self.paused = 0
 
     @property
     def next_deadline(self) -> float | None:
-        return self._deadlines.next
+        # Shares change with time alone, so while any task waits there is an offer twice a quantum.
+        offer = self._offered_at + QUANTUM_SECONDS / 2 if self._lines and not self._offered else None
+        return min([each for each in (self._deadlines.next, offer) if each is not None], default=None)
 
     def handle(self, message: ToTaskQueue) -> None:
+        self._shares.advance(self._clock())
         # After an offer that placed nothing, the next has to wait for news.
         self._worth_offering |= not isinstance(message, Placed) or bool(message.tasks)
         match message:
             case Resize(slots):
-                self._slots = self._free_slots = slots
+                self._occupants = (None,) * slots
                 self._to_dispatcher(message)
-            case Enqueue(tasks):
+            case Enqueue(tasks, update):
                 for task in tasks:
                     self._enqueue(task)
+                if update:
+                    self._update(update)
+            case UpdateTasks():
+                self._update(message)
             case CancelTasks(tasks, reason):
                 self._cancel(tasks, reason)
             case Placed():
                 self._see_placed(message)
-            case Room():
-                self._free_slots = message.free_slots
-                if message.report:
-                    self._read_report(message.report)
+            case Occupancy(occupants, report):
+                self._see_occupants(occupants)
+                if report:
+                    self._read_report(report)
             case Hold(task):
-                self._hold(task)
+                self._change(task, held=True)
             case Release(tasks):
                 for serial in tasks:
-                    self._release(serial)
+                    self._change(serial, held=False)
             case Tick():
                 pass
             case _:
                 assert_never(message)
         if expired := self._deadlines.take_due(self._clock()):
             self._cancel(expired, "timeout")
-        if self._ageing.is_due(self._clock()):
-            self._age()
         if self._lines and self._worth_offering and not self._offered:
             self._offer()
         if self._in_waves:
@@ -143,106 +142,118 @@ class Backlog:
     def _enqueue(self, task: Task) -> None:
         job = Job(
             serial=task.id,
+            request_id=task.request_id,
             priority=task.priority,
             tenant=task.tenant,
-            tenant_tokens=0.0,
             arrival=task.arrival,
             deadline=task.deadline,
             prompt_tokens=len(task.prompt),
             max_tokens=task.max_tokens,
             choices=task.n,
         )
-        self._shares.join(task.tenant, any(line.has(task.tenant) for line in self._lines.values()))
         if task.deadline is not None:
             self._deadlines.set(task.id, task.deadline)
-        wait = Wait(task, self._clock(), task.priority)
-        self.tasks[task.id] = QueuedTask(task, job, min(task.n, self._slots), task.n, wait)
+        self.tasks[task.id] = QueuedTask(task, job, min(task.n, len(self._occupants)), task.n)
         self._start_waiting(self.tasks[task.id])
 
     def _offer(self) -> None:
-        best, *others = sorted(self._lines.values(), key=FairLine.first_rank)
-        shape = self.tasks[best.first().serial].shape
-        count = self._free_slots // shape.width if shape.pinned_slot is None else 1
-        fronts = [best.front(count, others[0].first_rank() if others else None)]
-        fronts += [[line.first()] for line in others]
-        self._offered, self._worth_offering = {job.serial for front in fronts for job in front}, False
-        self._to_dispatcher(Offer([list(map(self._candidate, front)) for front in fronts]))
+        running = [self.tasks.get(serial) for serial in {job.serial: None for job in self._occupants if job}]
+        tenures = [(each.job, each.tenure) for each in running if each and each.tenure]
+        fronts = self._lines.fronts(self._occupants.count(None))
+        lines = [[self._candidate(self.tasks[task], tenures) for task in front] for front in fronts]
+        self._offered = {candidate.task.id: candidate for line in lines for candidate in line}
+        self._worth_offering, self._offered_at = False, self._clock()
+        self._to_dispatcher(Offer(lines))
+
+    def _candidate(self, queued: QueuedTask, running: list[tuple[Job, Tenure]]) -> Candidate:
+        fits = queued.task.slot is None and queued.choices <= self._occupants.count(None)
+        victims = [] if fits else self._shares.victims(queued.job, running)
+        if self._shares.fair.has_credit(queued.job.priority):
+            # Credit buys one slot. Holding free ones back for a group would cost the more urgent far more.
+            return Candidate(queued.task, queued.job, 1, 1, victims, on_credit=True)
+        return Candidate(queued.task, queued.job, queued.width, queued.choices, victims)
 
     def _end_waves(self) -> None:
         """A task that hands its slots from choice to choice comes back to let a rival go, or for more slots."""
-        rival = min(self._lines.values(), key=FairLine.first_rank).first() if self._lines else None
+        rival = self.tasks[next(self._lines.fronts(0))[0]] if self._lines else None
         for queued in list(self._in_waves.values()):
-            job = replace(queued.job, tenant_tokens=self._shares.tokens[queued.task.tenant])
-            if self._goes_before(rival, job) if rival else self._free_slots:
-                self._end_wave(job.serial)
+            if self._goes_before(rival.job, queued.job) if rival else None in self._occupants:
+                self._end_wave(queued.task.id)
 
     def _end_wave(self, task: int) -> None:
         del self._in_waves[task]
         self._to_dispatcher(EndWave(task))
 
     def _goes_before(self, rival: Job, running: Job) -> bool:
-        theirs, ours = self._policy.rank(rival), self._policy.rank(running)
-        # The running task's latest tokens are not counted yet, so another tenant wins a tie.
-        wins_a_tie = rival.tenant != running.tenant or rival.serial < running.serial
-        return theirs < ours or (theirs == ours and wins_a_tie)
+        fair = self._shares.fair
+        if rival.priority != running.priority:
+            return rival.priority < running.priority or fair.has_credit(rival.priority)
+        if rival.tenant != running.tenant:
+            return fair.tag(flow_of(rival)) <= fair.tag(flow_of(running))
+        return self._rank(rival) < self._rank(running)
 
-    def _candidate(self, job: Job) -> Candidate:
-        queued = self.tasks[job.serial]
-        return Candidate(queued.task, job, queued.width, queued.choices)
+    def _rank(self, job: Job) -> Rank:
+        return self._policy.rank(job), job.serial
+
+    def _see_occupants(self, occupants: tuple[Job | None, ...]) -> None:
+        self._occupants = occupants
+        self._shares.see_occupants(occupants)
 
     def _see_placed(self, placed: Placed) -> None:
-        self._offered, self._free_slots = set(), placed.free_slots
+        offered, self._offered = self._offered, {}
+        self._see_occupants(placed.occupants)
         while self._cancelled_in_offer:
             reason, tasks = self._cancelled_in_offer.popitem()
             self._end_early(tasks, reason, reached_the_slots=set(placed.tasks))
         # A task that is gone was cancelled after the offer.
         for queued in filter(None, map(self.tasks.get, placed.tasks)):
+            candidate = offered[queued.task.id]
             self._stop_waiting(queued)
+            queued.tenure = Tenure(self._clock(), candidate.on_credit, is_fresh=not queued.started)
+            queued.started = True
+            if candidate.on_credit:
+                self._shares.fair.spend_credit(candidate.job.priority, QUANTUM_SECONDS)
             # A more urgent group comes back for these slots.
             for group in list(self._in_waves.values()):
-                if group.task.priority < queued.job.priority:
+                if group.job.priority < queued.job.priority:
                     self._end_wave(group.task.id)
-            if queued.choices > queued.width:
+            if queued.choices > candidate.width:
                 self._in_waves[queued.task.id] = queued
-            if not queued.started:
-                queued.started = True
-                self._shares.begin_quantum(queued.task.tenant)
-                self._charge(queued.task.tenant, len(queued.task.prompt))
-            elif queued.task.id in self._in_waves:
-                # Or another tenant that is level could stand unseen behind this tenant's next task.
-                self._charge(queued.task.tenant, 1)
 
     def _read_report(self, report: StepReport) -> None:
-        for task, service in report.served.items():
-            self._charge(service.task.tenant, service.tokens)
-            queued = self.tasks.get(task)
-            self._ageing.observe(service, queued.wait if queued else None, self._clock())
-            if queued:
-                self._follow_ageing(queued)
+        for task, progress in report.served.items():
+            if (queued := self.tasks.get(task)) and queued.tenure:
+                queued.job = replace(queued.job, generated_tokens=progress.generated_tokens)
+                queued.tenure.is_fresh, queued.tenure.in_quantum = False, progress.in_quantum
         for requeue in report.paused:
             if queued := self.tasks.get(requeue.task):
-                queued.width, queued.choices = requeue.width, requeue.choices
+                # It has its prompt in the cache by now, so its choices gain nothing by starting together.
+                queued.width, queued.choices, queued.tenure = 1, requeue.choices, None
                 self._in_waves.pop(requeue.task, None)
                 self._start_waiting(queued)
         for task in report.ended:
             self._forget(task)
 
-    def _may_have_slots(self, queued: QueuedTask) -> bool:
-        return queued.has_slots or queued.task.id in self._offered
+    def _update(self, update: UpdateTasks) -> None:
+        for task in update.tasks:
+            self._change(task, priority=update.priority, paused=update.paused)
 
-    def _hold(self, task: int) -> None:
-        queued = self.tasks.get(task)
-        if queued and not queued.held:
-            if self._may_have_slots(queued):
-                self._to_dispatcher(Pause(task))
-            self._leave_line(queued)
-            queued.held = True
-
-    def _release(self, task: int) -> None:
-        queued = self.tasks.get(task)
-        if queued and queued.held:
-            queued.held = False
-            self._join_line(queued)
+    def _change(
+        self, task: int, *, priority: int | None = None, paused: bool | None = None, held: bool | None = None
+    ) -> None:
+        if (queued := self.tasks.get(task)) is None:
+            return
+        may_have_slots, was_stopped = queued.tenure or task in self._offered, queued.held or queued.paused
+        self._leave_line(queued)
+        queued.paused = queued.paused if paused is None else paused
+        queued.held = queued.held if held is None else held
+        if priority is not None and priority != queued.job.priority:
+            queued.job = replace(queued.job, priority=priority)
+            if may_have_slots:
+                self._to_dispatcher(Reprioritise(task, priority))
+        if may_have_slots and not was_stopped and (queued.held or queued.paused):
+            self._to_dispatcher(Pause(task))
+        self._join_line(queued)
 
     def _cancel(self, tasks: list[int], reason: EarlyEnd) -> None:
         started: set[int] = set()
@@ -261,56 +272,29 @@ class Backlog:
         if here := [task for task in tasks if task not in reached_the_slots]:
             self._to_results(Results([Ended(task, reason) for task in here]))
 
-    def _age(self) -> None:
-        eager = [queued for queued in self.tasks.values() if not queued.held]
-        self._ageing.end_period((queued.wait for queued in eager), self._clock())
-        for queued in eager:
-            self._follow_ageing(queued)
-
-    def _follow_ageing(self, queued: QueuedTask) -> None:
-        if (priority := queued.wait.priority) != queued.job.priority:
-            self._leave_line(queued)
-            queued.job, self._worth_offering = replace(queued.job, priority=priority), True
-            self._join_line(queued)
-            if self._may_have_slots(queued):
-                self._to_dispatcher(Reprioritise(queued.task.id, priority))
-
-    def _charge(self, tenant: str, tokens: int) -> None:
-        self._shares.charge(tenant, tokens)
-        for line in self._lines.values():
-            line.refresh(tenant)
-
     def _forget(self, task: int) -> QueuedTask | None:
         queued = self.tasks.pop(task, None)
         if queued:
-            if not queued.has_slots:
+            if not queued.tenure:
                 self._stop_waiting(queued)
             self._deadlines.discard(task)
             self._in_waves.pop(task, None)
-            self._shares.leave(queued.task.tenant)
         return queued
 
     def _start_waiting(self, queued: QueuedTask) -> None:
-        queued.has_slots = False
         self.waiting += 1
         self.paused += queued.started
         self._join_line(queued)
 
     def _stop_waiting(self, queued: QueuedTask) -> None:
         self._leave_line(queued)
-        queued.has_slots = True
         self.waiting -= 1
         self.paused -= queued.started
 
     def _join_line(self, queued: QueuedTask) -> None:
         if queued.in_line:
-            if queued.shape not in self._lines:
-                self._lines[queued.shape] = FairLine(self._policy, self._shares)
-            self._lines[queued.shape].add(queued.job)
+            self._lines.add(queued.task.id, flow_of(queued.job), queued.shape, self._rank(queued.job))
 
     def _leave_line(self, queued: QueuedTask) -> None:
         if queued.in_line:
-            line = self._lines[queued.shape]
-            line.remove(queued.task.id)
-            if not line:
-                del self._lines[queued.shape]
+            self._lines.remove(queued.task.id, flow_of(queued.job), queued.shape)

@@ -84,6 +84,7 @@ GROUPS = (
         ),
         any_server=True,
     ),
+    Group("foreground", (Workload("foreground", synthetic.foreground),), speculation=False, any_server=True),
     Group("deep", (Workload("deep", synthetic.deep),), speculation=False, any_server=True),
     Group("busy", (Workload("busy", synthetic.busy),), speculation=False),
     Group("restart", (Workload("restart", synthetic.restart),), earlier=synthetic.before_restart),

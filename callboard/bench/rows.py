@@ -36,6 +36,8 @@ ROWS = (
     Row("stall.long", "The long prompt itself", "s"),
     Row("overtake", "Short request during a long prompt", "s"),
     Row("urgent", "Urgent request, all slots busy", "s"),
+    Row("foreground", "A stream's speed, beside 7 less urgent / alone", ""),
+    Row("foreground.others", "Those 7 meanwhile", "tok/s", charted=False),
     Row("busy.solo", "One stream, with one core busy", "tok/s"),
     Row("busy.batch", "8 streams, with one core busy", "tok/s"),
     Row("deep.first", "First token, 2,000 tokens in", "s"),

@@ -113,6 +113,21 @@ async def urgent(session: Session) -> Metrics:
     return {"urgent": short.ttft}
 
 
+async def foreground(session: Session) -> Metrics:
+    """The stream runs alone both before and after, so that a drift in the machine's speed cancels out."""
+    before = await session.complete(16, 192)
+    jobs = [Trace() for _ in range(SLOTS - 1)]
+    async with abandoned(*(session.complete(16, 900, job, priority=10) for job in jobs)):
+        for job in jobs:
+            if not job.arrivals:
+                await job.next_text()
+        beside = await session.complete(16, 192)
+    await session.settle()
+    alone = (before.generation_rate + (await session.complete(16, 192)).generation_rate) / 2
+    meanwhile = sum(beside.started < arrival < beside.ended for job in jobs for arrival in job.arrivals)
+    return {"foreground": beside.generation_rate / alone, "foreground.others": meanwhile / beside.seconds}
+
+
 async def deep(session: Session) -> Metrics:
     prompt = session.prompts.take(1992)
     history = prompt + await session.tokenize((await session.complete(prompt, 8)).text)

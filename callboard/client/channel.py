@@ -9,7 +9,7 @@ from callboard.protocols.checking import checked
 from callboard.protocols.errors import CallboardError, InvalidRequestError, UnavailableError, error_from
 from callboard.protocols.events import Done, Event, Failed
 from callboard.protocols.framing import refusal
-from callboard.protocols.requests import Cancel, Message, Request
+from callboard.protocols.requests import Cancel, Message, Request, Update
 
 from .connection import Connection
 from .wires import Address
@@ -57,6 +57,13 @@ class RemoteChannel(Channel):
 
     def close(self) -> None:
         self.connection.loop.call(self._close)
+
+    def _update(self, update: Update) -> None:
+        def post() -> None:
+            if update.id in self._uncancelled:
+                self.connection.post(update)
+
+        self.connection.loop.call(post)
 
     def _closure(self) -> CallboardError | None:
         if self.connection.failure:

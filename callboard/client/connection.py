@@ -91,7 +91,7 @@ class Connection:
             self._changes.announce()
 
     def cancel_quietly(self, request_id: str) -> None:
-        """In process, `cancel()` is answered by its result, and only a `Cancel` message by an event."""
+        """In process, only a message that was sent is answered by an event, and not a call such as `cancel()`."""
         self._unwanted_acknowledgements[request_id] += 1
         self.post(Cancel(id=request_id))
 

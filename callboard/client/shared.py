@@ -1,14 +1,17 @@
 """The connection that a client's calls share, which also brings each model's status."""
 
+import logging
 from collections.abc import Callable
 
 from callboard.protocols.changes import Changes
 from callboard.protocols.errors import InvalidRequestError, UnavailableError, error_from
-from callboard.protocols.events import Event, Status, Welcome
+from callboard.protocols.events import Event, Failed, Status, Welcome
 from callboard.protocols.requests import Subscribe
 
 from .connection import Connection
 from .wires import Address
+
+log = logging.getLogger(__name__)
 
 
 class SharedConnection:
@@ -44,3 +47,6 @@ class SharedConnection:
         elif isinstance(event, Status):
             self._statuses[event.model] = event
             self._changes.announce()
+        elif isinstance(event, Failed):
+            # A stream's `set_priority` does not wait for the answer.
+            log.warning("the server refused an update: %s", event.message)

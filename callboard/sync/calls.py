@@ -19,7 +19,7 @@ from typing import (
 )
 
 from callboard.bulk import Result, Window
-from callboard.calls import Calls, Inputs, Item, Messages, Prompt, unpicklable
+from callboard.calls import Calls, Inputs, Item, Messages, OnProgress, Prompt, unpicklable
 from callboard.client import DEFAULT_ADDRESS, Client
 from callboard.engine.settings import DEFAULT_MODEL, EngineArguments, takes_arguments_of
 from callboard.local import Engine
@@ -115,10 +115,13 @@ class SyncCalls(Generic[Target]):
         messages: Messages | None = None,
         prompt: "Prompt | None" = None,
         suffix: str | None = None,
+        on_progress: OnProgress | None = None,
         **options: Unpack[StreamOptions[Parsed]],
     ) -> SyncStream[Parsed]:
         """As `Engine.stream`, for `with` and `for`."""
-        stream = self._target.stream(messages=messages, prompt=prompt, suffix=suffix, **options)
+        stream = self._target.stream(
+            messages=messages, prompt=prompt, suffix=suffix, on_progress=on_progress, **options
+        )
         return SyncStream(stream, self._loop)
 
     @overload

@@ -64,6 +64,23 @@ class SyncStream(Generic[Parsed]):
             raise StopIteration
         return delta
 
+    @property
+    def id(self) -> str:
+        """The request's id, as hooks, the log and a policy's `Job.request_id` have it."""
+        return self._stream.id
+
+    def set_priority(self, priority: int) -> None:
+        """Gives the request another priority. Never waits, and works from any thread."""
+        self._stream.set_priority(priority)
+
+    def pause(self) -> None:
+        """Frees the request's slots until `resume`. Never waits, and works from any thread."""
+        self._stream.pause()
+
+    def resume(self) -> None:
+        """Lets a paused request go on. Never waits, and works from any thread."""
+        self._stream.resume()
+
     def cancel(self) -> None:
         """Never waits, and works from any thread. Iteration ends after the text that was already written."""
         self._stream.cancel()

@@ -16,10 +16,11 @@ _ASSUMED_BYTES_PER_SECOND = 1e9
 @dataclass(slots=True, eq=False)
 class Snapshot(Piece):
     state: object
+    priority: int
 
 
 class HostCache:
-    """An LRU cache of snapshots. A hit leaves the snapshot in place for the next prompt that shares it."""
+    """Drops the least urgent, and among equals the least recently used. A hit leaves the snapshot in place."""
 
     def __init__(self, backend: Backend, limit: int, clock: Callable[[], float]) -> None:
         self._backend = backend
@@ -51,25 +52,28 @@ class HostCache:
         for key in [key for key, snapshot in self._snapshots.items() if snapshot is piece]:
             self._drop(key)
 
-    def save(self, seq: int, cache_key: CacheKey, tokens: list[int], recompute_seconds: float) -> None:
+    def save(
+        self, seq: int, cache_key: CacheKey, tokens: list[int], recompute_seconds: float, priority: int
+    ) -> None:
         """Saves `seq` if writing it and reading it back beats `recompute_seconds`."""
         if not self._limit or self._index.match(cache_key, tokens, len(tokens), self._usable).length == len(
             tokens
         ):
             return
         size = self._backend.state_size(seq)
-        if size > self._limit or 2 * self.copy_seconds(size) > recompute_seconds:
+        more_urgent = sum(each.size for each in self._snapshots.values() if each.priority < priority)
+        if size > self._limit - more_urgent or 2 * self.copy_seconds(size) > recompute_seconds:
             return
         self._drop_superseded(cache_key, tokens)
         while self.size + size > self._limit:
-            self._drop(next(iter(self._snapshots)))
+            self._drop(max(self._snapshots, key=lambda key: self._snapshots[key].priority))
         started = self._clock()
         state = self._backend.save(seq)
         if state is None:
             return
         self._learn((self._clock() - started) / max(size, 1))
         key = next(self._keys)
-        self._snapshots[key] = Snapshot(0, len(tokens), size, state)
+        self._snapshots[key] = Snapshot(0, len(tokens), size, state, priority)
         self.size += size
         known = self._index.match(cache_key, tokens, len(tokens), lambda key, length: True)
         if known.holder is not None:

@@ -4,9 +4,9 @@ A running sequence uses its slot's number as its id, which keeps a batch's ids d
 idle entries: finished or paused sequences, and checkpoints. A new sequence takes its longest prefix from the
 `PrefixTree`, or restores a longer one from host memory or the disk when copying is quicker than a prefill.
 
-Eviction is LRU, weighted by cost. The victim is the idle entry with the greatest age for each token that only it
-holds. It is offered to the host cache, and then loses just the cells that are needed, from its end. Memory that
-cannot be trimmed, such as a recurrent state, is dropped whole.
+Eviction is by priority, and then LRU weighted by cost. The victim is the least urgent idle entry, and among equals the
+one with the greatest age for each token that only it holds. It is offered to the host cache, and then loses just the
+cells that are needed, from its end. Memory that cannot be trimmed, such as a recurrent state, is dropped whole.
 """
 
 from collections.abc import Callable, Iterable
@@ -33,6 +33,8 @@ MIN_RESTORE_TIMEOUT_SECONDS = 2.0
 @dataclass(slots=True)
 class _Idle:
     used_at: int
+    priority: int
+    """The most urgent that has left these cells."""
     offered_to_host: bool = False
 
 
@@ -126,7 +128,7 @@ class Pool:
             self._stop_restore(slot)
         return length
 
-    def checkpoint(self, slot: int) -> None:
+    def checkpoint(self, slot: int, priority: int) -> None:
         """Keeps what the slot now holds as an idle entry."""
         leaf = self.tree.leaves.get(slot)
         if leaf is None:
@@ -138,22 +140,24 @@ class Pool:
             self.disk.offer(leaf.cache_key, self.tree.tokens(slot))
         for holder in leaf.holders:
             if holder in self.idle and (self._traits.trims or self.tree.length(holder) == length):
-                self.idle[holder].used_at = self._uses
+                entry = self.idle[holder]
+                entry.used_at, entry.priority = self._uses, min(entry.priority, priority)
                 return
         if self._traits.trims:
             path = set(self.tree.path(slot))
             for superseded in [seq for seq in self.idle if self.tree.leaves[seq] in path]:
+                priority = min(priority, self.idle[superseded].priority)
                 self._drop(superseded)
         if len(self.free_ids) <= self._ids_kept_free:
-            self._evict(max(self.idle, key=self._staleness), None)
+            self._evict(max(self.idle, key=lambda seq: (self.idle[seq].priority, self._staleness(seq))), None)
         seq = self.free_ids.pop()
         self._share(slot, seq, length)
-        self.idle[seq] = _Idle(self._uses)
+        self.idle[seq] = _Idle(self._uses, priority)
 
-    def release(self, slot: int) -> None:
+    def release(self, slot: int, priority: int) -> None:
         """Empties the slot. Its cells stay cached."""
         self._stop_restore(slot)
-        self.checkpoint(slot)
+        self.checkpoint(slot, priority)
         self._truncate(slot, 0)
 
     def forget(self, cache_key: CacheKey) -> None:
@@ -230,7 +234,10 @@ class Pool:
     def _choose_victim(self) -> int:
         leaves = self.tree.leaves
         unpinned = [seq for seq in self.idle if not leaves[seq].pins]
-        return max(unpinned, key=lambda seq: (len(leaves[seq].holders) == 1, self._staleness(seq)))
+        return max(
+            unpinned,
+            key=lambda seq: (self.idle[seq].priority, len(leaves[seq].holders) == 1, self._staleness(seq)),
+        )
 
     def _staleness(self, seq: int) -> float:
         """Age over the work that would be lost, so that many short requests displace each other first."""
@@ -243,7 +250,11 @@ class Pool:
         if own >= MIN_TOKENS_TO_SAVE and not entry.offered_to_host:
             entry.offered_to_host = True
             self.host.save(
-                seq, leaf.cache_key, self.tree.tokens(seq), self._costs.prefill_seconds(own, leaf.end)
+                seq,
+                leaf.cache_key,
+                self.tree.tokens(seq),
+                self._costs.prefill_seconds(own, leaf.end),
+                entry.priority,
             )
         if self._traits.trims and cells is not None and cells < own and len(leaf.holders) == 1:
             self._truncate(seq, leaf.end - cells)

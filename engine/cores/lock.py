@@ -1,8 +1,8 @@
-"""The lock through which the engines of one process share the cores, the most urgent first.
+"""The lock through which the engines of one process share the cores.
 
 Compute threads spin at a barrier after every operation, so two decodes that overlap on too few cores are both
-many times slower than one after the other. Equals alternate step by step. An engine that has been passed over for
-a whole ageing period counts as an equal for one quantum. An engine whose decode thread lingers in a user's function
+many times slower than one after the other. The lock's seconds are shared by the one rule (`engine/fair.py`), with each
+engine as a tenant at the priority of its most urgent work. An engine whose decode thread lingers in a user's function
 loses the lock, since that function may be waiting for the next engine in line.
 """
 
@@ -10,13 +10,15 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from itertools import count
 
 from ..backend import CoreLock, MakeWay, OtherWork
+from ..fair import FairShares, Flow
 from ..machine import available_cores
-from ..policy import AGED_QUANTUM_SECONDS, AGEING_PERIOD_SECONDS
 from ..user_calls import call_on
 from .watch import Watch
 
+_numbers = count()
 _LOOK_AGAIN_SECONDS = 0.1
 _LINGER_SECONDS = 0.02
 
@@ -28,6 +30,17 @@ class Cores:
         self.holders: list[SharedCoreLock] = []
         self.line: list[SharedCoreLock] = []
         self.watch = Watch(self._make_way)
+        self.shares = FairShares(0.0)
+        self._charged_until = 0.0
+
+    def charge(self) -> None:
+        """Call it before any change in who holds or waits."""
+        before, self._charged_until = self._charged_until, time.monotonic()
+        for holder in self.holders:
+            self.shares.charge(holder.flow, self._charged_until - before)
+
+    def first_of(self, locks: "list[SharedCoreLock]") -> "SharedCoreLock":
+        return next(each for flow in self.shares.order() for each in locks if each.flow == flow)
 
     def _make_way(self) -> None:
         for holder in self.holders.copy():
@@ -45,32 +58,34 @@ class SharedCoreLock(CoreLock):
         self._set_threads = set_threads
         self._holding = False
         self._thread = 0
-        self._priority = 0
-        self._boosted_until = 0.0
+        self._on_credit = False
+        self.flow = Flow(0, next(_numbers))
         self._left: dict[OtherWork, int] = {}
         self.make_way: MakeWay = lambda outranked: None
 
     @property
     def is_wanted(self) -> bool:
-        return any(not self._outranks(other) for other in self._cores.line)
+        return any(other.flow.priority <= self.flow.priority for other in self._cores.line)
 
-    def acquire(self, priority: int, make_way: MakeWay) -> None:
-        self._priority, self.make_way, cores = priority, make_way, self._cores
+    def acquire(self, priority: int, make_way: MakeWay, seconds: float = 0.0) -> None:
+        self.make_way, cores = make_way, self._cores
         threads = min(self.ceiling, cores.watch.limit)
-        if self._holding and threads == self.threads and not (cores.line and self.is_wanted):
+        is_unchanged = threads == self.threads and priority == self.flow.priority
+        if self._holding and is_unchanged and not (cores.line or self._on_credit):
             return
         with cores.changed:
-            self.release()
+            cores.charge()
+            if not is_unchanged:
+                self.release()
             if threads != self.threads:
                 self._set_threads(threads)
             self.threads, self.takes_every_core = threads, threads >= cores.count
-            cores.line.append(self)
-            self._wait_in_line()
-            cores.line.remove(self)
-            cores.holders.append(self)
-            self._holding, self._thread = True, threading.get_native_id()
-            cores.watch.report(self._thread, threads)
-            cores.changed.notify_all()
+            self.flow = self.flow._replace(priority=priority)
+            cores.shares.wait(self.flow)
+            cores.shares.affords(priority, seconds)
+            if not (self._holding and cores.first_of([self, *cores.line]) is self):
+                self._wait_in_line()
+            self._on_credit = priority != cores.shares.most_urgent
 
     def is_helped_by(self, thread: int, threads: int) -> None:
         self._cores.watch.count(thread, threads)
@@ -83,20 +98,25 @@ class SharedCoreLock(CoreLock):
     def release(self) -> None:
         with self._cores.changed:
             if self._holding:
-                self._holding = False
-                self._cores.holders.remove(self)
-                self._cores.watch.report(self._thread, 0)
-                self._cores.changed.notify_all()
+                self._let_go()
+                self._cores.shares.leave(self.flow)
+
+    def _let_go(self) -> None:
+        self._cores.charge()
+        self._holding = False
+        self._cores.holders.remove(self)
+        self._cores.watch.report(self._thread, 0)
+        self._cores.changed.notify_all()
 
     def _wait_in_line(self) -> None:
-        cores, due = self._cores, time.monotonic() + AGEING_PERIOD_SECONDS
+        cores = self._cores
+        if self._holding:
+            self._let_go()
+        cores.line.append(self)
         while not self._may_go():
-            if time.monotonic() >= due:
-                # Until it has the cores, however long the step in its way is.
-                self._boosted_until = float("inf")
             for holder in cores.holders:
-                if not holder._outranks(self):
-                    holder.make_way(self._outranks(holder))
+                if holder.flow.priority >= self.flow.priority and not holder._on_credit:
+                    holder.make_way(holder.flow.priority > self.flow.priority)
             calls = [(holder, call) for holder in cores.holders if (call := call_on(holder._thread))]
             lingering = [
                 holder for holder, call in calls if call.seconds(time.monotonic()) >= _LINGER_SECONDS
@@ -104,18 +124,20 @@ class SharedCoreLock(CoreLock):
             for holder in lingering:
                 holder.release()
             if not lingering:
-                # Boosts end and limits change with no one to say so.
+                # The limit on threads changes with no one to say so.
                 cores.changed.wait(_LINGER_SECONDS if calls else _LOOK_AGAIN_SECONDS)
-        self._boosted_until = min(self._boosted_until, time.monotonic() + AGED_QUANTUM_SECONDS)
+        cores.charge()
+        cores.line.remove(self)
+        cores.holders.append(self)
+        self._holding, self._thread = True, threading.get_native_id()
+        cores.watch.report(self._thread, self.threads)
+        cores.changed.notify_all()
 
     def _may_go(self) -> bool:
         cores = self._cores
-        first = next(each for each in cores.line if not any(other._outranks(each) for other in cores.line))
         taken = sum(holder.threads for holder in cores.holders)
-        return first is self and (not taken or taken + self.threads <= min(cores.count, cores.watch.limit))
-
-    def _outranks(self, other: "SharedCoreLock") -> bool:
-        return self._priority < other._priority and other._boosted_until <= time.monotonic()
+        has_room = not taken or taken + self.threads <= min(cores.count, cores.watch.limit)
+        return has_room and cores.first_of(cores.line) is self
 
 
 def _start_afresh() -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from callboard.protocols.checking import is_one_prompt
+from callboard.protocols.checking import check_priority, is_one_prompt
 from callboard.protocols.errors import InvalidRequestError
 from callboard.protocols.limits import Limits
 from callboard.protocols.requests import (
@@ -22,6 +22,9 @@ from callboard.protocols.requests import (
 def count_parts(request: Request, limits: Limits) -> tuple[int, int]:
     """The prompts, and the choices for each. Quick enough for the event loop."""
     prompts = 1
+    if isinstance(request, Scheduled):
+        # Before admission, or the request could claim the room that is kept for more urgent work.
+        check_priority(request.priority, limits)
     if isinstance(request, Complete) and not is_one_prompt(request.prompt):
         prompts = len(request.prompt)
     elif isinstance(request, Embed | Rerank):
@@ -42,9 +45,6 @@ def count_parts(request: Request, limits: Limits) -> tuple[int, int]:
 
 
 def check_limits(request: Request, limits: Limits) -> None:
-    most_urgent = limits.min_priority
-    if isinstance(request, Scheduled) and most_urgent is not None and request.priority < most_urgent:
-        raise InvalidRequestError(f"may not be lower than {most_urgent} on this server", path="priority")
     if isinstance(request, Tokenize):
         check_text_size(sum(len(text.encode()) for text in _texts(request.input)), limits)
     if isinstance(request, Generation):

@@ -1,32 +1,32 @@
 """What goes into one step: every stream's next token, and as much prompt as the time budget allows.
 
 This is chunked prefill with stall-free batching, as in Sarathi-Serve, but the budget is in measured seconds and not in
-tokens. Prompts go shortest remaining first, and the oldest may be passed only so often.
+tokens. Tenants share the time by weight. One tenant's prompts go shortest remaining first, and its oldest may be passed
+only so often.
 """
 
-import math
+from collections import defaultdict
 
-from ..backend import Row, Traits
-from ..costs import StepCosts
+from ..backend import Outcome, Row
+from ..fair import FairShares
 from .chunks import Situation, chunk_size
-from .plan import Part, mean_depth
-from .rationing import PromptAllowance
+from .plan import Part, Plan
 from .residency import Following, Residency
 from .sequence import Sequence
-from .times import StepTimes
+from .setup import StepSetup
 
-# The steps for which the oldest prompt lets shorter ones go first, and more urgent ones.
-PATIENCE = 3
-PATIENCE_WITH_URGENT = 15
+# How often shorter prompts, or more urgent slices at the encoder, may go ahead of the oldest.
+MAX_PASSES = 4
 
 
 class Batcher:
-    def __init__(self, traits: Traits, costs: StepCosts, times: StepTimes, residency: Residency) -> None:
-        self._traits = traits
-        self._costs = costs
-        self._times = times
+    def __init__(self, setup: StepSetup, residency: Residency) -> None:
+        self._traits = setup.backend.traits
+        self._costs = setup.costs
+        self._times = setup.times
         self._residency = residency
-        self._allowance = PromptAllowance()
+        self._prompt_time = FairShares(setup.times.prefill, setup.policy.weight)
+        self._prompts: list[Sequence] = []
         self._chunk_caps: dict[Sequence, int] = {}
         """Cap on a lone prompt's next chunk. It starts at half the prompt, drops to 0 on an abort, and grows by each
         finished chunk."""
@@ -37,22 +37,33 @@ class Batcher:
     def forget(self, sequence: Sequence) -> None:
         self._chunk_caps.pop(sequence, None)
 
-    def see_success(self, parts: list[Part]) -> None:
-        for sequence, row, _ in parts:
-            self._chunk_caps[sequence] += len(row.tokens)
+    def see_ready(self, ready: list[Sequence]) -> None:
+        self._prompts = [sequence for sequence in ready if sequence.state == "prefill"]
+        self._prompt_time.set_waiting(dict.fromkeys([each.flow for each in self._prompts]))
 
-    def see_abort(self, parts: list[Part], outranked: bool) -> None:
-        for sequence, _, _ in parts:
-            self._chunk_caps[sequence] = 0
-            sequence.parent.was_outranked |= outranked
+    def see_step(self, plan: Plan, outcome: Outcome, seconds: float, outranked: bool) -> None:
+        for sequence, row, _ in plan.parts:
+            self._chunk_caps[sequence] = (
+                0 if outcome == "aborted" else self._chunk_caps[sequence] + len(row.tokens)
+            )
+            sequence.parent.was_outranked |= outranked and outcome == "aborted"
+        chunks = {sequence: len(row.tokens) for sequence, row, _ in plan.parts if sequence.state == "prefill"}
+        for sequence, tokens in chunks.items():
+            self._prompt_time.charge(sequence.flow, seconds * tokens / sum(chunks.values()))
+        served, prompts, self._prompts = {each.flow for each in chunks}, self._prompts, []
+        for sequence in prompts:
+            if sequence.flow in served:
+                sequence.times_passed = 0 if sequence in chunks else sequence.times_passed + 1
 
     def plan(
-        self, chosen: list[Sequence], sampling_seconds: dict[Sequence, float], alone: bool, others_wait: bool
+        self, beside: list[Part], chosen: list[Sequence], sampling: float, others_wait: bool
     ) -> list[Part]:
-        """`alone` says that no other engine waits for the cores, and `others_wait` that some sequence sits out."""
-        parts: list[Part] = []
-        prompts: list[Sequence] = []
-        spare = self._traits.max_batch - len(chosen)
+        """Adds sequences of one priority and batch key to the more urgent streams `beside` them.
+
+        `sampling` is what they take after the decode, and `others_wait` says that a long step would hold someone up.
+        """
+        parts, prompts = beside.copy(), defaultdict(list)
+        spare = self._traits.max_batch - len(chosen) - sum([len(part.row.tokens) for part in beside])
         for sequence in chosen:
             gap = len(sequence.tokens) - sequence.computed
             if gap == 1:
@@ -61,22 +72,15 @@ class Batcher:
                 parts.append(_part(sequence, min(gap, spare + 1)))
                 spare -= len(parts[-1].row.tokens) - 1
             else:
-                prompts.append(sequence)
-        if prompts:
-            ordered, without_chunks = prefill_order(prompts, self._residency.followers), parts.copy()
-            urgent = _count_as_urgent_as_streams(prompts, parts)
+                prompts[sequence.flow].append(sequence)
+        lines = [prefill_order(line, self._residency.followers) for line in prompts.values()]
+        lines.sort(key=lambda line: (self._prompt_time.tag(line[0].flow), line[0].gap))
+        if ordered := [sequence for line in lines for sequence in line]:
             if parts or others_wait:
-                sampling = sum([sampling_seconds.get(part.sequence, 0.0) for part in parts])
-                situation = self._beside_others(ordered[0], parts, urgent, sampling)
+                situation = self._beside_others(ordered[0], parts, 1 if beside else len(ordered), sampling)
             else:
-                situation = self._by_itself(ordered[0], alone)
+                situation = self._by_itself(ordered[0])
             self._add_prompts(parts, ordered, situation)
-            if not urgent and not self._can_afford(parts, without_chunks):
-                # All wait alike, so none has been left out.
-                return without_chunks
-            included = {part.sequence for part in parts}
-            for sequence in prompts:
-                sequence.times_passed = 0 if sequence in included else sequence.times_passed + 1
         return parts
 
     def padded(self, parts: list[Part], free_cells: int) -> list[Part]:
@@ -90,16 +94,14 @@ class Batcher:
             return parts
         return [part._replace(row=row._replace(filler=filler)) if part is long[0] else part for part in parts]
 
-    def _by_itself(self, first: Sequence, alone: bool) -> Situation:
+    def _by_itself(self, first: Sequence) -> Situation:
         """With no stream to keep waiting, a step may be long, provided that an arrival can abort it."""
-        cap = self._chunk_caps[first] if alone and self._traits.abortable else 0
+        cap = self._chunk_caps[first] if self._traits.abortable else 0
         return Situation(first.computed, self._times.longest_step, cap)
 
-    def _beside_others(
-        self, first: Sequence, parts: list[Part], urgent_prompts: int, sampling: float
-    ) -> Situation:
+    def _beside_others(self, first: Sequence, parts: list[Part], prompts: int, sampling: float) -> Situation:
         # Each waiting prompt brings its own budget, or a burst would trickle in over many half-empty steps.
-        budget = min(self._times.prefill * max(1, urgent_prompts), self._times.longest_step)
+        budget = min(self._times.prefill * prompts, self._times.longest_step)
         budget = max(budget / 4, budget - sampling)
         return Situation(first.computed, budget, beside=sum([len(part.row.tokens) for part in parts]))
 
@@ -111,7 +113,7 @@ class Batcher:
         answers_a_prompt = not all(part.sequence.state == "generating" for part in parts)
         for position, sequence in enumerate(prompts):
             # A prompt that this step completes should not wait for a chunk of a long one, nor of a deep one.
-            follows_another = position or (answers_a_prompt and sequence.times_passed < PATIENCE)
+            follows_another = position or (answers_a_prompt and sequence.times_passed < MAX_PASSES)
             is_long = sequence.gap > 2 * max(self._traits.efficient_batch, min(size, prompts[0].gap))
             if follows_another and (is_long or self._chunk_size(sequence, situation) < size // 2):
                 break
@@ -128,11 +130,7 @@ class Batcher:
                 count = stretch if fits else 0
             if count <= 0 or outputs <= 0:
                 break
-            chunk = _part(sequence, count)
-            has_to_run = not position and sequence.times_passed >= PATIENCE_WITH_URGENT
-            if not has_to_run and self._delays_a_more_urgent_prompt(chunk, parts):
-                break
-            parts.append(chunk)
+            parts.append(chunk := _part(sequence, count))
             room -= count
             outputs -= chunk.row.outputs
 
@@ -143,29 +141,6 @@ class Batcher:
         # More urgent arrivals may follow. Each either loses this chunk or has to wait for it.
         efficient = self._traits.efficient_batch
         return min(size, efficient * max(1, self._chunk_caps[prompt] // efficient))
-
-    def _delays_a_more_urgent_prompt(self, chunk: Part, parts: list[Part]) -> bool:
-        priority = chunk.sequence.parent.job.priority
-        prompts = [part.sequence for part in parts if part.sequence.state != "generating"]
-        if all(prompt.parent.job.priority >= priority for prompt in prompts):
-            return False
-        return self._seconds([*parts, chunk]) > self._times.prefill
-
-    def _can_afford(self, parts: list[Part], without_chunks: list[Part]) -> bool:
-        if len(parts) == len(without_chunks):
-            # No chunk got in, so what has been saved for one is kept.
-            return True
-        stream_seconds = self._seconds(without_chunks)
-        return self._allowance.affords(self._seconds(parts) - stream_seconds, stream_seconds)
-
-    def _seconds(self, parts: list[Part]) -> float:
-        return self._costs.seconds(*mean_depth(parts))
-
-
-def _count_as_urgent_as_streams(prompts: list[Sequence], parts: list[Part]) -> int:
-    streams = [part.sequence for part in parts if part.sequence.state == "generating"]
-    most_urgent = min([stream.parent.job.priority for stream in streams], default=math.inf)
-    return sum([prompt.parent.job.priority <= most_urgent for prompt in prompts])
 
 
 def _part(sequence: Sequence, count: int) -> Part:
@@ -178,16 +153,15 @@ def _part(sequence: Sequence, count: int) -> Part:
 
 
 def prefill_order(prompts: list[Sequence], followers: dict[Sequence, Following]) -> list[Sequence]:
-    """The most urgent first, then the one nearest to a first token, its own or a follower's."""
+    """By priority and the policy's rank, then the one nearest to a first token, its own or a follower's."""
     distance = {sequence: sequence.gap for sequence in prompts}
     for follower, (leader, _) in followers.items():
         if leader in distance:
             distance[leader] = min(distance[leader], len(follower.tokens) - leader.computed)
-    ordered = sorted(prompts, key=lambda each: (each.parent.job.priority, distance[each], each.parent.rank))
+    ordered = sorted(prompts, key=lambda each: (each.parent.rank[0], distance[each], each.parent.job.serial))
     # Not by arrival, or a task with many waves would stay the oldest and keep a long prompt out of every one.
     oldest = min(prompts, key=lambda each: (each.started_at or 0.0, each.parent.job.serial))
-    outranked = oldest.parent.job.priority > ordered[0].parent.job.priority
-    if oldest.times_passed >= (PATIENCE_WITH_URGENT if outranked else PATIENCE):
+    if oldest.times_passed >= MAX_PASSES:
         ordered.remove(oldest)
         ordered.insert(0, oldest)
     return ordered

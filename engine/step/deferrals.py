@@ -1,7 +1,8 @@
 """Work for one choice that would hold up every other stream, such as a mask that takes a second.
 
-It is done on another thread, and the choice sits out the steps meanwhile. A deferral cannot be interrupted, so it waits
-only for those that are as urgent as itself, and a quick one for no costly one.
+It is done on another thread, and the choice sits out the steps meanwhile. Threads are shared by the one rule
+(`engine/fair.py`). A deferral cannot be interrupted, so each runs in a lane, and waits only for that lane: one for each
+priority's costly deferrals, which keep a core busy, and one for each tenant's others, which may yet prove costly.
 """
 
 import threading
@@ -12,16 +13,19 @@ from weakref import WeakSet
 
 from callboard.protocols.errors import OverloadedError
 
+from ..fair import FairShares, Flow
 from ..tasks import Work
 from .sequence import Sequence
 from .setup import StepSetup
 
 MAX_AT_ONCE = 8
+MAX_PER_PRIORITY = 4
 
 
 @dataclass(slots=True, eq=False)
 class Deferral:
     sequence: Sequence
+    flow: Flow
     work: Work
     costly: bool
     """Whether its choice's last deferral was slow."""
@@ -30,12 +34,8 @@ class Deferral:
     """What it took, once it is done."""
 
     @property
-    def priority(self) -> int:
-        return self.sequence.parent.job.priority
-
-    @property
-    def tenant(self) -> str:
-        return self.sequence.parent.task.tenant
+    def lane(self) -> Flow:
+        return Flow(self.flow.priority, None) if self.costly else self.flow
 
 
 class Deferrals:
@@ -46,6 +46,7 @@ class Deferrals:
         self._lock = threading.Lock()
         self._waiting: list[Deferral] = []
         self._running: list[Deferral] = []
+        self._shares = FairShares(setup.times.slow_mask, setup.policy.weight)
         self._costly = WeakSet[Sequence]()
         # Held from a prompt's start until its writer is made, so that no cache can drop them in between.
         self._prerequisites: dict[Sequence, object] = {}
@@ -54,7 +55,7 @@ class Deferrals:
 
     def add(self, sequence: Sequence, work: Work) -> None:
         """Until the deferral is collected, the sequence's writer is another thread's."""
-        deferral = self.open[sequence] = Deferral(sequence, work, sequence in self._costly)
+        deferral = self.open[sequence] = Deferral(sequence, sequence.flow, work, sequence in self._costly)
         with self._lock:
             self._waiting.append(deferral)
         self._update()
@@ -107,7 +108,7 @@ class Deferrals:
     def _update(self) -> None:
         # A quick deferral is over sooner than a step, and costly ones of one priority run one at a time.
         self._setup.core_lock.leave_cores(
-            "deferrals", len({each.priority for each in self.open.values() if each.costly})
+            "deferrals", len({each.flow.priority for each in self.open.values() if each.costly})
         )
         self._start_more()
 
@@ -121,11 +122,11 @@ class Deferrals:
                 run()
 
     def _take(self) -> Deferral | None:
-        """The most urgent that may start. Among equals tenants go round-robin, each with its oldest."""
+        """The oldest that may start, of the first flow that has one."""
         with self._lock:
-            deferral = min(
-                filter(self._may_start, self._waiting), key=lambda each: each.priority, default=None
-            )
+            self._shares.set_waiting(dict.fromkeys([each.flow for each in (*self._running, *self._waiting)]))
+            oldest = {each.flow: each for each in reversed(self._waiting) if self._may_start(each)}
+            deferral = next((oldest[flow] for flow in self._shares.order() if flow in oldest), None)
             if deferral:
                 self._waiting.remove(deferral)
                 self._running.append(deferral)
@@ -137,11 +138,12 @@ class Deferrals:
             deferral.result = deferral.work()
         with self._lock:
             self._running.remove(deferral)
-            self._waiting.sort(key=lambda each: each.tenant == deferral.tenant)
-        deferral.seconds = self._setup.clock() - started
+            deferral.seconds = self._setup.clock() - started
+            self._shares.charge(deferral.flow, deferral.seconds)
         self._setup.gate.wake()
         self._start_more()
 
     def _may_start(self, deferral: Deferral) -> bool:
-        alike = [each for each in self._running if each.costly == deferral.costly]
-        return len(self._running) < MAX_AT_ONCE and all(deferral.priority < each.priority for each in alike)
+        lanes = [each.lane for each in self._running]
+        equals = [lane for lane in lanes if lane.priority == deferral.flow.priority]
+        return deferral.lane not in lanes and len(lanes) < MAX_AT_ONCE and len(equals) < MAX_PER_PRIORITY

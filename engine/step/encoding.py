@@ -58,8 +58,7 @@ class Encodings:
         first, chosen = prefill_order(waiting, followers)[0], self._chosen
         if chosen and not chosen.done:
             served = [sequence for sequence in waiting if _reached(sequence) == chosen.key]
-            # Ageing gives a place in line, and no right to displace.
-            outranked = all(first.parent.task.priority < each.parent.job.priority for each in served)
+            outranked = all(first.priority < each.priority for each in served)
             if first in served or not (outranked and chosen.gives_way):
                 return served[0] if served else first
             chosen.running.lost_a_slice = True
@@ -68,7 +67,7 @@ class Encodings:
         running, part = first.parent, first.current_slice
         assert part
         # One that goes ahead of more urgent ones has waited long enough.
-        in_order = all(running.job.priority <= each.parent.job.priority for each in waiting)
+        in_order = all(running.job.priority <= each.priority for each in waiting)
         self._chosen = _Chosen(part, _key(running.task, part), running, in_order and not running.lost_a_slice)
         return first
 

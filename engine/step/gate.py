@@ -15,7 +15,7 @@ from callboard.protocols.events import Phase
 
 from ..backend import Backend
 from ..costs import LONGEST_STEP_SECONDS
-from ..messages import Admit, CancelTasks, Command
+from ..messages import Admit, CancelTasks, Command, Reprioritise
 from ..policy import Job
 
 # An arrival is short if the prompt that it would interrupt has this many times more left to compute.
@@ -64,6 +64,13 @@ class Gate:
 
     def post(self, command: Command) -> None:
         with self._lock:
+            if isinstance(command, Reprioritise):
+                # Or a caller could fill the inbox during one long decode.
+                self._inbox = [
+                    each
+                    for each in self._inbox
+                    if not (isinstance(each, Reprioritise) and each.task == command.task)
+                ]
             self._inbox.append(command)
             if isinstance(command, CancelTasks):
                 self._cancelled.update(command.tasks)

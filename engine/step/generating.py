@@ -1,24 +1,22 @@
 """The steps of a model that writes text.
 
 There is no prefill phase and no decode phase: a sequence has tokens known and tokens computed, and steps close the
-gap. `GeneratingRunner.plan` has every decision about a step, in order. Each is made by a part that keeps its own state.
+gap. `Residency` decides who has cells, `Planner` what goes into a step, and `Outputs` what comes of its logits.
 """
 
 from collections import defaultdict
 
 from callboard.protocols.events import CacheStatus
 
-from ..backend import Adapters, Encoder, Outcome, Row
+from ..backend import Adapters, Encoder, Outcome
 from ..cache.disk.tier import Store
 from ..cache.pool import Pool
 from ..tasks import Task
-from .batch_keys import BatchKeyScheduler
-from .batching import Batcher
 from .deferrals import Deferrals
 from .encoding import Encodings
 from .outputs import Outputs
-from .plan import BatchKey, Part, Plan, mean_depth
-from .rationing import Rationing
+from .plan import Part, Plan, mean_depth
+from .planner import Planner
 from .residency import Residency
 from .roster import Roster
 from .sequence import Sequence
@@ -46,28 +44,23 @@ class GeneratingRunner:
         self.residency = Residency(self.memory, traits, setup.policy, self._see_detached)
         self.deferrals = Deferrals(setup)
         self.encodings = Encodings(encoder) if encoder else None
-        self._batch_keys = BatchKeyScheduler(
-            adapters.switch_seconds if adapters else 0.0, setup.times.prefill
-        )
         self._suspects = Suspects()
-        self._rationing = Rationing(setup.times.sampling)
-        self._batcher = Batcher(traits, costs, setup.times, self.residency)
         self._speculator = Speculator(drafter, traits, costs) if drafter and traits.rewinds else None
+        self.planner = Planner(setup, self.residency, self._speculator, self.encodings, adapters)
+        self._sampling_seconds = defaultdict[int, float](float)
         self._outputs = Outputs(self.roster, self.deferrals, clock, self._see_sampled)
 
     def catch_up(self) -> None:
         # What the sequences waited for may have come, so this step needs the cores.
         self.is_stalled = False
         for deferral in self.deferrals.collect():
-            # Or ageing would take a choice that keeps a core busy for one that starves.
-            self.roster.service(deferral.sequence.parent).add_seconds(deferral.seconds or 0.0, advancing=True)
+            self.roster.serve(deferral.sequence.parent, deferral.seconds or 0.0)
         self._outputs.finish_checked()
 
     def plan(self) -> Plan | None:
         residency = self.residency
-        # 1. Who has cells.
         for sequence in residency.settle(self.roster.in_slots.values()):
-            self._batcher.begin(sequence)
+            self.planner.batcher.begin(sequence)
             self._outputs.begin(sequence)
         # Callers are told of one kind of pause, whether slots or cells ran out.
         self.roster.pauses += residency.take_detachments()
@@ -75,29 +68,11 @@ class GeneratingRunner:
         if not ready:
             self.is_stalled = bool(residency.attached)
             return None
-        # 2. Which of those who cannot share a batch go now.
-        groups = self._by_batch_key(ready)
-        key = self._batch_keys.choose({key: _most_urgent(group) for key, group in groups.items()})
-        if self.encodings and key.work == "encode":
-            sequence = self.encodings.choose(groups[key], residency.followers)
-            part = Part(sequence, Row(sequence.slot, sequence.computed, [], 0))
-            return Plan([part], self._setup.times.encoding, key)
-        # 3. Who sits out: all but a suspect of a failed decode, or those whose sampling is too costly.
-        suspect = self._suspects.first_among(groups[key])
-        chosen = [suspect] if suspect else self._rationing.choose(groups[key])
-        # 4. Each stream's next token, and as much prompt as the time allows.
-        others_wait = len(chosen) < len(ready) or bool(self.deferrals.open)
-        alone = not self._setup.core_lock.is_wanted
-        parts = self._batcher.plan(chosen, self._rationing.seconds, alone, others_wait)
-        if not parts:
-            return None
-        # 5. Guesses, padding, and cells for it all.
-        if self._speculator and all(part.sequence.state == "generating" for part in parts):
-            parts = self._speculator.with_drafts(parts, residency.room)
-        parts = self._batcher.padded(parts, residency.room - sum([part.drafted for part in parts]))
-        tokens, depth = mean_depth(parts)
-        self.memory.make_room(tokens)
-        return Plan(parts, self._setup.costs.seconds(tokens, depth), key)
+        suspect = self._suspects.first_among(ready)
+        plan = self.planner.plan([suspect] if suspect else ready, list(self.deferrals.open))
+        if plan.key.work != "encode":
+            self.memory.make_room(mean_depth(plan.parts)[0])
+        return plan
 
     def compute(self, plan: Plan) -> tuple[Outcome, float]:
         setup = self._setup
@@ -113,20 +88,18 @@ class GeneratingRunner:
         return setup.backend.decode([part.row for part in plan.parts])
 
     def apply(self, plan: Plan, outcome: Outcome, seconds: float) -> list[int]:
-        parts = plan.parts
-        self._batch_keys.account(seconds)
-        if plan.key.work == "encode":
-            return [0]
-        if outcome == "ok":
-            self._suspects.see_success(parts)
-            self._batcher.see_success(parts)
-            return self._outputs.take(parts, self._advance)
-        if outcome == "aborted":
-            self._batcher.see_abort(parts, self._setup.gate.outranked)
-        else:
-            self.residency.lose_all()
-            self._suspects.see_failure(parts, self._setup.backend.last_error, self.roster)
-        return [0] * len(parts)
+        parts, accepted = plan.parts, [0] * len(plan.parts)
+        if plan.key.work != "encode":
+            self.planner.batcher.see_step(plan, outcome, seconds, self._setup.gate.outranked)
+            if outcome == "ok":
+                self._suspects.see_success(parts)
+                accepted = self._outputs.take(parts, self._advance)
+            elif outcome == "failed":
+                self.residency.lose_all()
+                self._suspects.see_failure(parts, self._setup.backend.last_error, self.roster)
+        self.planner.charge(plan, seconds, self._sampling_seconds)
+        self._sampling_seconds.clear()
+        return accepted
 
     def cache_status(self) -> CacheStatus:
         return self.memory.status()
@@ -135,18 +108,8 @@ class GeneratingRunner:
         """The parts refer to each other, so what is large is dropped here and not left to the collector."""
         self.deferrals.close()
         self.memory.host.clear()
-        self.encodings = None
-
-    def _by_batch_key(self, ready: list[Sequence]) -> dict[BatchKey, list[Sequence]]:
-        if not (self.encodings or self._adapters):
-            return {BatchKey(): ready}
-        groups = defaultdict(list)
-        for sequence in ready:
-            work = self.encodings.sort(sequence) if self.encodings else "tokens"
-            groups[BatchKey(work, None if work == "encode" else sequence.parent.task.adapter)].append(
-                sequence
-            )
-        return groups
+        if self.encodings:
+            self.encodings.finished.clear()
 
     def _advance(self, part: Part, right: int) -> None:
         """Records what the part has added to the pool, where `right` of its drafted tokens stay."""
@@ -157,13 +120,16 @@ class GeneratingRunner:
         self.residency.advance(sequence, row.tokens[:kept])
 
     def _see_sampled(self, sequence: Sequence, produced: list[int], seconds: float) -> None:
-        self._rationing.observe(sequence, seconds, self._setup.clock())
+        self.planner.sampling.observe(sequence, seconds)
+        self._sampling_seconds[sequence.priority] += seconds
         if self._speculator:
             self._speculator.learn(sequence.slot, produced)
 
     def _see_detached(self, sequence: Sequence) -> None:
-        self._batcher.forget(sequence)
-        self._rationing.forget(sequence)
+        if sequence.started_at is not None and sequence.paused_at is None:
+            sequence.paused_at = self._setup.clock()
+        self.planner.batcher.forget(sequence)
+        self.planner.sampling.forget(sequence)
         if self._speculator:
             self._speculator.forget(sequence.slot)
 
@@ -179,7 +145,3 @@ class GeneratingRunner:
             self.memory.forget(task.cache_key)
         if self.encodings:
             self.encodings.forget(task, self.roster.tasks.values())
-
-
-def _most_urgent(group: list[Sequence]) -> int:
-    return min([sequence.parent.job.priority for sequence in group])

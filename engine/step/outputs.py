@@ -29,6 +29,7 @@ class Outputs:
     def begin(self, sequence: Sequence) -> None:
         """The sequence has got cells, for the first time or again."""
         self._deferrals.add_if_slow(sequence)
+        sequence.resume(self._clock())
         if sequence.started_at is None:
             sequence.started_at, sequence.cached = self._clock(), sequence.computed
             if not sequence.number:
@@ -117,7 +118,7 @@ class Outputs:
             if sequence.first_token_at is None:
                 sequence.first_token_at = self._clock()
         sequence.extend(produced)
-        self._roster.service(sequence.parent).tokens += len(produced)
+        sequence.parent.generated += len(produced)
         return right
 
     def _finish_reason(self, sequence: Sequence) -> FinishReason | None:

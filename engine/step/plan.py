@@ -24,8 +24,17 @@ class Part(NamedTuple):
 
 class Plan(NamedTuple):
     parts: list[Part]
-    expected_seconds: float
+    seconds: dict[int, float]
+    """What each priority is expected to add to the step."""
     key: BatchKey = BatchKey()
+
+    @property
+    def expected_seconds(self) -> float:
+        return sum(self.seconds.values())
+
+    @property
+    def has_only_streams(self) -> bool:
+        return all(part.sequence.state == "generating" for part in self.parts)
 
 
 def mean_depth(parts: Iterable[Part]) -> tuple[int, float]:

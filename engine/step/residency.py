@@ -11,18 +11,20 @@ from bisect import insort
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from ..backend import Traits
 from ..cache.disk.tier import PIECE_TOKENS
 from ..cache.pool import Pool
 from ..cache.prefix_tree import common_length
-from ..policy import Policy
+from ..policy import QUANTUM_SECONDS, Job, Policy
 from .sequence import Sequence
 
 HEADROOM_TOKENS = 32
 # Computing fewer tokens twice is cheaper than a step spent waiting, or than a checkpoint.
 MIN_TOKENS_TO_SHARE = 16
-# How many smaller sequences may get memory ahead of one that does not fit.
-MAX_BYPASSES = 16
+# How many others may get cells ahead of the first that does not fit, or of the oldest.
+MAX_PASSES = 16
 # How many that do not fit a step looks past, which keeps planning quick while the pool is full.
 MAX_REFUSALS = 8
 
@@ -75,20 +77,10 @@ class Residency:
         self._memory.exchange_with_disk()
         newcomers = [sequence for sequence in self._restoring.copy() if self._continue_restore(sequence)]
         while self.room < 0:
-            self._detach_one(self.attached)
-        waiting.sort(key=lambda sequence: (sequence.parent.rank, sequence.number))
-        refused: list[Sequence] = []
-        for sequence in waiting:
-            if refused and (refused[0].times_passed >= MAX_BYPASSES or len(refused) >= MAX_REFUSALS):
-                break
-            if self._follows(sequence):
-                continue
-            if not self._attach(sequence):
-                refused.append(sequence)
-                continue
-            newcomers.append(sequence)
-            if refused:
-                refused[0].times_passed += 1
+            self._detach_one(
+                [each for each in self.attached if not each.parent.is_protected] or self.attached
+            )
+        newcomers += self._attach_what_fits(waiting) if waiting else []
         return [sequence for sequence in newcomers if sequence.attached and sequence.state != "restoring"]
 
     def take_detachments(self) -> int:
@@ -101,12 +93,12 @@ class Residency:
         self._memory.tree.extend(sequence.slot, sequence.parent.task.cache_key, tokens)
         while (ahead := self.checkpoints.get(sequence)) and ahead[0] <= sequence.computed:
             del ahead[0]
-            self._memory.checkpoint(sequence.slot)
+            self._memory.checkpoint(sequence.slot, sequence.priority)
 
     def detach(self, sequence: Sequence) -> None:
         if sequence.attached:
             self._offer(sequence)
-            self._memory.release(sequence.slot)
+            self._memory.release(sequence.slot, sequence.priority)
             self._mark_detached(sequence)
         self.followers.pop(sequence, None)
 
@@ -119,6 +111,24 @@ class Residency:
         """Before the engine closes."""
         for sequence in self.attached:
             self._offer(sequence)
+
+    def _attach_what_fits(self, waiting: list[Sequence]) -> list[Sequence]:
+        waiting.sort(key=lambda each: (not each.parent.is_protected, each.parent.rank, each.number))
+        attached: list[Sequence] = []
+        refused: list[Sequence] = []
+        for sequence in waiting:
+            if refused and (refused[0].times_passed >= MAX_PASSES or len(refused) >= MAX_REFUSALS):
+                break
+            if not self._follows(sequence):
+                (attached if self._attach(sequence) else refused).append(sequence)
+        if refused and attached:
+            left = [each for each in waiting if not (each.attached or each in self.followers)]
+            oldest = min(left, key=lambda each: each.parent.job.serial, default=refused[0])
+            for sequence in dict.fromkeys([refused[0], oldest]):
+                sequence.times_passed += len(attached)
+                if sequence.times_passed >= MAX_PASSES and not sequence.parent.is_protected:
+                    sequence.parent.is_protected, sequence.parent.quantum_left = True, QUANTUM_SECONDS
+        return attached
 
     def _offer_computed_prompts(self) -> None:
         """Piece by piece, so that no step has a long prompt to copy."""
@@ -148,7 +158,7 @@ class Residency:
         self._restoring.remove(sequence)
         sequence.change("restored")
         if not self._traits.trims:
-            self._memory.checkpoint(sequence.slot)
+            self._memory.checkpoint(sequence.slot, sequence.priority)
             self.checkpoints[sequence] = [
                 each for each in self.checkpoints[sequence] if each > sequence.computed
             ]
@@ -168,8 +178,8 @@ class Residency:
     def _follows(self, sequence: Sequence) -> bool:
         """Whether to wait for a prefix that another sequence is about to compute."""
         leader, length = self.followers.get(sequence, (None, 0))
-        # The leader's priority may have been boosted, and have fallen back since.
-        as_urgent = leader and leader.parent.job.priority <= sequence.parent.job.priority
+        # The caller of either may have changed its priority.
+        as_urgent = leader and leader.priority <= sequence.priority
         if leader and as_urgent and leader.attached and leader.computed < length:
             return True
         self.followers.pop(sequence, None)
@@ -181,7 +191,7 @@ class Residency:
             and other.computed < limit
             and other.tokens[other.computed] == tokens[other.computed]
             and other.parent.task.cache_key == task.cache_key
-            and other.parent.job.priority <= sequence.parent.job.priority
+            and other.priority <= sequence.priority
         ]
         ahead = [(length, other) for length, other in shared if length > other.computed]
         if not ahead:
@@ -230,11 +240,16 @@ class Residency:
 
     def _make_way_for(self, sequence: Sequence) -> bool:
         """Detaches one less urgent sequence, if detaching them all would be enough."""
-        priority = sequence.parent.task.priority
-        weaker = [other for other in self.attached if other.parent.job.priority > priority]
+        weaker = [
+            other
+            for other in self.attached
+            if other.priority > sequence.priority
+            and not other.parent.is_protected
+            and self._policy.preempts(_job(sequence), _job(other))
+        ]
         if not weaker:
             return False
-        staying = [other for other in self.attached if other.parent.job.priority <= priority]
+        staying = [other for other in self.attached if other not in weaker]
         needed = self._memory.cells_held_by(other.slot for other in staying) + len(sequence.tokens)
         needed += sum(other.gap for other in staying)
         if staying and needed + self._headroom([sequence, *staying]) > self._traits.cells:
@@ -243,7 +258,7 @@ class Residency:
         return True
 
     def _detach_one(self, candidates: list[Sequence]) -> None:
-        jobs = {sequence.parent.job.serial: sequence.parent.job for sequence in candidates}
+        jobs = {sequence.parent.job.serial: _job(sequence) for sequence in candidates}
         serial = self._policy.victim(list(jobs.values())).serial
         of_victim = (sequence for sequence in candidates if sequence.parent.job.serial == serial)
         self.detach(max(of_victim, key=lambda sequence: sequence.number))
@@ -251,6 +266,10 @@ class Residency:
 
     def _headroom(self, sequences: list[Sequence]) -> int:
         return sum(min(HEADROOM_TOKENS, each.parent.task.max_tokens - each.generated) for each in sequences)
+
+
+def _job(sequence: Sequence) -> Job:
+    return replace(sequence.parent.job, generated_tokens=sequence.parent.generated)
 
 
 def _reuse_limit(sequence: Sequence) -> int:

@@ -24,15 +24,16 @@ from ..messages import (
     Service,
     StepReport,
 )
-from ..policy import Job, Policy
+from ..policy import QUANTUM_SECONDS, Job, Policy
 from ..tasks import Task, Writer
 from .sequence import Change, RunningTask, Sequence
 
 log = get_logger(__name__)
 
 
-# Tenants' shares and ageing follow the reports, so a long stream has to be reported before it ends.
+# How old the count of a job's generated tokens may be.
 REPORT_SECONDS = 0.5
+_RECOMPUTE_FACTOR = 2
 
 
 class Roster:
@@ -54,6 +55,7 @@ class Roster:
         self.results = Results([])
         self.report = StepReport([], [], [], {})
         self.cached_tokens = self.pauses = 0
+        self._served: dict[int, RunningTask] = {}
         self._report_due = 0.0
 
     @property
@@ -88,14 +90,12 @@ class Roster:
         self._vacate(sequence, "end")
         if running.remaining > len(running.in_slots) and not running.last_wave:
             self._assign_next(running, slot)
-            # The queue decides from the report whether this wave is the last before another tenant goes.
-            self._report_due = 0.0
             return
         self.report.freed.append((running.task.id, slot))
         if not running.remaining:
             self._close(running)
         elif not running.in_slots:
-            self._requeue(running, 1)
+            self._requeue(running)
 
     def end(self, task: int, reason: EarlyEnd, failure: Failed | None = None) -> None:
         if running := self.tasks.get(task):
@@ -116,11 +116,13 @@ class Roster:
         )
         self.end(task.id, "error", replace(failure_from(ours, None), code="internal"))
 
-    def service(self, running: RunningTask) -> Service:
-        served = self.report.served
-        if running.task.id not in served:
-            served[running.task.id] = Service(running.task, running.assigned_at)
-        return served[running.task.id]
+    def serve(self, running: RunningTask, seconds: float, recomputing: float = 0.0) -> None:
+        """`recomputing` lost cells lengthens a quantum, so that most time goes to progress, whoever preempts."""
+        self._served[running.task.id] = running
+        if running.quantum_left > 0:
+            running.quantum_left += _RECOMPUTE_FACTOR * recomputing - (seconds - recomputing)
+            if running.quantum_left <= 0:
+                running.is_protected, self._report_due = False, 0.0
 
     def take_counts(self) -> tuple[int, int]:
         """The tokens that came from the cache, and the pauses, since the last call."""
@@ -131,7 +133,10 @@ class Roster:
         """Hands over all that has happened since the last call."""
         results, self.results = self.results, Results([])
         report = None
-        if self.report.changes_slots or (self.report.served and self._clock() >= self._report_due):
+        if self.report.changes_slots or (self._served and self._clock() >= self._report_due):
+            while self._served:
+                task, running = self._served.popitem()
+                self.report.served[task] = Service(running.generated, running.quantum_left > 0)
             self._report_due = self._clock() + REPORT_SECONDS
             report, self.report = self.report, StepReport([], [], [], {})
         slots = self._idle_slots.copy()
@@ -141,25 +146,29 @@ class Roster:
 
     def _admit(self, admit: Admit) -> None:
         running = self.tasks.setdefault(admit.task.id, RunningTask(admit.task, admit.job))
-        running.assigned_at, running.last_wave = self._clock(), False
+        running.quantum_left, running.is_protected, running.last_wave = (
+            QUANTUM_SECONDS,
+            admit.on_credit,
+            False,
+        )
         self._rank(running, admit.job)
         for slot in admit.slots:
             self._assign_next(running, slot)
 
     def _rank(self, running: RunningTask, job: Job) -> None:
-        running.job, running.rank = job, (self._policy.rank(job), job.serial)
+        running.job, running.rank = job, ((job.priority, *self._policy.rank(job)), job.serial)
 
     def _pause(self, task: int) -> None:
         running = self.tasks.get(task)
         if running and running.in_slots:
-            self._requeue(running, len(running.in_slots))
+            self._requeue(running)
             self.pauses += 1
             for sequence in reversed(running.in_slots.copy()):
                 self._vacate(sequence, "pause")
                 running.paused.appendleft(sequence)
 
-    def _requeue(self, running: RunningTask, width: int) -> None:
-        self.report.paused.append(Requeue(running.task.id, width, running.remaining))
+    def _requeue(self, running: RunningTask) -> None:
+        self.report.paused.append(Requeue(running.task.id, running.remaining))
 
     def _assign_next(self, running: RunningTask, slot: int) -> None:
         if running.paused:
@@ -214,6 +223,7 @@ class Roster:
 
     def _usage(self, sequence: Sequence) -> Usage:
         now, task = self._clock(), sequence.parent.task
+        sequence.resume(now)
         started = now if sequence.started_at is None else sequence.started_at
         first_token = now if sequence.first_token_at is None else sequence.first_token_at
         return Usage(
@@ -221,7 +231,8 @@ class Roster:
             completion_tokens=sequence.generated,
             cached_tokens=sequence.cached,
             reasoning_tokens=sequence.writer.reasoning_tokens if sequence.writer else 0,
-            queue_seconds=started - task.arrival,
+            queue_seconds=started - sequence.paused_seconds - task.arrival,
+            paused_seconds=sequence.paused_seconds,
             prompt_seconds=first_token - started,
             generation_seconds=now - first_token,
         )

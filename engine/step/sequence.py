@@ -9,6 +9,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ..fair import Flow
 from ..heap import Rank
 from ..policy import Job
 from ..tasks import Slice, Task, Writer
@@ -43,7 +44,11 @@ class RunningTask:
     task: Task
     job: Job
     rank: Rank = ((), 0)
-    assigned_at: float = 0.0
+    quantum_left: float = 0.0
+    """The seconds of progress for which it may still keep its slots."""
+    is_protected: bool = False
+    """Until its quantum ends, it is first for cells, and more urgent work does not take them."""
+    generated: int = 0
     begun: int = 0
     in_slots: "list[Sequence]" = field(default_factory=list)
     paused: "deque[Sequence]" = field(default_factory=deque)
@@ -88,6 +93,9 @@ class Sequence:
     cached: int = 0
     started_at: float | None = None
     first_token_at: float | None = None
+    """Both move on by the length of each later pause."""
+    paused_at: float | None = None
+    paused_seconds: float = 0.0
 
     def extend(self, tokens: list[int]) -> None:
         if self.generated:
@@ -97,6 +105,22 @@ class Sequence:
 
     def change(self, change: Change) -> None:
         self.state = TRANSITIONS[self.state, change]
+
+    def resume(self, now: float) -> None:
+        if self.paused_at is not None and self.started_at is not None:
+            pause, self.paused_at = now - self.paused_at, None
+            self.paused_seconds += pause
+            self.started_at += pause
+            if self.first_token_at is not None:
+                self.first_token_at += pause
+
+    @property
+    def priority(self) -> int:
+        return self.parent.job.priority
+
+    @property
+    def flow(self) -> Flow:
+        return Flow(self.parent.job.priority, self.parent.job.tenant)
 
     @property
     def attached(self) -> bool:

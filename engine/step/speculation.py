@@ -86,11 +86,11 @@ class Speculator:
         if self._costs.seconds(largest, depth) / largest * _MIN_SPEEDUP > base / tokens:
             return parts
         # Guesses lengthen the step for everyone in it.
-        most_urgent = min([part.sequence.parent.job.priority for part in parts])
+        most_urgent = min([part.sequence.priority for part in parts])
         guesses = {
             index: guess
             for index, (sequence, row, _) in enumerate(parts)
-            if sequence.parent.job.priority == most_urgent
+            if sequence.priority == most_urgent
             and row.outputs
             and (guess := self._drafter.guess(row.seq, sequence.tokens))
         }

@@ -98,7 +98,8 @@ class Stepper:
             outcome, seconds = self.runner.compute(plan)
         finally:
             self.gate.retire()
-        self._count_service(parts, seconds, outcome == "ok")
+        if outcome == "ok":
+            self._count_service(parts, seconds)
         if plan.key.work != "encode":
             self._learn(parts, outcome, seconds)
         accepted = self.runner.apply(plan, outcome, seconds)
@@ -120,9 +121,11 @@ class Stepper:
         return self.busy and self.roster.has_endings and self._early_posts < MAX_EARLY_POSTS
 
     def _acquire_cores(self) -> None:
-        priority = min([sequence.parent.job.priority for sequence in self.roster.in_slots.values()])
+        sequences = self.roster.in_slots.values()
+        priority = min([sequence.priority for sequence in sequences])
         if priority != self._unused_priority:
-            self.core_lock.acquire(priority, self.gate.make_way)
+            tokens = min(self.backend.traits.efficient_batch, sum([sequence.gap for sequence in sequences]))
+            self.core_lock.acquire(priority, self.gate.make_way, self.costs.seconds(max(1, tokens), 0))
             self._unused_priority = priority
             # The wait may have been long.
             self._read_inbox()
@@ -141,18 +144,16 @@ class Stepper:
         if outcome == "ok":
             self.costs.observe(*mean_depth(parts), seconds)
 
-    def _count_service(self, parts: list[Part], seconds: float, computed: bool) -> None:
-        advanced: dict[RunningTask, bool] = {}
+    def _count_service(self, parts: list[Part], seconds: float) -> None:
+        counts: dict[RunningTask, tuple[int, int]] = {}
         for sequence, row, drafted in parts:
-            end = row.start + len(row.tokens) - drafted
-            advanced.setdefault(sequence.parent, not row.tokens)
-            if computed and row.tokens and end > sequence.furthest:
-                if sequence.number and not sequence.generated:
-                    # The queue charges a prompt once, but each further choice computes some of it again.
-                    self.roster.service(sequence.parent).tokens += end - max(row.start, sequence.furthest)
-                sequence.furthest, advanced[sequence.parent] = end, True
-        for running, did_advance in advanced.items():
-            self.roster.service(running).add_seconds(seconds, did_advance)
+            end = row.start + len(row.tokens) - drafted if row.tokens else 0
+            repeated, total = counts.get(sequence.parent, (0, 0))
+            repeated += max(0, min(end, sequence.furthest) - row.start)
+            counts[sequence.parent] = repeated, total + max(1, end - row.start)
+            sequence.furthest = max(sequence.furthest, end)
+        for running, (repeated, total) in counts.items():
+            self.roster.serve(running, seconds, seconds * repeated / total)
 
 
 def _running_row(part: Part) -> RunningRow:

@@ -14,6 +14,7 @@ def timings(usage: Usage) -> JsonObject:
         "cache_n": usage.cached_tokens,
         **_rates("prompt", usage.prompt_tokens - usage.cached_tokens, usage.prompt_seconds),
         **_rates("predicted", usage.completion_tokens, usage.generation_seconds),
+        "paused_ms": usage.paused_seconds * 1000,
     }
 
 

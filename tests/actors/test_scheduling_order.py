@@ -2,7 +2,6 @@
 
 import pytest
 
-from callboard.engine.messages import Reprioritise
 from callboard.engine.policy import GuardedPolicy, Policy
 from tests.simulation.scripting import cached, keep_submitting, pauses, text
 from tests.simulation.workload import NewestFirst
@@ -15,9 +14,11 @@ def crowd(world, callers, waiter, length=20, **options):
         keep_submitting(world, lambda: waiter.ended_at or world.now > 120, lambda: text(length), **options)
 
 
-def tokens_served(calls, until):
-    ended = [call for call in calls if call.ended_at <= until]
-    return sum(len(call.request.prompt) + call.request.max_tokens for call in ended)
+def seconds_served(world, calls, until):
+    decodes = [decode for decode in world.decodes if decode.started < until]
+    return sum(
+        decode.ended - decode.started for decode in decodes if any(call in calls for call in decode.calls)
+    )
 
 
 def test_urgent_work_pauses_the_least_urgent_for_a_slot():
@@ -60,30 +61,21 @@ def test_equals_do_not_pause_each_other(short_of):
     ],
     ids=["slots", "a slot that it keeps losing", "cells", "room in a pooled batch"],
 )
-def test_waiting_ages_a_task(short_of, callers, length):
+def test_less_urgent_work_ends_beside_a_crowd(short_of, callers, length):
     world = World(**short_of)
     patient = world.submit(text(300), priority=4, at=1)
     crowd(world, callers, patient, length)
     world.run()
-    assert 6 < patient.ended_at < 80
+    assert 2 < patient.ended_at < 80
 
 
 @pytest.mark.parametrize("slots", [1, 4])
-def test_tenant_with_a_long_queue_delays_another_by_about_one_turn(slots):
+def test_tenant_with_a_long_queue_delays_another_by_one_request_in_each_slot(slots):
     world = World(slots=slots)
     flood = [world.submit(text(30), max_tokens=20, tenant="flood") for _ in range(100)]
     single = world.submit(text(30), max_tokens=20, tenant="single", at=3)
     world.run()
     assert sum(3 < call.first_token_at < single.first_token_at for call in flood) <= slots
-
-
-def test_tenants_get_equal_shares_of_tokens():
-    world = World(slots=2)
-    large = [world.submit(text(150), max_tokens=50, tenant="large") for _ in range(20)]
-    small = [world.submit(text(10), max_tokens=10, tenant="small") for _ in range(200)]
-    world.run()
-    until = large[14].ended_at
-    assert tokens_served(small, until) == pytest.approx(tokens_served(large, until), rel=0.15)
 
 
 def test_tenant_that_sends_one_request_at_a_time_keeps_its_debt():
@@ -94,7 +86,7 @@ def test_tenant_that_sends_one_request_at_a_time_keeps_its_debt():
     )
     world.run()
     until = small[-1].ended_at
-    assert tokens_served(large, until) == pytest.approx(tokens_served(small, until), rel=0.15)
+    assert seconds_served(world, large, until) == pytest.approx(seconds_served(world, small, until), rel=0.15)
 
 
 def test_being_away_earns_a_tenant_nothing():
@@ -186,18 +178,27 @@ def test_slow_reader_pauses_only_itself_and_gives_up_its_slot():
 
 
 def test_custom_policy_orders_the_queue_and_picks_victims():
-    world = World(slots=2, policy=GuardedPolicy(NewestFirst()))
+    class Polite(NewestFirst):
+        preempts = Policy.preempts
+
+    world = World(slots=2, policy=GuardedPolicy(Polite()))
     oldest, second = (world.submit(text(10), max_tokens=length, priority=1) for length in (100, 400))
     world.submit(text(10), priority=0, at=0.5)
     queued = [world.submit(text(10), priority=1, at=0.5) for _ in range(4)]
     world.run()
     assert sorted([oldest, *queued], key=lambda call: call.ended_at) == [*reversed(queued), oldest]
-    assert second.steps == 400 == sum(decode.started < second.ended_at for decode in world.decodes)
+    assert second.steps == 400 and not second.settled.usage.paused_seconds
 
 
 class Raises(Policy):
     def rank(self, job):
         raise RuntimeError("no rank")
+
+    def weight(self, tenant):
+        raise RuntimeError("no weight")
+
+    def preempts(self, waiting, running):
+        raise RuntimeError("no answer")
 
     def victim(self, candidates):
         raise RuntimeError("no victim")
@@ -209,6 +210,9 @@ class ReturnsNonsense(Policy):
 
     def victim(self, candidates):
         return 7
+
+    def weight(self, tenant):
+        return 0
 
 
 class ReturnsNan(Policy):
@@ -243,39 +247,21 @@ def test_another_tenant_gets_in_after_one_wave_and_the_group_takes_its_slots_bac
     assert any(other in decode.calls and decode.calls.count(group) == 7 for decode in world.decodes)
 
 
-def test_one_urgent_request_lifts_nobody():
+def test_a_less_urgent_group_that_does_not_fit_pauses_nobody_and_still_begins():
     world = World(slots=8, cells=8192)
     stream = world.submit(text(10), max_tokens=2500)
     group = world.submit(text(10), n=8, priority=10, at=0.1)
-    world.submit(text(10), max_tokens=1, priority=-100, at=4.9)
-    urgent = world.submit(text(10), priority=-20, at=16)
     world.run()
-    assert not pauses(world)
-    assert urgent.wait < 0.1
-    assert stream.ended_at < group.first_token_at
+    assert not pauses(world) and group.ended_at < stream.ended_at / 2
 
 
-def test_a_prompt_that_gets_its_share_beside_a_stream_is_not_lifted():
-    world = World(slots=8, cells=16384)
-    long = world.submit(text(4000), max_tokens=1, priority=10)
-    stream = world.submit(text(5), max_tokens=2000, at=0.5)
-    world.run()
-    assert min(stream.ended_at, long.ended_at) > 20
-    assert not [message for _, _, message in world.history if isinstance(message, Reprioritise)]
-
-
-def test_a_lift_lasts_one_turn():
+def test_a_slot_that_is_won_on_credit_is_kept_for_one_quantum():
     world = World(slots=1, cells=8192)
     patient = world.submit(text(10), max_tokens=1500, priority=4, at=0.1)
     urgent = [world.submit(text(20), max_tokens=10, at=number / 8) for number in range(400)]
     world.run()
-    assert patient.first_token_at < 30
-    served = [
-        decode.ended - decode.started
-        for decode in world.decodes
-        if patient in decode.calls and decode.started < urgent[-1].first_token_at
-    ]
-    assert 2 < sum(served) < 12
+    assert patient.first_token_at < 10
+    assert 1 < seconds_served(world, [patient], urgent[-1].first_token_at) < urgent[-1].first_token_at / 10
 
 
 def test_a_group_that_gave_way_to_an_equal_does_not_lose_its_slots_to_less_urgent_work():

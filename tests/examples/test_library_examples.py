@@ -1,5 +1,6 @@
 """The examples of the Python API, run as a user would."""
 
+import re
 import subprocess
 import sys
 
@@ -10,18 +11,29 @@ from tests.conftest import CHAT_MODEL, ROOT
 EXAMPLES = ROOT / "examples"
 
 
+def output_of(name):
+    command = [sys.executable, EXAMPLES / f"{name}.py", CHAT_MODEL]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert (result.returncode, result.stderr) == (0, "")
+    return result.stdout
+
+
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
         ("with_asyncio", "What is the capital of Italy? The capital of Italy is Rome."),
         ("with_trio", "The capital of Italy is Rome."),
-        ("custom_policy", "finished 4 tokens\nfinished 24 tokens\nfinished 48 tokens"),
+        ("custom_policy", "finished the reply\nfinished the summary\nthe report was paused"),
         ("retrieval", "Where is the spare key?\n  note: The spare key is under the blue flowerpot."),
     ],
 )
 @pytest.mark.slow
 def test_example(name, expected):
-    command = [sys.executable, EXAMPLES / f"{name}.py", CHAT_MODEL]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert (result.returncode, result.stderr) == (0, "")
-    assert expected in result.stdout
+    assert expected in output_of(name)
+
+
+@pytest.mark.slow
+def test_the_voice_loop_fills_the_cache_and_is_interrupted():
+    turns = re.findall(r"\[(\w+): (\d+) of (\d+) prompt tokens", output_of("voice_loop"))
+    assert turns[0][0] == "cancelled" and turns[1][0] != "cancelled"
+    assert all(int(ready) > int(total) / 2 for _, ready, total in turns)

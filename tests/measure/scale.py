@@ -7,7 +7,7 @@ from statistics import fmean, median
 
 from callboard.actors.task_dispatcher.placement import SlotTable
 from callboard.actors.task_queue.backlog import Backlog
-from callboard.engine.messages import Enqueue, Service, StepReport
+from callboard.engine.messages import Enqueue, Resize, Service, StepReport
 from callboard.engine.policy import Policy
 from callboard.engine.tasks import Task
 from tests.simulation.scripting import text
@@ -50,8 +50,8 @@ def planning_seconds(prompts, max_tokens, **config):
 def dispatch_seconds(queued, options):
     """The mean time for one task to end, one to be placed and one to arrive, with `queued` tasks waiting."""
     random, inboxes, running, now = Random(0), deque(), deque(), 0.0
-    backlog = Backlog(SLOTS, Policy(), lambda: now, lambda sent: inboxes.append((table, sent)), print)
-    table = SlotTable(SLOTS, Policy(), lambda sent: inboxes.append((backlog, sent)), running.append)
+    backlog = Backlog(Policy(), lambda: now, lambda sent: inboxes.append((table, sent)), print)
+    table = SlotTable(Policy(), lambda sent: inboxes.append((backlog, sent)), running.append)
 
     def deliver(receiver, message):
         inboxes.append((receiver, message))
@@ -63,6 +63,7 @@ def dispatch_seconds(queued, options):
         Task(id=serial, request_id="", prompt=[0] * 32, arrival=0.0, **options(random, serial))
         for serial in range(SLOTS + queued + DISPATCHES)
     ]
+    deliver(backlog, Resize(SLOTS))
     deliver(backlog, Enqueue(tasks[:-DISPATCHES]))
     started = time.thread_time()
     for task in tasks[-DISPATCHES:]:
@@ -70,7 +71,7 @@ def dispatch_seconds(queued, options):
         admit = running.popleft()
         job = admit.job
         freed = [(job.serial, slot) for slot in admit.slots]
-        deliver(table, StepReport(freed, [], [job.serial], {job.serial: Service(admit.task, now, 64)}))
+        deliver(table, StepReport(freed, [], [job.serial], {job.serial: Service(64, False)}))
         deliver(backlog, Enqueue([task]))
     return (time.thread_time() - started) / DISPATCHES
 

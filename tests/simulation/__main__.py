@@ -11,7 +11,7 @@ from functools import partial
 from tqdm import tqdm
 
 from callboard.actors.ingress.quantum import Prepared
-from callboard.engine.messages import Admit, Conclude, Drained, Enqueue, Offer, Room, Route
+from callboard.engine.messages import Admit, Conclude, Drained, Enqueue, Occupancy, Offer, Placed, Route
 
 from .campaign import MAX_STEPS, SCENARIOS, run_seeds
 from .world import Decode
@@ -87,9 +87,11 @@ def describe(what):
         case Offer(lines):
             return f"Offer {[[candidate.task.id for candidate in line] for line in lines]}"
         case Admit(task, job, slots):
-            return f"Admit {task.id} to {slots} at priority {job.priority}"
-        case Room(free_slots, report) if report:
-            return f"Room for {free_slots}, paused {report.paused}, ended {report.ended}"
+            return f"Admit {task.id} to {slots} at priority {job.priority}" + " on credit" * what.on_credit
+        case Placed(tasks):
+            return f"Placed {tasks}"
+        case Occupancy(occupants, report):
+            return f"Occupancy {[job and job.serial for job in occupants]}, {report}"
     return str(what)[:300]
 
 

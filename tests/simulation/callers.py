@@ -40,6 +40,14 @@ class Call:
     then: object = None
 
     @property
+    def priority(self):
+        return opened.priority if (opened := self.batch[0].opened) else self.request.priority
+
+    @property
+    def paused(self):
+        return self.batch[0].opened.paused
+
+    @property
     def reasons(self):
         return {event.finish_reason for event in self.finished.values()}
 
@@ -61,7 +69,10 @@ class Callers:
             world.checker.on_arrival(call)
             if call.request.cancel_after is not None:
                 world.schedule(world.now + call.request.cancel_after, world.cancel, call)
-        options = {name: getattr(request, name) for name in ("n", "priority", "tenant", "timeout")}
+        for after, *change in request.updates:
+            world.schedule(world.now + after, world.update, first, *change)
+        names = ("n", "priority", "tenant", "timeout", "first_token_timeout")
+        options = {name: getattr(request, name) for name in names}
         message = Complete(id=str(first.id), prompt=[""] * len(first.batch), **options)
         answer = world.admission.admit(message, Callbacks(), Sender(mailbox, lambda id: None))
         if isinstance(answer, Failed):
@@ -75,6 +86,9 @@ class Callers:
         require(call.settled is None, "terminal", f"task {call.id} settled twice")
         call.settled = settled
         self._end(call)
+
+    def task_began(self, seconds):
+        pass
 
     def task_ended(self, usage):
         pass

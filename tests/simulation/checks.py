@@ -94,7 +94,9 @@ class Checker:
         decode, self._decode = self._decode, None
         members = {call.id for call in decode.calls}
         if decode.outcome == "aborted":
-            priorities = {call.id: call.request.priority for call in decode.calls}
+            priorities = {
+                call.id: math.inf if call.request.updates else call.request.priority for call in decode.calls
+            }
             self._steps_lost.update(members - self._cancelled)
             for task in members - self._cancelled:
                 lost, outranked = self._steps_lost[task], self._arrival_priority < priorities[task]
@@ -149,6 +151,7 @@ class Checker:
         admission = world.admission
         held = {
             "requests": admission.requests or admission.to_prepare.waiting or admission.to_prepare.running,
+            "prompts": admission.prompts.held,
             "prepared": len(admission.to_prepare._prepared),
             "bytes": admission.budget.held or admission.next_deadline,
             "entries": world.backlog.tasks or world.backlog.waiting or world.backlog.paused,
@@ -185,14 +188,20 @@ class Checker:
             require(early == ({end.reason} if end else set()), "terminal", f"task {call.id}: {early}, {end}")
 
     def _check_streams(self, decode, tokens):
+        """The streams of one priority step together, and no prompt of theirs holds them up."""
         in_slots = self._world.stepper.roster.in_slots
         outputs = {row.seq: row.outputs for row in decode.rows}
         if len(outputs) == 1 and self.is_suspect(in_slots[decode.rows[0].seq]):
             return
         # Only forced tokens that overflow the batch put off a stream's next logits.
         least = int(tokens < self._library.traits.max_batch - len(in_slots))
+        served = {in_slots[slot].priority for slot in outputs}
         for slot, sequence in in_slots.items():
-            if self._is_due(sequence) and outputs.get(slot, -1) < (1 if sequence.gap == 1 else least):
+            if (
+                self._is_due(sequence)
+                and sequence.priority in served
+                and outputs.get(slot, -1) < (1 if sequence.gap == 1 else least)
+            ):
                 raise Violation("streams", f"the stream in slot {slot} gets no token")
 
     def is_suspect(self, sequence):
@@ -223,7 +232,8 @@ class Checker:
         if reason == "cancelled":
             require(call.cancelled_at is not None, "innocents", f"nobody cancelled task {call.id}")
         elif reason == "timeout":
-            due = request.timeout is not None and self._world.now >= request.at + request.timeout
+            limits = (request.timeout, request.first_token_timeout)
+            due = any(each is not None and self._world.now >= request.at + each for each in limits)
             require(due, "innocents", f"task {call.id} expired early")
         elif reason == "error":
             guilty = request.breaks or POISON in request.prompt or self._failures_alone[call.id] >= 2

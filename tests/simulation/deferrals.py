@@ -13,13 +13,15 @@ class DeferralWorkers:
         return {} if self._world.config.kind == "none" else self._world.stepper.runner.deferrals.open
 
     def check(self):
-        """A deferral waits only for one that is as urgent, and a quick one for no costly one."""
+        """A deferral waits only for those of its own priority: a costly one, its tenant's, or four."""
         for deferral in self.open.values():
             if deferral.seconds is None and deferral not in self._running:
-                priority = deferral.sequence.parent.task.priority
-                ahead = [each for each in self._running if each.costly <= deferral.costly]
-                is_boosted = deferral.priority < priority
-                has_cause = is_boosted or any(each.priority <= priority for each in ahead)
+                equals = [each for each in self._running if each.flow.priority == deferral.flow.priority]
+                is_behind = any(
+                    each.costly if deferral.costly else each.flow == deferral.flow and not each.costly
+                    for each in equals
+                )
+                has_cause = is_behind or len(equals) >= 4 or len(self._running) >= 8
                 require(
                     has_cause,
                     "urgency",

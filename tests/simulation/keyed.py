@@ -6,8 +6,6 @@ from random import Random
 
 import numpy as np
 
-from callboard.engine.step.batch_keys import RUN_FACTOR
-from callboard.engine.step.encoding import Encodings
 from callboard.engine.tasks import Image, Slice
 
 from . import workload
@@ -140,8 +138,13 @@ class KeyedChecker(Checker):
         world, included = self._world, {row.seq for row in decode.rows}
         in_slots = world.stepper.roster.in_slots
         if not (world.encoder.decoding or self.is_suspect(in_slots[decode.rows[0].seq])):
+            served = {in_slots[slot].priority for slot in included}
             for slot, sequence in in_slots.items():
-                due = self._is_due(sequence) and sequence.parent.task.adapter == world.adapters.name
+                due = (
+                    self._is_due(sequence)
+                    and sequence.priority in served
+                    and sequence.parent.task.adapter == world.adapters.name
+                )
                 require(not due or slot in included, "streams", f"the stream in slot {slot} is left out")
 
     def _check_ending(self, call, event):
@@ -159,8 +162,8 @@ class KeyedWorld(World):
     def _new_runner(self, setup):
         self.adapters = Adapters(self)
         runner = super()._new_runner(setup, encoder=self.encoder, adapters=self.adapters)
-        runner.encodings = Encodings(self.encoder, self._cache_bytes)
-        self.promises.run_seconds = RUN_FACTOR * self.adapters.switch_seconds
+        runner.encodings._cache_bytes = self._cache_bytes
+        self.promises.run_seconds = 15 * self.adapters.switch_seconds
         self.config.curve = self.adapters.charge(self.config.curve)
         return runner
 
@@ -175,7 +178,7 @@ class KeyedWorld(World):
         else:
             call = self.calls[self.stepper.gate.running.rows[0].task]
             call.steps += 1
-            self.promises.after_encoding(call)
+            self.promises.after_encoding(call, self.now - self.stepper.gate.running.started)
             retire()
 
 

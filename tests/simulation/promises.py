@@ -1,21 +1,26 @@
-"""The promises of priority, fairness and bounded memory. Each is judged from messages and decodes alone."""
+"""What the manual promises of priority, fairness and memory, in its own seconds and shares.
 
-from collections import Counter, defaultdict
-from heapq import nsmallest
+Nothing here is imported from the scheduler, so a change to the scheduler cannot move a promise.
+"""
+
+from collections import Counter
 
 from callboard.actors.ingress.admission import Submit
-from callboard.actors.ingress.budget import HEADROOM
-from callboard.actors.ingress.preparation import MAX_WORKERS, WORKERS_PER_TENANT
-from callboard.actors.ingress.quantum import QUANTUM_SECONDS, Prepared
-from callboard.actors.result_queue.delivery import REPORT_BYTES
-from callboard.engine.messages import Admit, CancelTasks, Enqueue, Hold, Reprioritise, Results, Route
-from callboard.engine.policy import AGED_QUANTUM_SECONDS, AGEING_PERIOD_SECONDS, Policy
-from callboard.engine.step.batching import PATIENCE
+from callboard.actors.ingress.quantum import Prepared
+from callboard.engine.messages import Admit, CancelTasks, Enqueue, Hold, Results, Route
+from callboard.engine.policy import Policy
 from callboard.protocols.events import Delta
 
 from .checks import require
 from .requests import LOGPROB_BYTES
 
+URGENT_SHARE = 4 / 5
+QUANTUM = 0.5
+NEWCOMER_WAIT = 1.0
+PREPARATION_QUANTUM = 0.02
+MOST_WORKERS = 16
+# Results may pass the limit on bytes by an eighth, and the reserves add a quarter. They are reported by the 64 KiB.
+RESERVES, OVERDRAFT, UNREPORTED_BYTES = 1 / 4, 1 / 8, 64 * 1024
 # The messages between an arrival and the decode thread, when a pause has to come first.
 HOPS = 12
 # An arrival may come just after a step was planned, and a pause takes effect in the step after it is read.
@@ -28,18 +33,17 @@ class Promises:
         self._in_flight = HOPS * world.config.delay
         self._by_serial = {}
         self._submitted, self._in_quantum = set(), set()
-        self._prepared, self._held, self._priorities = set(), set(), {}
-        self._quanta_passed = defaultdict(Counter)
+        self._prepared, self._held, self._admitted = set(), set(), set()
         self._queued = {}
         """Each call that is past the ingress, and since when."""
-        self._steps_passed, self._boosted_seconds = Counter(), Counter()
-        self._last_ending = 0.0
-        self._choices_passed = defaultdict(set)
+        self._last_change = self._longest_step = 0.0
+        self._furthest = Counter()
+        self._quanta = {}
+        self._most_urgent, self._owed = None, 0.0
         self._served_tenants = set()
+        self._newcomer_waited = Counter()
         self._result_bytes = Counter()
         self._overdrawn_at = None
-        self._seconds_passed = Counter()
-        self._boosted_at = {}
         self.run_seconds = 0.0
         """For how long steps stay with one adapter, whoever waits."""
 
@@ -49,9 +53,10 @@ class Promises:
     def on_quantum(self, serial, seconds):
         call = self._by_serial[serial]
         longest = max((step for each in call.batch for step in each.request.preparation), default=0)
-        require(seconds <= QUANTUM_SECONDS + longest + 1e-9, "urgency", f"call {call.id} keeps its worker")
+        require(
+            seconds <= PREPARATION_QUANTUM + longest + 1e-9, "urgency", f"call {call.id} keeps its worker"
+        )
         self._in_quantum.add(call)
-        self._check_rotation(call)
 
     def before_message(self, receiver, message):
         match message:
@@ -63,27 +68,32 @@ class Promises:
                 self._queued.update({self._world.calls[task.id]: self._world.now for task in tasks})
             case Hold(task):
                 self._held.add(task)
-            case Admit(task, job) if receiver == "slots":
-                self._priorities[task.id] = job.priority
-            case Reprioritise(task, priority) if receiver == "slots":
-                self._priorities[task] = priority
-                if not self._is_boosted(call := self._world.calls[task]):
-                    del self._boosted_seconds[call]
+            case Admit(task) if receiver == "slots":
+                self._admitted.add(task.id)
+                self._quanta.pop(task.id, None)
             case Results(items):
                 self._count_results([item for item in items if isinstance(item, tuple)])
 
     def after_ingress(self):
-        for call in self._unprepared():
-            ahead = [each for each in self._in_quantum if each.request.priority <= call.request.priority]
-            has_cause = len(ahead) >= WORKERS_PER_TENANT or len(self._in_quantum) >= MAX_WORKERS
-            require(has_cause, "urgency", f"call {call.id} waits to be prepared behind less urgent work")
+        unprepared = [
+            call
+            for call in self._submitted - self._in_quantum
+            if not (call.id in self._prepared or call.opened.last_event)
+        ]
+        if not any(call.request.updates for call in (*unprepared, *self._in_quantum)):
+            for call in unprepared:
+                ahead = [each for each in self._in_quantum if each.priority <= call.priority]
+                has_cause = ahead or len(self._in_quantum) >= MOST_WORKERS
+                require(has_cause, "urgency", f"call {call.id} waits to be prepared behind less urgent work")
         held = sum(
             each.prepared_bytes
             for call in self._submitted - self._in_quantum
             for each in call.batch
             if call.opened.last_event is None
         )
-        require(held <= self._world.config.max_held_bytes, "bytes", f"prompts hold {held} bytes")
+        require(
+            held <= (1 + RESERVES) * self._world.config.max_held_bytes, "bytes", f"prompts hold {held} bytes"
+        )
 
     def on_send(self, message):
         if isinstance(message, Route):
@@ -91,9 +101,12 @@ class Promises:
         elif isinstance(message, CancelTasks):
             self._overdrawn_at = None
 
+    def on_update(self):
+        self._last_change = self._world.now
+
     def on_ended(self, call):
         self._queued.pop(call, None)
-        self._last_ending = self._world.now
+        self._last_change = self._world.now
 
     def on_read(self, call):
         self._submitted.discard(call)
@@ -102,56 +115,88 @@ class Promises:
             del self._result_bytes[each.id]
 
     def after_decode(self, decode, sequences):
-        """Only the default policy promises an order."""
+        seconds, repeated, tokens = decode.ended - decode.started, Counter(), Counter()
+        self._longest_step = max(self._longest_step, seconds)
         self._served_tenants.update(call.request.tenant for call in decode.calls)
-        if self._world.checker.is_suspect(sequences[0]):
-            # After a failed decode, each of its sequences is tried alone to find the guilty one.
+        if decode.outcome != "ok":
             return
-        if type(self._world.config.policy) is Policy and decode.outcome == "ok":
-            self._check_urgency(decode)
-            self._check_shares(decode, sequences)
+        for call, sequence, row in zip(decode.calls, sequences, decode.rows, strict=True):
+            end, place = min(row.start + len(row.tokens), len(sequence.tokens)), (call, sequence.number)
+            repeated[call] += max(0, min(end, self._furthest[place]) - row.start)
+            tokens[call] += end - row.start
+            self._furthest[place] = max(end, self._furthest[place])
+        # Time that goes to making up for a pause counts as less than nothing.
+        progress = {call: seconds * (1 - 3 * repeated[call] / tokens[call]) for call in tokens}
+        self._check_quanta(progress)
+        # After a failed decode, each of its sequences is tried alone. Only the default policy promises an order.
+        if type(self._world.config.policy) is Policy and not self._world.checker.is_suspect(sequences[0]):
+            self._check_urgent_share(decode, seconds)
+            self._check_newcomer(decode, min(progress.values()))
 
-    def after_encoding(self, call):
+    def after_encoding(self, call, seconds):
         self._served_tenants.add(call.request.tenant)
-        del self._steps_passed[call], self._seconds_passed[call]
+        self._longest_step = max(self._longest_step, seconds)
+        if call.priority == self._most_urgent:
+            self._owed = 0.0
 
-    def _unprepared(self):
-        return [
-            call
-            for call in self._submitted - self._in_quantum
-            if not (call.id in self._prepared or call.opened.last_event)
-        ]
+    def _protected(self):
+        return [task for task, running in self._world.stepper.roster.tasks.items() if running.is_protected]
 
-    def _check_rotation(self, call):
-        """A tenant that waits for a worker is passed once by each other tenant, and once more by the oldest."""
-        priority, tenant = call.request.priority, call.request.tenant
-        if any(_priority(each) < priority for each in (*self._unprepared(), *self._in_quantum)):
-            # Behind more urgent work, quanta go to the oldest request, whoever's it is.
+    def _check_quanta(self, progress):
+        """Work holds out against the more urgent for half a second of progress, and twice what it had to make up."""
+        self._quanta = {task: self._quanta.get(task, QUANTUM) for task in self._protected()}
+        for call in [call for call in progress if call.id in self._quanta]:
+            # Its next quantum may begin with no step in between.
+            require(
+                self._quanta[call.id] > -QUANTUM - self._longest_step,
+                "urgency",
+                f"task {call.id} keeps its quantum",
+            )
+            self._quanta[call.id] -= progress[call]
+
+    def _check_urgent_share(self, decode, seconds):
+        """Apart from those quanta, the most urgent priority is never more than a few steps short of four fifths."""
+        most_urgent = min(
+            call.priority
+            for call in (*self._queued, *decode.calls)
+            if not call.paused or call in decode.calls
+        )
+        if most_urgent != self._most_urgent:
+            self._most_urgent, self._owed = most_urgent, 0.0
+        urgent = [call for call in self._queued if call.priority == most_urgent]
+        if any(call.priority == most_urgent for call in decode.calls):
+            self._owed = max(0.0, self._owed - seconds * (1 - URGENT_SHARE) / URGENT_SHARE)
+        elif urgent and all(self._is_passed_over(call, decode) for call in urgent) and not self._protected():
+            self._owed += seconds
+            allowed = (
+                STEPS_TO_GIVE_WAY * self._longest_step + 2 * self.run_seconds + self._world.config.step_budget
+            )
+            require(self._owed <= allowed, "urgency", f"priority {most_urgent} is {self._owed:.2f} s short")
+
+    def _check_newcomer(self, decode, seconds):
+        """A second tenant has a slot once the first has advanced for a second, and for twice what it had to make up."""
+        unserved = [each for each in self._queued if each.request.tenant not in self._served_tenants]
+        if len(self._served_tenants) > 1 or len(unserved) != 1:
             return
-        waiting = {each.request.tenant for each in self._unprepared() if each.request.priority == priority}
-        waiting -= {each.request.tenant for each in self._in_quantum}
-        for standing in list(self._quanta_passed):
-            if standing[0] == priority and standing[1] not in waiting:
-                del self._quanta_passed[standing]
-        for other in waiting:
-            passed = self._quanta_passed[priority, other]
-            passed[tenant] += 1
-            require(passed[tenant] <= 2, "shares", f"tenant {tenant!r} keeps the workers from {other!r}")
-
-    def _is_boosted(self, call):
-        return self._priorities[call.id] < call.request.priority
+        (call,) = unserved
+        is_plain = call.request.slot is None and call.request.n == 1 and call.id not in self._admitted
+        are_equal = all(each.priority == call.priority for each in (*self._queued, *decode.calls))
+        if is_plain and are_equal and self._is_passed_over(call, decode) and not self._protected():
+            self._newcomer_waited[call] += seconds
+            allowed = NEWCOMER_WAIT + STEPS_TO_GIVE_WAY * self._longest_step + self._in_flight
+            require(
+                self._newcomer_waited[call] <= allowed, "shares", f"task {call.id} waits for another tenant"
+            )
 
     def _is_passed_over(self, call, decode):
         """Whether the scheduler has had time to hear of the call, which is neither held back nor already over."""
         opened, running = call.batch[0].opened, self._world.stepper.roster.tasks
         return (
-            call in self._queued
-            and max(self._queued[call], self._last_ending) + self._in_flight < decode.started
-            and call not in decode.calls
+            max(self._queued[call], self._last_change) + self._in_flight < decode.started
             and opened.cancelled_at is None
             and opened.failure is None
-            and call.id not in self._held
-            and (call.id in running or call.id not in self._priorities)
+            and not (call.id in self._held or call.paused)
+            and (call.id in running or call.id not in self._admitted)
             and not self._waits_for_another_thread(call)
         )
 
@@ -163,63 +208,6 @@ class Promises:
         awaited = [followers.get(each, [each])[0] for each in running.in_slots] if running else []
         return any(each.state == "restoring" or each in self._world.deferral_workers.open for each in awaited)
 
-    def _starved_task_awaits_cells(self, now):
-        """It may not take them from others, so it keeps its slot until they come free or nothing passes it."""
-        waiting = [
-            self._world.calls[sequence.parent.task.id]
-            for sequence in self._world.stepper.roster.in_slots.values()
-            if sequence.state == "waiting"
-        ]
-        self._boosted_at = {
-            call: self._boosted_at.get(call, now) for call in waiting if self._is_boosted(call)
-        }
-        return any(now - since < 2 * AGEING_PERIOD_SECONDS for since in self._boosted_at.values())
-
-    def _check_urgency(self, decode):
-        """The most urgent call of all sits out few steps, except for the quantum of one that has starved."""
-        entitled = self._starved_task_awaits_cells(decode.started)
-        for call in set(decode.calls):
-            if self._is_boosted(call) and decode.started - call.request.at >= AGEING_PERIOD_SECONDS:
-                entitled |= self._boosted_seconds[call] < 2 * AGED_QUANTUM_SECONDS + self._in_flight
-                if call.first_token_at is not None:
-                    self._boosted_seconds[call] += decode.ended - decode.started
-            else:
-                del self._boosted_seconds[call]
-        for call in decode.calls:
-            del self._steps_passed[call], self._seconds_passed[call]
-        call, *rivals = nsmallest(2, {*self._queued, *decode.calls}, key=_priority)
-        if (
-            rivals
-            and _priority(call) < _priority(rivals[0])
-            and not entitled
-            and self._is_passed_over(call, decode)
-        ):
-            self._steps_passed[call] += self._seconds_passed[call] >= self.run_seconds
-            self._seconds_passed[call] += decode.ended - decode.started
-            passed = self._steps_passed[call]
-            require(passed <= STEPS_TO_GIVE_WAY, "urgency", f"task {call.id} waits behind less urgent work")
-
-    def _check_shares(self, decode, sequences):
-        """The first call of a second tenant waits for the first tenant's current wave, and at most two more."""
-        if len(self._served_tenants) > 1:
-            return
-        unserved = [each for each in self._queued if each.request.tenant not in self._served_tenants]
-        if (
-            len(unserved) == 1
-            and (call := unserved[0]).request.slot is None
-            and self._is_passed_over(call, decode)
-        ):
-            passed = self._choices_passed[call]
-            passed.update(
-                (each.id, sequence.number)
-                for each, sequence in zip(decode.calls, sequences, strict=True)
-                if _priority(each) == _priority(call) and not self._is_boosted(each)
-            )
-            # Once it has a slot, a long prompt lets short ones go first for some steps.
-            waves = 3 + PATIENCE * (call.id in self._priorities)
-            fair = len(passed) <= waves * self._world.config.slots
-            require(fair, "shares", f"task {call.id} waits for {len(passed)} choices of another tenant")
-
     def _count_results(self, items):
         """Past the budget, growing results end a request as soon as the ingress can have heard of them."""
         world = self._world
@@ -227,7 +215,8 @@ class Promises:
         for task, delta in written:
             if task in world.delivery.routes:
                 self._result_bytes[task] += LOGPROB_BYTES * len(delta.logprobs)
-        allowed = HEADROOM * world.config.max_held_bytes + REPORT_BYTES * len(self._queued)
+        unreported = UNREPORTED_BYTES * len(self._queued)
+        allowed = (1 + RESERVES + OVERDRAFT) * world.config.max_held_bytes + unreported
         growing = [task for task, _ in written if task in world.delivery.routes]
         stopping = any(call.batch[0].opened.failure for call in self._queued)
         if stopping or self._result_bytes.total() <= allowed:
@@ -236,10 +225,5 @@ class Promises:
             self._overdrawn_at = (world.now, self._result_bytes.total())
         elif growing:
             since, then = self._overdrawn_at
-            grown = self._result_bytes.total() - then
-            late = world.now > since + self._in_flight and grown > 4 * REPORT_BYTES * len(self._queued)
+            late = world.now > since + self._in_flight and self._result_bytes.total() - then > 4 * unreported
             require(not late, "bytes", f"results hold {self._result_bytes.total()} bytes")
-
-
-def _priority(call):
-    return call.request.priority

@@ -38,6 +38,9 @@ class Request:
     """The chance that a token ends the text."""
     breaks: tuple | None = None
     """The writer's method that raises, and after how many calls."""
+    updates: tuple = ()
+    """Seconds after its arrival, each with a priority and whether it is paused, or None for no change."""
+    first_token_timeout: float | None = None
     cancel_after: float | None = None
     cancel_at: tuple | None = None
     """A point in a step ("planned", "decoding" or "decoded"), and how many of its own steps come first."""

@@ -46,8 +46,3 @@ def pauses(world):
 
 def aborts(world):
     return sum(decode.outcome == "aborted" for decode in world.decodes)
-
-
-def first_come(queue):
-    """A fault to plant in `PreparationQueue`: workers go by arrival."""
-    return min(queue.waiting) if len(queue.running) < 4 else None

@@ -3,7 +3,17 @@
 from itertools import pairwise
 
 from callboard.actors.ingress.quantum import Prepared
-from callboard.engine.messages import Admit, CancelTasks, Hold, Pause, Release, Room, StepReport
+from callboard.engine.messages import (
+    Admit,
+    CancelTasks,
+    Hold,
+    Occupancy,
+    Pause,
+    Release,
+    Reprioritise,
+    StepReport,
+    UpdateTasks,
+)
 
 from .library import POISON
 
@@ -59,15 +69,19 @@ def _of_messages(world):
                 yield "held with others of its connection", world.calls[task].request.shares_reader
             case "queue", Release():
                 yield "slow reader resumes", True
-            case "queue", Room(report=StepReport(paused=paused)):
+            case "queue", Occupancy(report=StepReport(paused=paused)):
                 requeued.update(requeue.task for requeue in paused)
-                yield "group requeued", any(requeue.width > 1 for requeue in paused)
+                yield "group requeued", any(requeue.choices > 1 for requeue in paused)
             case "queue", CancelTasks(tasks):
                 yield "cancel after a pause", tasks[0] in requeued
             case "slots", Pause(task):
                 yield "paused for a slow reader" if task in held else "paused for urgent work", True
-            case "slots", Admit(task, job):
-                yield "aged", job.priority < task.priority
+            case "slots", Reprioritise():
+                yield "another priority in its slot", True
+            case "queue", UpdateTasks(paused=True):
+                yield "paused by its caller", True
+            case "slots", Admit(task):
+                yield "a slot on credit", message.on_credit
                 yield "resumed", task.id in requeued
 
 

@@ -11,7 +11,7 @@ from callboard.engine.cache.pool import MIN_RESTORE_TIMEOUT_SECONDS
 from tests.simulation.disk import DiskWorld, scenario
 from tests.simulation.library import BYTES_PER_CELL, KINDS, POISON
 
-SEEDS = range(80)
+SEEDS = range(110)
 
 
 def tokens(count, seed=0):

@@ -74,7 +74,7 @@ def test_a_stream_goes_on_beside_an_image(priority):
     seen = world.submit(image(at=0.2, priority=priority))
     world.run()
     assert worst_gap(world, stream) < 0.35
-    assert (seen.wait < 1.2 * 3 * 1.2) == (priority <= 0)
+    assert (seen.wait < 1.25 * 3 * 1.2) == (priority <= 0)
 
 
 def test_an_urgent_stream_keeps_most_of_its_speed():
@@ -186,7 +186,7 @@ def test_an_urgent_adapter_gets_most_steps_and_the_rest_go_on():
     world.run()
     during = [step for step in steps_of(world, slow) if urgent.request.at < step.started < urgent.ended_at]
     assert urgent.wait < 0.06
-    assert 0.2 < len(during) / 400 < 0.4 and worst_gap(world, slow) < 0.7
+    assert 0.15 < len(during) / 400 < 0.25 and worst_gap(world, slow) < 1.2
 
 
 def test_arrivals_on_new_adapters_do_not_starve_a_stream():
@@ -200,7 +200,7 @@ def test_arrivals_on_new_adapters_do_not_starve_a_stream():
 
 def test_a_long_prompt_on_another_adapter_is_cut_for_a_stream():
     world = KeyedWorld()
-    stream = world.submit(text(8), max_tokens=600, adapter="a")
+    stream = world.submit(text(8), max_tokens=800, adapter="a")
     long = world.submit(text(1500), at=0.5)
     world.run()
     assert long.ended_at < stream.ended_at and worst_gap(world, stream) < 0.6

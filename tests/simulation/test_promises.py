@@ -4,13 +4,15 @@ import math
 
 import pytest
 
-from callboard.actors.ingress import admission, quantum
+from callboard import Policy
+from callboard.actors.ingress import preparation, quantum
 from callboard.actors.ingress.budget import Budget
-from callboard.actors.ingress.preparation import PreparationQueue, Standing
-from callboard.actors.task_queue import ageing
-from callboard.actors.task_queue.backlog import Backlog
+from callboard.actors.ingress.preparation import PreparationQueue
+from callboard.engine.fair import FairShares
+from callboard.engine.step.roster import Roster
+from tests.simulation.bugs import by_arrival, replacing, wrapping
 from tests.simulation.checks import Violation
-from tests.simulation.scripting import first_come, keep_submitting, text
+from tests.simulation.scripting import keep_submitting, text
 from tests.simulation.world import World
 
 
@@ -77,7 +79,7 @@ def long_prompt_beside_waves():
     assert long.ended_at < large.ended_at
 
 
-def urgent_behind_aged_work():
+def urgent_behind_work_on_credit():
     world = World(slots=1, cells=8192, slowness=10)
     keep_submitting(world, lambda: world.now > 25, lambda: text(4), priority=-100)
     keep_submitting(world, lambda: world.now > 25, lambda: text(4), priority=-100)
@@ -101,29 +103,36 @@ def heavy_results():
     assert light.reasons == {"length"} and "max_held_bytes" in heavy.outcome.message
 
 
-def no_spare_worker(queue, next_in_order=PreparationQueue._next_in_order):
-    return next_in_order(queue) if len(queue.running) < 4 else None
+def tenant_behind_long_answers():
+    world = World()
+    for _ in range(4):
+        world.submit(text(4), max_tokens=400, tenant="a")
+    other = world.submit(text(4), at=1, tenant="b")
+    world.run()
+    assert other.wait < 1
 
 
-def for_life(wait, now):
-    wait.since, wait.advanced_seconds = math.inf, 0.0
+def prompt_beside_a_less_urgent_stream():
+    world = World()
+    background = world.submit(text(4), max_tokens=1000, priority=10)
+    urgent = world.submit(text(3000), max_tokens=1, at=0.1)
+    world.run()
+    assert urgent.ended_at < background.ended_at
 
 
 BROKEN = {
-    "workers go by arrival": (urgent_behind_bulk, "urgency", PreparationQueue, "_next_in_order", first_come),
-    "a request keeps its worker": (urgent_behind_bulk, "urgency", quantum, "QUANTUM_SECONDS", math.inf),
-    "no worker is spare": (urgent_behind_slow_templates, "urgency", PreparationQueue,
-        "_next_in_order", no_spare_worker),
-    "a boost is for life": (urgent_behind_aged_work, "urgency", ageing.Wait, "restart", for_life),
-    "workers ignore tenants": (tenant_behind_bulk, "shares", admission, "Standing",
-        lambda priority, tenant, size: Standing(priority, "")),
-    "waves ignore tenants": (tenant_behind_waves, "shares", Backlog, "_end_waves", lambda self: None),
-    "only prompts are counted": (heavy_prompts, "bytes", Budget, "reserve", lambda *arguments: None),
-    "results grow without end": (heavy_results, "bytes", Budget, "is_overdrawn_by", lambda *arguments: False),
+    "workers go by arrival": (urgent_behind_bulk, "urgency", wrapping(PreparationQueue, "add", by_arrival)),
+    "a request keeps its worker": (urgent_behind_bulk, "urgency", replacing(quantum, "QUANTUM_SECONDS", math.inf)),
+    "no worker is spare": (urgent_behind_slow_templates, "urgency", replacing(preparation, "MAX_WORKERS", 4)),
+    "a quantum never ends": (urgent_behind_work_on_credit, "urgency", replacing(Roster, "serve")),
+    "credit is free": (prompt_beside_a_less_urgent_stream, "urgency", replacing(FairShares, "spend_credit")),
+    "tenants keep their slots": (tenant_behind_long_answers, "shares", replacing(Policy, "preempts")),
+    "only prompts are counted": (heavy_prompts, "bytes", replacing(Budget, "reserve")),
+    "results grow without end": (heavy_results, "bytes", replacing(Budget, "is_overdrawn_by")),
 }  # fmt: skip
-
-
 KEPT = (
+    tenant_behind_bulk,
+    tenant_behind_waves,
     tenant_behind_waves_that_write_nothing,
     tenant_behind_waves_and_their_backlog,
     long_prompt_beside_waves,
@@ -137,8 +146,8 @@ def test_a_promise_is_kept(load):
 
 @pytest.mark.parametrize("bug", BROKEN)
 def test_a_broken_promise_is_caught(bug, monkeypatch):
-    load, rule, *plant = BROKEN[bug]
-    monkeypatch.setattr(*plant)
+    load, rule, plant = BROKEN[bug]
+    plant(monkeypatch)
     with pytest.raises(Violation) as caught:
         load()
     assert caught.value.rule == rule

@@ -12,15 +12,21 @@ from .world import World
 FEATURES = (
     *("groups", "pins", "priorities", "tenants", "salts", "private", "cancels", "deadlines", "slow readers"),
     *("scoring", "no tokens", "forcing", "stops", "time limits", "broken writers", "poison", "progress"),
-    *("batches", "preparation", "invalid", "logprobs", "deferrals"),
+    *("batches", "preparation", "invalid", "logprobs", "deferrals", "updates"),
 )
 
 
 class NewestFirst(Policy):
-    """The opposite of the default."""
+    """The opposite of the default, and it preempts whatever it may."""
 
     def rank(self, job):
         return (-job.serial,)
+
+    def weight(self, tenant):
+        return 1 + 20 * (tenant == "a")
+
+    def preempts(self, waiting, running):
+        return True
 
     def victim(self, candidates):
         return min(candidates, key=lambda job: job.serial)
@@ -123,6 +129,14 @@ class _Workload:
             request.tenant = random.choice("abc")
         if self._has("deadlines"):
             request.timeout = self._config.slowness * random.expovariate(3)
+        if self._has("updates"):
+            *times, last = sorted(
+                self._config.slowness * random.expovariate(6) for _ in range(random.randint(2, 5))
+            )
+            changes = [
+                (at, random.choice((None, -1, 0, 3)), random.choice((None, True, False))) for at in times
+            ]
+            request.updates = (*changes, (last, None, False))
 
     def _add_generation(self, request):
         random, config = self._random, self._config
@@ -150,6 +164,8 @@ class _Workload:
         if self._has("deferrals"):
             request.deferral_seconds = config.slowness * random.choice((0.01, 0.2))
         request.stops = 0.1 if self._has("stops") else 0
+        if self._has("deadlines") and request.max_tokens:
+            request.first_token_timeout = config.slowness * random.expovariate(3)
         if self._has("time limits"):
             request.max_generation_time = config.slowness * random.expovariate(10)
         if self._has("slow readers"):
@@ -168,7 +184,7 @@ class _Workload:
             and not (self._earlier[-1].joins_batch and self._config.max_queue < 100)
         ):
             request.joins_batch = True
-            for name in ("at", "n", "priority", "tenant", "timeout"):
+            for name in ("at", "n", "priority", "tenant", "timeout", "first_token_timeout", "updates"):
                 setattr(request, name, getattr(self._earlier[-1], name))
 
     def _add_faults(self, request):
@@ -189,7 +205,7 @@ class _Contest(_Workload):
 
     def __init__(self, random, config):
         super().__init__(random, config)
-        self._rates |= {"priorities": 0, "tenants": 0, "preparation": random.choice((0, 1))}
+        self._rates |= {"updates": 0, "priorities": 0, "tenants": 0, "preparation": random.choice((0, 1))}
         self._rival = random.choice(({"tenant": "a"}, {"tenant": "a"}, {"priority": -1}))
         self._flood = random.choice((1, 1, 5))
 

@@ -99,6 +99,7 @@ class World:
         workers = Workers(self)
         self.admission = Admission(
             Limits(max_queue=config.max_queue, max_held_bytes=config.max_held_bytes),
+            config.policy.weight,
             self.clock,
             self.callers,
             link("ingress", "ingress"),
@@ -141,6 +142,11 @@ class World:
             for each in call.batch:
                 each.cancelled_at = self.now
             self.admission.cancel(opened)
+
+    def update(self, call, priority=None, paused=None):
+        if (opened := call.batch[0].opened) and not opened.last_event:
+            self.admission.update(opened, priority, paused)
+            self.promises.on_update()
 
     def run(self, max_steps=20_000):
         """Runs until nothing is left to happen, and checks that nothing is left over."""
@@ -229,9 +235,9 @@ class World:
         self.backlog.handle(message)
         if (
             isinstance(message, Placed)
-            and message.free_slots
+            and None in message.occupants
             and not message.tasks
-            and (None, 1, False) in self.backlog._lines
+            and (None, 1) in self.backlog._lines._lines_of_shape
         ):
             self.history.append((self.now, "note", "slots held back for a group"))
         deadline = self.backlog.next_deadline

@@ -1,5 +1,7 @@
 """The routes of the HTTP API."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from starlette.datastructures import QueryParams, URLPath
@@ -31,6 +33,7 @@ from .bodies import JSON, Header, read_body, send_early, send_whole
 from .guards import caller_of
 from .relay import Relay, error_headers
 from .reports import Query, Report, Reports
+from .updates import answer_update
 
 _POSTS: dict[str, type[Translation]] = {
     "chat/completions": ChatCompletion,
@@ -51,6 +54,7 @@ _POSTS: dict[str, type[Translation]] = {
     "detokenize": Detokenization,
     "apply-template": TemplateApplication,
 }
+_UPDATE = "update"
 _PROMETHEUS = b"text/plain; version=0.0.4; charset=utf-8"
 
 
@@ -77,7 +81,7 @@ class _Api(BaseRoute):
         if scope["type"] != "http":
             return Match.NONE, {}
         name = _route_name(scope)
-        return Match.FULL if name in _POSTS or self._report_at(name) else Match.PARTIAL, {}
+        return Match.FULL if name in (*_POSTS, _UPDATE) or self._report_at(name) else Match.PARTIAL, {}
 
     def url_path_for(self, name: str, /, **path_params: Any) -> URLPath:
         raise NoMatchFound(name, path_params)
@@ -87,10 +91,15 @@ class _Api(BaseRoute):
         kind, report = _POSTS.get(name), self._report_at(name)
         if kind and method == "POST":
             await Relay(self._service, kind, scope, receive, send).run(self._ping_interval)
+        elif name == _UPDATE and method == "POST" and (caller := caller_of(scope)):
+            await self._answer(partial(answer_update, self._service, caller), JSON, scope, receive, send)
         elif report and method in ("GET", "HEAD"):
-            await self._get(report, _PROMETHEUS if name == "metrics" else JSON, scope, receive, send)
+            query = Query(name, QueryParams(scope["query_string"]), caller_of(scope) is not None)
+            await self._answer(
+                lambda _: report(query), _PROMETHEUS if name == "metrics" else JSON, scope, receive, send
+            )
         else:
-            allowed = "POST" if kind else "GET, HEAD" if report else ""
+            allowed = "POST" if kind or name == _UPDATE else "GET, HEAD" if report else ""
             message = (
                 f"this route takes {allowed}" if allowed else f"there is nothing at {scope['path'][:200]}"
             )
@@ -103,9 +112,9 @@ class _Api(BaseRoute):
     def _report_at(self, name: str) -> Report | None:
         return self._gets.get("models/{id}" if name.startswith("models/") else name)
 
-    async def _get(
+    async def _answer(
         self,
-        report: Report,
+        make: Callable[[bytes], bytes],
         content_type: bytes,
         scope: Scope,
         receive: Receive,
@@ -113,13 +122,12 @@ class _Api(BaseRoute):
     ) -> None:
         try:
             with Reservation(self._service.arriving) as reservation:
-                await read_body(scope, receive, reservation)
+                body = await read_body(scope, receive, reservation)
         except CallboardError as error:
             await send_early(receive, send, *error_response_for(scope["path"], failure_from(error, None)), [])
             return
-        query = Query(_route_name(scope), QueryParams(scope["query_string"]), caller_of(scope) is not None)
         try:
-            await send_whole(send, 200, report(query), content_type=content_type)
+            await send_whole(send, 200, make(body or b""), content_type=content_type)
         except CallboardError as error:
             failure = failure_from(error, None)
             await send_whole(send, *error_response_for(scope["path"], failure), error_headers(failure))

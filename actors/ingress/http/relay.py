@@ -58,6 +58,7 @@ from ..serving.parsing import parse
 from .bodies import Batches, Header, read_body, send_batches, send_early, send_whole
 from .guards import caller_of
 from .sse import EventStream
+from .updates import updatable
 
 log = get_logger(__name__)
 
@@ -116,6 +117,7 @@ class Relay:
                 try:
                     reservation.hold(translation.kept_bytes)
                     channel = until_sent.enter_context(closing(engine.connect(caller.tenant)))
+                    until_sent.enter_context(updatable(self._service, caller, self._id, channel))
                     await channel.send(
                         caller.signed(self._request(translation, target), engine.settings.limits)
                     )

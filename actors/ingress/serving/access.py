@@ -9,9 +9,12 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from callboard.engine.log import get_logger
-from callboard.protocols.errors import CallboardError, InvalidRequestError
+from callboard.protocols.errors import CallboardError, InvalidRequestError, failure_from
+from callboard.protocols.events import Acknowledged, Failed
 from callboard.protocols.limits import Limits
-from callboard.protocols.requests import Request, Scheduled
+from callboard.protocols.requests import Request, Scheduled, Update
+
+from ..channel import LocalChannel
 
 log = get_logger(__name__)
 
@@ -24,14 +27,23 @@ class Caller(NamedTuple):
     tenant: str = ""
 
     def signed(self, request: Request, limits: Limits) -> Request:
+        if isinstance(request, Scheduled):
+            self.check_priority(request.priority, limits)
+        return replace(request, tenant=self.tenant) if self.tenant else request
+
+    def check_priority(self, priority: int | None, limits: Limits) -> None:
         """Raises if a tenant would outrank the others. Where `min_priority` is set, the engine checks that."""
-        if not self.tenant:
-            return request
-        if isinstance(request, Scheduled) and request.priority < 0 and limits.min_priority is None:
+        if self.tenant and priority is not None and priority < 0 and limits.min_priority is None:
             raise InvalidRequestError(
                 "may not be lower than 0, unless the server sets `min_priority`", path="priority"
             )
-        return replace(request, tenant=self.tenant)
+
+    def update(self, channel: LocalChannel, update: Update) -> Acknowledged | Failed:
+        try:
+            self.check_priority(update.priority, channel.limits)
+        except InvalidRequestError as error:
+            return failure_from(error, None)
+        return channel.update(update, is_remote=True)
 
 
 class Access:

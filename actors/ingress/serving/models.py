@@ -99,6 +99,8 @@ class Service:
         limits = [engine.settings.limits for engine in engines]
         widest = {name: max(getattr(each, name) for each in limits) for name in _DOOR_LIMITS}
         self.limits = replace(limits[-1], **widest)
+        self.http_requests: dict[tuple[str, str], list[LocalChannel]] = {}
+        """The channels of the open ones, by their owner and id, for `POST /update`."""
         self.arriving = ArrivingBytes(self.limits)
 
     def models(self) -> list[Model]:

@@ -8,11 +8,11 @@ from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
 from callboard.protocols.errors import CallboardError, OverloadedError, UnavailableError, failure_from
-from callboard.protocols.events import Delta, Done, Event, Failed, Status, Step, Welcome
+from callboard.protocols.events import Acknowledged, Delta, Done, Event, Failed, Status, Step, Welcome
 from callboard.protocols.framing import HEAD_BYTES, Dropped, Frame, decode_message
 from callboard.protocols.raw_stream import DISCONNECTED
 from callboard.protocols.replies import split_delta
-from callboard.protocols.requests import PROTOCOL_VERSION, Cancel, Hello, Message, Request, Subscribe
+from callboard.protocols.requests import PROTOCOL_VERSION, Cancel, Hello, Message, Request, Subscribe, Update
 
 from ..channel import LocalChannel
 from ..serving.access import Access, Caller
@@ -186,7 +186,9 @@ class _Session:
         except OverloadedError as error:
             return decode(Dropped(frame[:HEAD_BYTES], error))
 
-    def _route(self, message: Hello | Subscribe | Request | Failed) -> tuple[LocalChannel, Message] | Event:
+    def _route(
+        self, message: Hello | Subscribe | Update | Request | Failed
+    ) -> tuple[LocalChannel, Message] | Event:
         """Where to send the message and in what form, or else the answer to it."""
         if isinstance(message, Failed):
             # With that id, the refusal would read as the end of the open request.
@@ -194,6 +196,11 @@ class _Session:
         if isinstance(message, Request) and message.id in self._open:
             reason = f"the id {message.id!r} belongs to a request that is still open"
             return Failed(id=None, code="invalid_request", message=reason)
+        if isinstance(message, Update):
+            channel = self._open.get(message.id)
+            return (
+                self._caller.update(channel, message) if channel else Acknowledged(id=message.id, found=False)
+            )
         try:
             if isinstance(message, Hello):
                 _check_version(message)

@@ -9,9 +9,10 @@ import pytest
 
 from callboard import ContextOverflowError, Limits, OverloadedError
 from callboard.actors.ingress import budget
-from callboard.actors.ingress.preparation import PreparationQueue, Standing
+from callboard.actors.ingress.preparation import PreparationQueue, Unprepared
 from callboard.actors.ingress.serving.arriving import ALWAYS_ROOM_BYTES
 from callboard.actors.result_queue.delivery import MAX_HELD_ONE_BY_ONE
+from callboard.engine.fair import Flow
 from callboard.engine.grammar.matching import PAUSED_CONSTRAINT_BYTES
 from callboard.protocols import Complete, Delta, Done
 from callboard.protocols.dialects.encoding import OneByOne, json_pieces
@@ -223,16 +224,16 @@ async def test_the_text_of_an_ended_request_does_not_wait_for_the_collector(anyi
 
 
 def test_large_requests_are_prepared_a_few_at_once_and_leave_room_for_more_urgent_ones():
-    queue = PreparationQueue()
+    queue = PreparationQueue(lambda tenant: 1)
     for serial, (tenant, size) in enumerate([("a", 30 * MIB), ("b", 2 * MIB), ("c", 100)]):
-        queue.add(serial, Standing(0, tenant, size))
+        queue.add(serial, Unprepared(Flow(0, tenant), size))
     assert list(iter(queue.begin_quantum, None)) == [0, 2]
     for serial, size in ((3, 2 * MIB), (4, 2 * MIB), (5, 30 * MIB), (6, 100)):
-        queue.add(serial, Standing(-serial, "", size))
+        queue.add(serial, Unprepared(Flow(-serial, ""), size))
         assert queue.begin_quantum() == serial
-    queue.add(7, Standing(-7, "", 30 * MIB))
+    queue.add(7, Unprepared(Flow(-7, ""), 30 * MIB))
     assert queue.begin_quantum() is None
-    queue.end_quantum(0)
+    queue.end_quantum(0, 0.02)
     assert list(iter(queue.begin_quantum, None)) == [7]
 
 

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -34,10 +35,10 @@ def until(condition):
 
 def queue_up(cores, priority, order):
     def work():
-        turn = SharedCoreLock(1, nothing, cores)
-        turn.acquire(priority, nothing)
+        engine = SharedCoreLock(1, nothing, cores)
+        engine.acquire(priority, nothing)
         order.append(priority)
-        turn.release()
+        engine.release()
 
     waiting = len(cores.line)
     (thread := threading.Thread(target=work, daemon=True)).start()
@@ -46,7 +47,7 @@ def queue_up(cores, priority, order):
 
 
 def test_the_most_urgent_engine_goes_next_and_less_urgent_ones_do_not_get_between_steps(monkeypatch):
-    monkeypatch.setattr(lock, "AGEING_PERIOD_SECONDS", 1e9)
+    monkeypatch.setattr(lock, "time", SimpleNamespace(monotonic=lambda: 0.0))
     cores, order, outranked = Cores(1), [], set()
     holder = SharedCoreLock(1, nothing, cores)
     holder.acquire(0, outranked.add)
@@ -65,25 +66,31 @@ def test_the_most_urgent_engine_goes_next_and_less_urgent_ones_do_not_get_betwee
     assert order == [-1, 0, 5]
 
 
-def test_an_engine_that_is_passed_over_gets_a_turn(monkeypatch):
-    monkeypatch.setattr(lock, "AGEING_PERIOD_SECONDS", 0.01)
-    cores, order = Cores(1), []
-    holder = SharedCoreLock(1, nothing, cores)
-    holder.acquire(0, nothing)
-    thread = queue_up(cores, 5, order)
-    until(lambda: holder.is_wanted)
-    holder.acquire(0, nothing)
-    assert order == [5]
-    holder.release()
-    thread.join()
+@pytest.mark.parametrize(("priority", "share"), [(0, 1 / 2), (10, 1 / 6)])
+def test_engines_share_the_seconds_and_not_the_steps(monkeypatch, priority, share):
+    clock, spent, cores = SimpleNamespace(now=0.0), Counter(), unwatched(1)
+    monkeypatch.setattr(lock, "time", SimpleNamespace(monotonic=lambda: clock.now))
+
+    def work(name, priority, seconds):
+        engine = SharedCoreLock(1, nothing, cores)
+        while clock.now < 60:
+            engine.acquire(priority, nothing, seconds)
+            until(lambda: cores.line or clock.now >= 60)
+            clock.now += seconds
+            spent[name] += seconds
+        engine.release()
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(work, ("chat", "bulk"), (0, priority), (0.05, 0.5)))
+    assert spent["bulk"] / spent.total() == pytest.approx(share, abs=0.02)
 
 
 def test_threads_follow_the_limit_up_to_the_ceiling():
     cores, counts = unwatched(8), []
-    turn = SharedCoreLock(4, counts.append, cores)
+    engine = SharedCoreLock(4, counts.append, cores)
     for limit in (8, 2, 2, 8):
         cores.watch._limit.value = limit
-        turn.acquire(0, nothing)
+        engine.acquire(0, nothing)
     assert counts == [2, 4]
 
 

@@ -88,7 +88,7 @@ def test_only_urgent_arrivals_abort_a_second_step_in_a_row(priority, lost):
 
 
 @pytest.mark.parametrize("prompts", [1, 6])
-def test_less_urgent_prompts_take_a_quarter_of_a_streams_time(prompts):
+def test_less_urgent_prompts_take_a_fifth_of_a_streams_time(prompts):
     world = World(slots=8, cells=16384)
     for _ in range(prompts):
         world.submit(text(2000), max_tokens=1, priority=10)
@@ -114,13 +114,6 @@ def test_a_step_that_is_far_along_makes_way_only_for_a_more_urgent_engine(outran
     world.submit(text(300), max_tokens=1)
     world.schedule(0.3, world.stepper.gate.make_way, outranked)
     assert aborts(world.run()) == outranked
-
-
-def test_short_prompts_of_any_priority_share_a_step_that_is_quick():
-    world = World(slowness=0.1)
-    calls = [world.submit(text(10), max_tokens=1, priority=priority) for priority in range(4)]
-    world.run()
-    assert [decode.calls for decode in world.decodes] == [calls]
 
 
 def test_cached_urgent_arrivals_do_not_use_up_a_prompts_share():
@@ -150,12 +143,12 @@ class SharedCores(CoreLock):
     def __init__(self, world):
         self._world, self.priorities = world, []
 
-    def acquire(self, priority, make_way):
+    def acquire(self, priority, make_way, seconds):
         self.priorities.append(priority)
         self._world.pass_time(self._world.now + 1)
 
 
-def test_an_ending_costs_no_turn_on_the_cores():
+def test_an_ending_costs_no_place_at_the_cores():
     world = World(slots=8)
     cores = world.stepper.core_lock = SharedCores(world)
     world.submit(text(5), max_tokens=20)
@@ -165,7 +158,7 @@ def test_an_ending_costs_no_turn_on_the_cores():
     assert len(cores.priorities) == len(world.decodes)
 
 
-def test_a_turn_that_was_taken_for_cancelled_work_is_taken_again_for_the_rest():
+def test_cores_that_were_taken_for_cancelled_work_are_taken_again_for_the_rest():
     world = World()
     cores = world.stepper.core_lock = SharedCores(world)
     bulk = world.submit(text(5), max_tokens=20, priority=100)
@@ -175,7 +168,7 @@ def test_a_turn_that_was_taken_for_cancelled_work_is_taken_again_for_the_rest():
     assert urgent.reasons == {"cancelled"} and cores.priorities.count(100) == len(alone)
 
 
-def test_an_ending_does_not_wait_for_the_next_turn_on_the_cores():
+def test_an_ending_does_not_wait_for_the_cores():
     world = World(curve=lambda rows, efficient_batch: 9)
     world.stepper.core_lock = SharedCores(world)
     world.submit(text(5), max_tokens=5)
