@@ -126,6 +126,7 @@ class Calls(ABC):
 
         Args:
             on_progress: Gets a `Progress` for each part of the prompt that is computed, while the stream is read.
+                It may be async.
         """
         if (messages is None) == (prompt is None) or (messages is not None and suffix is not None):
             raise TypeError("give either `messages`, or `prompt` with or without `suffix`")

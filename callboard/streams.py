@@ -1,5 +1,6 @@
 """One request, as its caller sees it."""
 
+import inspect
 import math
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -87,14 +88,12 @@ class Stream(Generic[Parsed]):
         return self
 
     async def __anext__(self) -> Delta:
-        if self._channel is None:
-            raise RuntimeError("use the stream in `async with`")
-        while not self._ended:
-            if isinstance(event := await self._receive(self._channel), Delta):
-                return event
-        if self._error:
-            raise self._error
-        raise StopAsyncIteration
+        while isinstance(event := await self._next(), Progress):
+            if self._on_progress and inspect.isawaitable(result := self._on_progress(event)):
+                await result
+        if event is None:
+            raise StopAsyncIteration
+        return event
 
     @property
     def id(self) -> str:
@@ -143,6 +142,16 @@ class Stream(Generic[Parsed]):
         reply._keep(self._toolbox)
         return reply
 
+    async def _next(self) -> Delta | Progress | None:
+        if self._channel is None:
+            raise RuntimeError("use the stream in `async with`")
+        while not self._ended:
+            if isinstance(event := await self._receive(self._channel), Delta | Progress):
+                return event
+        if self._error:
+            raise self._error
+        return None
+
     def _update(self, update: Update) -> None:
         self._unsent_updates.append(update)
         if self._channel:
@@ -176,8 +185,6 @@ class Stream(Generic[Parsed]):
         event = await self._in_time(channel.receive, attempts=4)
         if isinstance(event, RequestEvent):
             self._builder.add(event)
-        if isinstance(event, Progress) and self._on_progress:
-            self._on_progress(event)
         if isinstance(event, Done | Failed):
             self._ended = True
         if isinstance(event, Failed):

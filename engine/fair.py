@@ -29,6 +29,8 @@ from .heap import Heap
 URGENT_SHARE = 5 / 6
 # The priorities, and the tenants of each, whose debts are remembered although they do not wait.
 _REMEMBERED = 64
+# A flow gets further ahead only with what those who wait cannot use, as when they wait for one slot. That is free.
+_MOST_USES_AHEAD = 16
 
 
 class Flow(NamedTuple):
@@ -141,6 +143,8 @@ class FairShares:
             self._set_tag(level, flow, level.tags[flow.tenant])
 
     def spend_credit(self, priority: int, cost: float) -> None:
+        level = self._level(priority)
+        level.credit = max(level.credit, -_MOST_USES_AHEAD * max(self._usual_cost, level.next_cost))
         self._add_credit(priority, -cost)
 
     def charge(self, flow: Flow, cost: float) -> None:
@@ -155,7 +159,9 @@ class FairShares:
             level.tags.clear()
             return
         service = cost / self.weight(flow.tenant)
-        self._set_tag(level, flow, self._service(level, flow) + service)
+        first = level.waiting.first()
+        furthest = level.tags[first] + _MOST_USES_AHEAD * self._usual_cost / self.weight(first)
+        self._set_tag(level, flow, min(self._service(level, flow), furthest) + service)
         # The clock moves with all service, or a stream of new tenants could keep an old one waiting for ever.
         earliest, latest = level.tags[level.waiting.first()], level.tags[level.furthest_ahead.first()]
         level.clock = max(earliest, min(level.clock + service / len(level.waiting), latest))

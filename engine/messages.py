@@ -120,7 +120,7 @@ class Admit(Internal, frozen=True):
     job: Job
     slots: tuple[int, ...]
     on_credit: bool = False
-    """Until its quantum ends, more urgent work takes neither its slots nor its cells."""
+    """For a quantum of steps, more urgent work takes neither its slots nor its cells."""
 
 
 class Pause(Internal, frozen=True):
@@ -147,6 +147,7 @@ class Service(Struct, frozen=True):
 
     generated_tokens: int
     in_quantum: bool
+    is_protected: bool
 
 
 class StepReport(Internal, frozen=True):

@@ -42,8 +42,9 @@ class Job(Struct, frozen=True, kw_only=True):
 class Policy:
     """Steers the scheduler. Subclass it, and override any of its methods.
 
-    Priorities, and the shares of tenants within one, are the scheduler's. The methods must be quick and depend on their
-    arguments alone: they run on the event loop and on the decode thread. If one raises, the default decides.
+    Priorities, and the shares of tenants within one, are the scheduler's. The methods must be quick, and give
+    the same answer when they are asked again: they run on the event loop and on the engine's threads. If one raises,
+    the default decides, and its first failure is logged.
     """
 
     def weight(self, tenant: str) -> float:
@@ -72,6 +73,7 @@ class GuardedPolicy(Policy):
 
     def __init__(self, custom: Policy) -> None:
         self._custom = custom
+        self._has_failed_to: set[str] = set()
 
     def weight(self, tenant: str) -> float:
         def ask(policy: Policy) -> float:
@@ -104,5 +106,7 @@ class GuardedPolicy(Policy):
         except BaseException as error:
             if ends_the_program(error):
                 raise
-            log.exception(f"policy failed to {purpose}")
+            if purpose not in self._has_failed_to:
+                self._has_failed_to.add(purpose)
+                log.exception(f"policy failed to {purpose}")
             return ask(Policy())

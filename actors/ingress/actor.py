@@ -122,7 +122,7 @@ class Ingress(Actor[IngressMessage]):
     def update(self, opened: OpenRequest, update: Update, is_remote: bool) -> None:
         if update.priority is not None:
             check_priority(update.priority, self.admission.limits)
-            if is_remote and self._hooks and update.priority < (approved := opened.holding.flow.priority):
+            if is_remote and self._hooks and update.priority < (approved := opened.admitted_priority):
                 # Hooks do not see an update, so it must not get round what they have decided.
                 raise InvalidRequestError(
                     f"may not be lower than {approved}, as the request was let in", path="priority"

@@ -77,7 +77,7 @@ class OpenRequest:
     """As it was given. Hooks may know it by its identity."""
     checked: Request | None
     size: int
-    priority: int
+    admitted_priority: int
     paused: bool = False
     is_updated: bool = False
     """Its caller has changed its priority, or paused it, at some time."""
@@ -95,6 +95,10 @@ class OpenRequest:
     @property
     def serial(self) -> int:
         return self.arrival.serial
+
+    @property
+    def priority(self) -> int:
+        return self.holding.flow.priority
 
 
 class Submit(Internal, frozen=True):
@@ -210,8 +214,13 @@ class Admission:
 
     def update(self, opened: OpenRequest, priority: int | None, paused: bool | None) -> None:
         """One message stands for any number of changes, so that they cannot fill an inbox."""
-        opened.priority = opened.priority if priority is None else priority
-        opened.paused = opened.paused if paused is None else paused
+        flow = opened.holding.flow._replace(priority=opened.priority if priority is None else priority)
+        paused = opened.paused if paused is None else paused
+        if opened.last_event or (flow, paused) == (opened.holding.flow, opened.paused):
+            return
+        self.prompts.move(opened.holding.flow, flow, opened.prompts)
+        self.budget.move(opened.holding, flow)
+        opened.paused = paused
         if not opened.update_is_due:
             opened.update_is_due = opened.is_updated = True
             self._to_self(UpdateRequest(opened.serial))
@@ -263,9 +272,7 @@ class Admission:
         self._prepare_more()
 
     def _queue_for_workers(self, opened: OpenRequest) -> None:
-        self.to_prepare.add(
-            opened.serial, Unprepared(opened.holding.flow._replace(priority=opened.priority), opened.size)
-        )
+        self.to_prepare.add(opened.serial, Unprepared(opened.holding.flow, opened.size))
 
     def _pass_update_on(self, opened: OpenRequest) -> None:
         opened.update_is_due = False

@@ -71,6 +71,10 @@ class Budget:
             holding.inputs += cost.inputs
             holding.reserved += cost.results
 
+    def move(self, holding: Holding, flow: Flow) -> None:
+        self._bound.move(holding.flow, flow, holding.size)
+        holding.flow = flow
+
     def write(self, holding: Holding, size: int) -> None:
         with self._changing(holding):
             holding.written += size

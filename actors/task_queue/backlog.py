@@ -161,17 +161,29 @@ class Backlog:
         tenures = [(each.job, each.tenure) for each in running if each and each.tenure]
         fronts = self._lines.fronts(self._occupants.count(None))
         lines = [[self._candidate(self.tasks[task], tenures) for task in front] for front in fronts]
+        lines += self._within_their_flows(tenures, offered={line[0].task.id for line in lines})
         self._offered = {candidate.task.id: candidate for line in lines for candidate in line}
         self._worth_offering, self._offered_at = False, self._clock()
         self._to_dispatcher(Offer(lines))
 
+    def _within_their_flows(
+        self, running: list[tuple[Job, Tenure]], offered: set[int]
+    ) -> list[list[Candidate]]:
+        """A flow that is not next may still pause its own tasks, which takes nobody's share."""
+        by_flow = defaultdict(list)
+        for job, tenure in running:
+            by_flow[flow_of(job)].append((job, tenure))
+        firsts = [(task, own) for flow, own in by_flow.items() for task in self._lines.firsts(flow)]
+        candidates = [self._candidate(self.tasks[task], own) for task, own in firsts if task not in offered]
+        return [[candidate] for candidate in candidates if candidate.victims]
+
     def _candidate(self, queued: QueuedTask, running: list[tuple[Job, Tenure]]) -> Candidate:
         fits = queued.task.slot is None and queued.choices <= self._occupants.count(None)
         victims = [] if fits else self._shares.victims(queued.job, running)
-        if self._shares.fair.has_credit(queued.job.priority):
-            # Credit buys one slot. Holding free ones back for a group would cost the more urgent far more.
-            return Candidate(queued.task, queued.job, 1, 1, victims, on_credit=True)
-        return Candidate(queued.task, queued.job, queued.width, queued.choices, victims)
+        on_credit = self._shares.fair.has_credit(queued.job.priority)
+        # Credit buys one slot. Holding free ones back for a group would cost the more urgent far more.
+        width, choices = (1, 1) if on_credit and not fits else (queued.width, queued.choices)
+        return Candidate(queued.task, queued.job, width, choices, victims, on_credit)
 
     def _end_waves(self) -> None:
         """A task that hands its slots from choice to choice comes back to let a rival go, or for more slots."""
@@ -225,6 +237,7 @@ class Backlog:
             if (queued := self.tasks.get(task)) and queued.tenure:
                 queued.job = replace(queued.job, generated_tokens=progress.generated_tokens)
                 queued.tenure.is_fresh, queued.tenure.in_quantum = False, progress.in_quantum
+                queued.tenure.is_protected &= progress.is_protected
         for requeue in report.paused:
             if queued := self.tasks.get(requeue.task):
                 # It has its prompt in the cache by now, so its choices gain nothing by starting together.

@@ -46,12 +46,16 @@ class Lines:
             del self._lines[flow]
             self._shares.leave(flow)
 
+    def firsts(self, flow: Flow) -> list[int]:
+        """The flow's next task of each shape."""
+        return [line.first() for line in self._lines.get(flow, {}).values()]
+
     def fronts(self, free_slots: int) -> Iterator[list[int]]:
         """The next task of each shape, the first to go first. A line with no rival gives as many as would fit."""
         seen: set[tuple[Shape, bool]] = set()
         unseen = set(self._lines_of_shape)
         for flow in self._shares.order():
-            # One that goes ahead on credit preempts nobody, so the next of its shape may get in where it cannot.
+            # One that goes ahead on credit preempts nobody more urgent, so the next of its shape is offered too.
             on_credit = self._shares.has_credit(flow.priority)
             for shape, line in sorted(self._lines[flow].items(), key=lambda each: each[1].first_rank()):
                 if (shape, on_credit) not in seen:

@@ -22,8 +22,8 @@ class Tenure:
     """One task's time in its slots."""
 
     since: float
-    on_credit: bool
-    """It won them on its priority's credit, so even more urgent work waits for its quantum to end."""
+    is_protected: bool
+    """It has just won them on its priority's credit, so even more urgent work waits."""
     is_fresh: bool
     """It has never been in a step, so it has nothing to lose."""
     in_quantum: bool = True
@@ -55,7 +55,7 @@ class SlotShares:
         for job, tenure in running:
             has_idled = tenure.is_fresh and self._charged_until - tenure.since >= QUANTUM_SECONDS
             is_outranked = waiting.priority < job.priority
-            if not tenure.in_quantum or (not tenure.on_credit and (is_outranked or has_idled)):
+            if not tenure.in_quantum or (not tenure.is_protected and (is_outranked or has_idled)):
                 # Another tenant has to be a quantum ahead even without the slot, or the two would swap it back.
                 margin = 0.0 if flow_of(job) == flow else 2 * QUANTUM_SECONDS / self.fair.weight(job.tenant)
                 job = replace(job, tenant_tokens=self.fair.tag(flow_of(job)) - margin)

@@ -12,7 +12,7 @@ from callboard.bulk import Outcome, QueueQuota, Result, Window, current_quota
 from callboard.engine.threads import ThreadPool
 from callboard.protocols.channel import Channel
 from callboard.protocols.errors import OverloadedError, UnavailableError
-from callboard.protocols.events import Delta, Event
+from callboard.protocols.events import Delta, Event, Progress
 from callboard.protocols.replies import Parsed, Reply
 from callboard.protocols.requests import Message
 from callboard.streams import Stream
@@ -60,9 +60,13 @@ class SyncStream(Generic[Parsed]):
         return self
 
     def __next__(self) -> Delta:
-        if (delta := self._loop.run(lambda: anext(self._stream, None))) is None:
+        # On the reader's thread, or a slow function would hold up every request.
+        while isinstance(event := self._loop.run(self._stream._next), Progress):
+            if self._stream._on_progress:
+                self._stream._on_progress(event)
+        if event is None:
             raise StopIteration
-        return delta
+        return event
 
     @property
     def id(self) -> str:
@@ -91,6 +95,8 @@ class SyncStream(Generic[Parsed]):
 
     def reply(self) -> SyncReply[Parsed]:
         """Waits for the end, and returns the whole reply, including the deltas that were already read."""
+        for _ in self if self._stream._on_progress else ():
+            pass
         return sync_reply(self._loop.run(self._stream.reply), self._loop)
 
 

@@ -7,7 +7,7 @@ from itertools import count
 from ..backend import Backend
 from ..tasks import CacheKey
 from .prefix_tree import PrefixTree
-from .tier import Piece, Read, Span
+from .tier import Claim, Piece, Read, Span, least_urgent
 
 # Until a copy has been timed.
 _ASSUMED_BYTES_PER_SECOND = 1e9
@@ -16,7 +16,7 @@ _ASSUMED_BYTES_PER_SECOND = 1e9
 @dataclass(slots=True, eq=False)
 class Snapshot(Piece):
     state: object
-    priority: int
+    claim: Claim
 
 
 class HostCache:
@@ -53,7 +53,7 @@ class HostCache:
             self._drop(key)
 
     def save(
-        self, seq: int, cache_key: CacheKey, tokens: list[int], recompute_seconds: float, priority: int
+        self, seq: int, cache_key: CacheKey, tokens: list[int], recompute_seconds: float, claim: Claim
     ) -> None:
         """Saves `seq` if writing it and reading it back beats `recompute_seconds`."""
         if not self._limit or self._index.match(cache_key, tokens, len(tokens), self._usable).length == len(
@@ -61,19 +61,25 @@ class HostCache:
         ):
             return
         size = self._backend.state_size(seq)
-        more_urgent = sum(each.size for each in self._snapshots.values() if each.priority < priority)
-        if size > self._limit - more_urgent or 2 * self.copy_seconds(size) > recompute_seconds:
+        now = self._clock()
+        more_urgent = sum(
+            each.size for each in self._snapshots.values() if each.claim.holds_against(claim.priority, now)
+        )
+        if (
+            size > self._limit - (0 if claim.resumes else more_urgent)
+            or 2 * self.copy_seconds(size) > recompute_seconds
+        ):
             return
         self._drop_superseded(cache_key, tokens)
         while self.size + size > self._limit:
-            self._drop(max(self._snapshots, key=lambda key: self._snapshots[key].priority))
+            self._drop(least_urgent({key: each.claim for key, each in self._snapshots.items()}, now)[0])
         started = self._clock()
         state = self._backend.save(seq)
         if state is None:
             return
         self._learn((self._clock() - started) / max(size, 1))
         key = next(self._keys)
-        self._snapshots[key] = Snapshot(0, len(tokens), size, state, priority)
+        self._snapshots[key] = Snapshot(0, len(tokens), size, state, claim)
         self.size += size
         known = self._index.match(cache_key, tokens, len(tokens), lambda key, length: True)
         if known.holder is not None:

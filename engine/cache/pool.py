@@ -22,7 +22,7 @@ from .disk.tier import DiskCache, Store
 from .host import HostCache
 from .prefix_tree import Match, PrefixTree
 from .restore import Restore
-from .tier import Span, Tier
+from .tier import Claim, Span, Tier, least_urgent
 
 # A snapshot holds a whole sequence, which is too much to spend on saving fewer tokens than this.
 MIN_TOKENS_TO_SAVE = 16
@@ -33,8 +33,7 @@ MIN_RESTORE_TIMEOUT_SECONDS = 2.0
 @dataclass(slots=True)
 class _Idle:
     used_at: int
-    priority: int
-    """The most urgent that has left these cells."""
+    claim: Claim
     offered_to_host: bool = False
 
 
@@ -128,36 +127,36 @@ class Pool:
             self._stop_restore(slot)
         return length
 
-    def checkpoint(self, slot: int, priority: int) -> None:
+    def checkpoint(self, slot: int, priority: int, resumes: bool = False) -> None:
         """Keeps what the slot now holds as an idle entry."""
         leaf = self.tree.leaves.get(slot)
         if leaf is None:
             return
         self._uses += 1
         self._being_trimmed = None
-        length = leaf.end
+        length, claim = leaf.end, Claim(priority, self._clock(), resumes)
         if self.disk and not self._traits.trims:
             self.disk.offer(leaf.cache_key, self.tree.tokens(slot))
         for holder in leaf.holders:
             if holder in self.idle and (self._traits.trims or self.tree.length(holder) == length):
                 entry = self.idle[holder]
-                entry.used_at, entry.priority = self._uses, min(entry.priority, priority)
+                entry.used_at, entry.claim = self._uses, entry.claim.joined(claim)
                 return
         if self._traits.trims:
             path = set(self.tree.path(slot))
             for superseded in [seq for seq in self.idle if self.tree.leaves[seq] in path]:
-                priority = min(priority, self.idle[superseded].priority)
+                claim = self.idle[superseded].claim.joined(claim)
                 self._drop(superseded)
         if len(self.free_ids) <= self._ids_kept_free:
-            self._evict(max(self.idle, key=lambda seq: (self.idle[seq].priority, self._staleness(seq))), None)
+            self._evict(max(self._least_urgent(self.idle), key=self._staleness), None)
         seq = self.free_ids.pop()
         self._share(slot, seq, length)
-        self.idle[seq] = _Idle(self._uses, priority)
+        self.idle[seq] = _Idle(self._uses, claim)
 
-    def release(self, slot: int, priority: int) -> None:
+    def release(self, slot: int, priority: int, resumes: bool) -> None:
         """Empties the slot. Its cells stay cached."""
         self._stop_restore(slot)
-        self.checkpoint(slot, priority)
+        self.checkpoint(slot, priority, resumes)
         self._truncate(slot, 0)
 
     def forget(self, cache_key: CacheKey) -> None:
@@ -233,11 +232,11 @@ class Pool:
 
     def _choose_victim(self) -> int:
         leaves = self.tree.leaves
-        unpinned = [seq for seq in self.idle if not leaves[seq].pins]
-        return max(
-            unpinned,
-            key=lambda seq: (self.idle[seq].priority, len(leaves[seq].holders) == 1, self._staleness(seq)),
-        )
+        unpinned = self._least_urgent(seq for seq in self.idle if not leaves[seq].pins)
+        return max(unpinned, key=lambda seq: (len(leaves[seq].holders) == 1, self._staleness(seq)))
+
+    def _least_urgent(self, entries: Iterable[int]) -> list[int]:
+        return least_urgent({seq: self.idle[seq].claim for seq in entries}, self._clock())
 
     def _staleness(self, seq: int) -> float:
         """Age over the work that would be lost, so that many short requests displace each other first."""
@@ -254,7 +253,7 @@ class Pool:
                 leaf.cache_key,
                 self.tree.tokens(seq),
                 self._costs.prefill_seconds(own, leaf.end),
-                entry.priority,
+                entry.claim,
             )
         if self._traits.trims and cells is not None and cells < own and len(leaf.holders) == 1:
             self._truncate(seq, leaf.end - cells)

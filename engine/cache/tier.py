@@ -1,9 +1,40 @@
 """What the pool asks of the places behind it: host memory, and the disk."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from ..tasks import CacheKey
+
+# Or what was urgent yesterday would keep today's less urgent work out of the cache.
+PRIORITY_LAPSES_SECONDS = 300.0
+
+
+class Claim(NamedTuple):
+    """The most urgent priority that has lately left an entry in the cache, and when."""
+
+    priority: int
+    time: float
+    resumes: bool = False
+    """Its request is only paused. It is sure to be used, so it ranks with the most urgent, or it might never end."""
+
+    def holds_against(self, priority: int, now: float) -> bool:
+        return self.priority < priority and now < self.time + PRIORITY_LAPSES_SECONDS
+
+    def joined(self, newer: "Claim") -> "Claim":
+        return (
+            self._replace(resumes=newer.resumes) if self.holds_against(newer.priority, newer.time) else newer
+        )
+
+
+def least_urgent(claims: Mapping[int, Claim], now: float) -> list[int]:
+    """The entries that may be evicted first."""
+    first = min(claim.priority for claim in claims.values())
+    ranked = {
+        entry: each._replace(priority=first) if each.resumes else each for entry, each in claims.items()
+    }
+    last = max(claim.priority for claim in ranked.values())
+    return [entry for entry, claim in ranked.items() if not claim.holds_against(last, now)]
 
 
 @dataclass(slots=True, eq=False)

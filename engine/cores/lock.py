@@ -21,6 +21,7 @@ from .watch import Watch
 _numbers = count()
 _LOOK_AGAIN_SECONDS = 0.1
 _LINGER_SECONDS = 0.02
+_USUAL_STEP_SECONDS = 0.1
 
 
 class Cores:
@@ -30,7 +31,7 @@ class Cores:
         self.holders: list[SharedCoreLock] = []
         self.line: list[SharedCoreLock] = []
         self.watch = Watch(self._make_way)
-        self.shares = FairShares(0.0)
+        self.shares = FairShares(_USUAL_STEP_SECONDS)
         self._charged_until = 0.0
 
     def charge(self) -> None:

@@ -19,7 +19,7 @@ from .plan import Part, Plan, mean_depth
 from .planner import Planner
 from .residency import Residency
 from .roster import Roster
-from .sequence import Sequence
+from .sequence import Change, Sequence
 from .setup import StepSetup
 from .speculation import Drafter, Speculator
 from .suspects import Suspects
@@ -133,8 +133,8 @@ class GeneratingRunner:
         if self._speculator:
             self._speculator.forget(sequence.slot)
 
-    def _leave_slot(self, sequence: Sequence) -> None:
-        self.residency.detach(sequence)
+    def _leave_slot(self, sequence: Sequence, change: Change) -> None:
+        self.residency.detach(sequence, resumes=change == "pause")
         self.deferrals.drop_prerequisites(sequence)
         if sequence.writer and sequence not in self.deferrals.open:
             sequence.writer.pause()

@@ -11,7 +11,7 @@ from ..backend import Outcome, Row
 from ..fair import FairShares, Flow
 from .plan import Part, Plan, mean_depth
 from .roster import Roster
-from .sequence import Sequence
+from .sequence import Change, Sequence
 from .setup import StepSetup
 from .suspects import Suspects
 
@@ -84,6 +84,6 @@ class PoolingRunner:
         pass
 
 
-def _detach(sequence: Sequence) -> None:
+def _detach(sequence: Sequence, change: Change) -> None:
     if sequence.attached:
         sequence.change("detach")

@@ -95,10 +95,10 @@ class Residency:
             del ahead[0]
             self._memory.checkpoint(sequence.slot, sequence.priority)
 
-    def detach(self, sequence: Sequence) -> None:
+    def detach(self, sequence: Sequence, resumes: bool = True) -> None:
         if sequence.attached:
             self._offer(sequence)
-            self._memory.release(sequence.slot, sequence.priority)
+            self._memory.release(sequence.slot, sequence.priority, resumes)
             self._mark_detached(sequence)
         self.followers.pop(sequence, None)
 
@@ -127,7 +127,7 @@ class Residency:
             for sequence in dict.fromkeys([refused[0], oldest]):
                 sequence.times_passed += len(attached)
                 if sequence.times_passed >= MAX_PASSES and not sequence.parent.is_protected:
-                    sequence.parent.is_protected, sequence.parent.quantum_left = True, QUANTUM_SECONDS
+                    sequence.parent.protection_left = QUANTUM_SECONDS
         return attached
 
     def _offer_computed_prompts(self) -> None:

@@ -42,7 +42,7 @@ class Roster:
         slots: int,
         policy: Policy,
         clock: Callable[[], float],
-        on_vacate: Callable[[Sequence], None],
+        on_vacate: Callable[[Sequence, Change], None],
         on_end: Callable[[Task], None],
     ) -> None:
         self._policy = policy
@@ -119,10 +119,12 @@ class Roster:
     def serve(self, running: RunningTask, seconds: float, recomputing: float = 0.0) -> None:
         """`recomputing` lost cells lengthens a quantum, so that most time goes to progress, whoever preempts."""
         self._served[running.task.id] = running
+        before = _service(running)
+        running.protection_left -= seconds
         if running.quantum_left > 0:
             running.quantum_left += _RECOMPUTE_FACTOR * recomputing - (seconds - recomputing)
-            if running.quantum_left <= 0:
-                running.is_protected, self._report_due = False, 0.0
+        if _service(running) != before:
+            self._report_due = 0.0
 
     def take_counts(self) -> tuple[int, int]:
         """The tokens that came from the cache, and the pauses, since the last call."""
@@ -136,7 +138,7 @@ class Roster:
         if self.report.changes_slots or (self._served and self._clock() >= self._report_due):
             while self._served:
                 task, running = self._served.popitem()
-                self.report.served[task] = Service(running.generated, running.quantum_left > 0)
+                self.report.served[task] = _service(running)
             self._report_due = self._clock() + REPORT_SECONDS
             report, self.report = self.report, StepReport([], [], [], {})
         slots = self._idle_slots.copy()
@@ -146,11 +148,8 @@ class Roster:
 
     def _admit(self, admit: Admit) -> None:
         running = self.tasks.setdefault(admit.task.id, RunningTask(admit.task, admit.job))
-        running.quantum_left, running.is_protected, running.last_wave = (
-            QUANTUM_SECONDS,
-            admit.on_credit,
-            False,
-        )
+        running.quantum_left, running.last_wave = QUANTUM_SECONDS, False
+        running.protection_left = QUANTUM_SECONDS if admit.on_credit else 0.0
         self._rank(running, admit.job)
         for slot in admit.slots:
             self._assign_next(running, slot)
@@ -183,7 +182,7 @@ class Roster:
         self.in_slots[slot] = sequence
 
     def _vacate(self, sequence: Sequence, change: Change) -> None:
-        self._on_vacate(sequence)
+        self._on_vacate(sequence, change)
         sequence.change(change)
         sequence.parent.in_slots.remove(sequence)
         del self.in_slots[sequence.slot]
@@ -236,6 +235,10 @@ class Roster:
             prompt_seconds=first_token - started,
             generation_seconds=now - first_token,
         )
+
+
+def _service(running: RunningTask) -> Service:
+    return Service(running.generated, running.quantum_left > 0, running.is_protected)
 
 
 def _describe(sequence: Sequence) -> SlotStatus:

@@ -46,8 +46,8 @@ class RunningTask:
     rank: Rank = ((), 0)
     quantum_left: float = 0.0
     """The seconds of progress for which it may still keep its slots."""
-    is_protected: bool = False
-    """Until its quantum ends, it is first for cells, and more urgent work does not take them."""
+    protection_left: float = 0.0
+    """The seconds of steps for which it is first for cells, and more urgent work does not take them."""
     generated: int = 0
     begun: int = 0
     in_slots: "list[Sequence]" = field(default_factory=list)
@@ -59,6 +59,10 @@ class RunningTask:
     lost_a_slice: bool = False
     last_wave: bool = False
     """Whether it has been told to go back to the queue before it begins more choices."""
+
+    @property
+    def is_protected(self) -> bool:
+        return self.protection_left > 0
 
     @property
     def remaining(self) -> int:

@@ -3,6 +3,7 @@
 import pytest
 
 from callboard.engine.policy import GuardedPolicy, Policy
+from tests.simulation.library import BYTES_PER_CELL
 from tests.simulation.scripting import cached, keep_submitting, pauses, text
 from tests.simulation.workload import NewestFirst
 from tests.simulation.world import World
@@ -62,7 +63,8 @@ def test_equals_do_not_pause_each_other(short_of):
     ids=["slots", "a slot that it keeps losing", "cells", "room in a pooled batch"],
 )
 def test_less_urgent_work_ends_beside_a_crowd(short_of, callers, length):
-    world = World(**short_of)
+    """The crowd pushes its cells out of the pool at each pause, so it needs the host cache that engines have."""
+    world = World(host_bytes=8192 * BYTES_PER_CELL, **short_of)
     patient = world.submit(text(300), priority=4, at=1)
     crowd(world, callers, patient, length)
     world.run()

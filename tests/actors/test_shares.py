@@ -7,6 +7,7 @@ import pytest
 from callboard import Policy
 from callboard.engine.messages import Admit
 from callboard.engine.policy import GuardedPolicy
+from examples.custom_policy import EarliestDeadline
 from tests.simulation.keyed import KeyedWorld
 from tests.simulation.library import BYTES_PER_CELL
 from tests.simulation.scripting import cached, keep_submitting, pauses, text
@@ -178,10 +179,10 @@ def test_tenants_get_prompt_time_by_weight(kind, used):
 def test_a_newcomer_starts_within_a_second_when_another_tenant_holds_every_slot(slots, holder, arrival):
     world = World(slots=slots, cells=2**16)
     holding = [world.submit(text(10), max_tokens=1000, tenant="a", **options) for options in holder(slots)]
-    newcomer = world.submit(text(10), tenant="b", at=arrival)
-    world.run(100_000)
+    newcomer = world.submit(text(10), tenant="b", at=arrival, then=lambda: list(map(world.cancel, holding)))
+    world.run()
     assert newcomer.wait < 1.05
-    assert {reason for call in holding for reason in call.reasons} == {"length"}
+    assert {reason for call in holding for reason in call.reasons} == {"cancelled"}
 
 
 def test_a_newcomer_does_not_wait_for_another_tenants_long_prompts():
@@ -250,16 +251,100 @@ def test_less_urgent_prompts_leave_the_cache_first(config):
     assert cached(again) == 99
 
 
-class EarliestDeadline(Policy):
-    def rank(self, job):
-        return (job.deadline,)
+@pytest.mark.parametrize("host_bytes", [0, 3000 * BYTES_PER_CELL])
+def test_what_was_urgent_long_ago_keeps_nothing_out_of_the_cache(host_bytes):
+    world, documents = World(slots=4, cells=4096, host_bytes=host_bytes), [text(500) for _ in range(3)]
+    for number in range(40):
+        world.submit(text(400), max_tokens=1, priority=-1, at=3 * number)
+    calls = [world.submit(documents[n % 3] + text(5), max_tokens=1, at=1000 + 5 * n) for n in range(9)]
+    world.run()
+    assert [cached(call) for call in calls[3:]] == [500] * 6
 
-    def preempts(self, waiting, running):
-        return waiting.deadline < running.deadline
+
+@pytest.mark.parametrize(("slots", "n"), [(1, 1), (8, 8)])
+def test_urgent_work_does_not_wait_while_less_urgent_work_makes_up_for_a_pause(slots, n):
+    world, urgent = World(slots=slots, cells=4096), []
+    world.submit(text(3000), max_tokens=1000, priority=10)
+
+    def follow():
+        urgent.append(world.submit(text(1200), priority=-100, at=world.now + 1))
+
+    world.submit(text(3500), n=n, max_tokens=10, at=20, then=follow)
+    world.run()
+    assert urgent[0].settled.usage.queue_seconds < 1.5
+
+
+def test_a_less_urgent_group_takes_all_the_slots_after_one_choice_once_it_is_alone():
+    world = World(slots=8, cells=2**16)
+    world.submit(text(4), max_tokens=300, n=8)
+    group = world.submit(text(4), max_tokens=50, n=8, priority=10, at=0.1)
+    admits = [
+        each for _, _, each in world.run().history if isinstance(each, Admit) and each.task.id == group.id
+    ]
+    assert [len(each.slots) for each in admits] in ([8], [1, 7])
+
+
+def test_waiting_for_a_pinned_slot_earns_a_tenant_nothing_to_lock_others_out_with():
+    world = World(slots=8, cells=2**17)
+    world.submit(text(4), max_tokens=5000, tenant="a", slot=0, cancel_after=40.5)
+    world.submit(text(4), tenant="a", slot=0, at=0.1)
+    others = [
+        keep_submitting(world, lambda: world.now > 65, lambda: text(4), max_tokens=30, tenant="b")
+        for _ in range(12)
+    ]
+    for _ in range(10):
+        world.submit(text(4), max_tokens=3000, tenant="a", at=40, cancel_after=26)
+    world.run(100_000)
+    assert slot_seconds(world, {call for line in others for call in line}, 42, 62) > 0.45 * 8 * 20
+
+
+def test_slots_that_urgent_work_could_not_use_leave_no_lasting_debt():
+    world = World(slots=8, cells=2**17)
+
+    def keep_busy(**options):
+        return [keep_submitting(world, lambda: world.now > 45, lambda: text(4), **options) for _ in range(12)]
+
+    world.submit(text(4), max_tokens=5000, slot=0, cancel_after=20)
+    world.submit(text(4), slot=0, at=0.1)
+    background = keep_busy(max_tokens=5, priority=10)
+    world.schedule(20, lambda: keep_busy(max_tokens=40))
+    world.run(100_000)
+    assert any(25 < call.ended_at < 40 for line in background for call in line)
+
+
+@pytest.mark.parametrize("priorities", [[0], range(99, -1, -1)])
+def test_one_tenant_cannot_use_up_the_room_that_a_full_queue_keeps(priorities):
+    world = World(slots=2, max_queue=64)
+    for priority in [100] * 64 + [*priorities] * 40:
+        world.submit(text(4), max_tokens=50, priority=priority, tenant="bulk")
+    chat = world.submit(text(4), at=0.01, tenant="other")
+    world.run()
+    assert chat.reasons == {"length"}
+
+
+def test_a_request_that_is_made_less_urgent_counts_so_in_a_full_queue():
+    world = World(slots=2, max_queue=64)
+    for _ in range(80):
+        world.submit(text(4), max_tokens=50, updates=((0.01, 100, None),))
+    chat = world.submit(text(4), at=0.1)
+    world.run()
+    assert chat.reasons == {"length"}
+
+
+@pytest.mark.parametrize("tenant", "ab")
+@pytest.mark.parametrize("arrival", [5, 7.3])
+def test_a_deadline_preempts_within_its_tenant_whoever_is_next(tenant, arrival):
+    world = World(slots=8, cells=2**16, policy=EarliestDeadline({}))
+    long = [world.submit(text(10), max_tokens=1500, tenant=each, timeout=600) for each in "ab" * 8]
+    pressing = world.submit(
+        text(10), tenant=tenant, timeout=0.8, at=arrival, then=lambda: list(map(world.cancel, long))
+    )
+    world.run()
+    assert pressing.reasons == {"length"}
 
 
 def test_a_policy_can_preempt_an_equal():
-    world = World(slots=1, policy=GuardedPolicy(EarliestDeadline()))
+    world = World(slots=1, policy=GuardedPolicy(EarliestDeadline({})))
     long, pressing = (
         world.submit(text(10), max_tokens=900, timeout=60),
         world.submit(text(10), timeout=0.8, at=2),

@@ -1,6 +1,7 @@
 """Changing a live request, and hearing how it gets on: in process, through a client, and over HTTP."""
 
 import logging
+import threading
 from contextlib import asynccontextmanager
 
 import anyio
@@ -126,7 +127,11 @@ async def test_on_progress_follows_the_prompt(calling, tiny):
     async with calling(exact_engine(tiny())) as (_, caller):
         await caller.complete(letters(100), max_tokens=0)
         seen = []
-        async with caller.stream(prompt=letters(1500), max_tokens=1, on_progress=seen.append) as stream:
+
+        async def see(progress):
+            seen.append(progress)
+
+        async with caller.stream(prompt=letters(1500), max_tokens=1, on_progress=see) as stream:
             await stream.reply()
     assert [each.processed for each in seen] == sorted(each.processed for each in seen)
     assert (seen[-1].processed, seen[-1].total, seen[-1].cached) == (1500, 1500, 100)
@@ -147,9 +152,13 @@ async def test_a_policy_knows_a_request_by_its_id():
 
 def test_a_blocking_stream_is_steered_too():
     seen = []
+
+    def see(progress):
+        seen.append((threading.current_thread(), progress.processed == progress.total))
+
     with (
         SyncEngine(ScriptedEngine(**ENDLESS)) as engine,
-        engine.stream(prompt="abc", on_progress=seen.append, request_id="mine") as stream,
+        engine.stream(prompt="abc", on_progress=see, request_id="mine") as stream,
     ):
         next(stream)
         stream.pause()
@@ -157,7 +166,7 @@ def test_a_blocking_stream_is_steered_too():
         stream.set_priority(7)
         stream.resume()
         wait_until(lambda: priority_in_slot(engine) == 7)
-        assert stream.id == "mine" and seen[-1].processed == seen[-1].total
+        assert stream.id == "mine" and seen[-1] == (threading.current_thread(), True)
 
 
 async def test_an_update_is_acknowledged_and_reaches_only_its_own_connection(calling):
@@ -214,10 +223,11 @@ async def test_an_http_request_is_updated_by_its_own_tenant_alone():
             late = await post("/v1/completions", prompt="b", first_token_timeout=0.05)
             assert late.status_code == 504 and "first_token_timeout" in late.text
             assert (await post("/v1/update", "blue-key", id=id, paused=True)).json()["found"] is False
+            assert (await post("/v1/update", id=id, pause=True)).status_code == 400
             assert (await post("/v1/update", id=id, priority=-1)).status_code == 400
             assert (await post("/v1/update", id=id, paused=True)).json() == {"id": id, "found": True}
             await until(lambda: engine.status().paused)
             await post("/v1/update", id=id, paused=False, priority=2)
             await until(lambda: priority_in_slot(engine) == 2)
         await assert_at_rest(engine)
-        assert (await post("/v1/update", id=id)).json()["found"] is False
+        assert (await post("/v1/update", id=id, paused=True)).json()["found"] is False

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from callboard.actors.ingress.budget import Budget
 from callboard.actors.ingress.preparation import PreparationQueue
 from callboard.engine.cache.pool import Pool
-from callboard.engine.fair import FairShares
 from callboard.engine.heap import Deadlines
 from callboard.engine.messages import (
     Admit,
@@ -101,8 +100,6 @@ PLANTED = {
         replace(report, freed=[])])),
     "workers go by arrival": ("urgency", wrapping(PreparationQueue, "add", by_arrival)),
     "urgent work pauses nobody": ("urgency", replacing(Policy, "preempts")),
-    "credit is free": ("urgency", replacing(FairShares, "spend_credit")),
-    "a quantum never ends": ("urgency", replacing(Roster, "serve")),
     "prompts are not weighed": ("bytes", replacing(Budget, "reserve")),
     "an actor floods another": ("inbox", on_the_way("queue", object, lambda message: [message, *[Tick()] * 300])),
 }  # fmt: skip

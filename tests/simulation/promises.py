@@ -40,6 +40,8 @@ class Promises:
         self._furthest = Counter()
         self._quanta = {}
         self._most_urgent, self._owed = None, 0.0
+        self._rest_waited = 0.0
+        self._curve = world.config.curve
         self._served_tenants = set()
         self._newcomer_waited = Counter()
         self._result_bytes = Counter()
@@ -127,32 +129,31 @@ class Promises:
             self._furthest[place] = max(end, self._furthest[place])
         # Time that goes to making up for a pause counts as less than nothing.
         progress = {call: seconds * (1 - 3 * repeated[call] / tokens[call]) for call in tokens}
-        self._check_quanta(progress)
+        self._check_quanta(decode, seconds)
         # After a failed decode, each of its sequences is tried alone. Only the default policy promises an order.
         if type(self._world.config.policy) is Policy and not self._world.checker.is_suspect(sequences[0]):
             self._check_urgent_share(decode, seconds)
+            self._check_the_rest_advances(decode, seconds)
             self._check_newcomer(decode, min(progress.values()))
 
     def after_encoding(self, call, seconds):
         self._served_tenants.add(call.request.tenant)
         self._longest_step = max(self._longest_step, seconds)
+        self._rest_waited = 0.0
         if call.priority == self._most_urgent:
             self._owed = 0.0
 
     def _protected(self):
         return [task for task, running in self._world.stepper.roster.tasks.items() if running.is_protected]
 
-    def _check_quanta(self, progress):
-        """Work holds out against the more urgent for half a second of progress, and twice what it had to make up."""
+    def _check_quanta(self, decode, seconds):
+        """Work holds out against the more urgent for half a second of steps."""
         self._quanta = {task: self._quanta.get(task, QUANTUM) for task in self._protected()}
-        for call in [call for call in progress if call.id in self._quanta]:
+        for call in {call for call in decode.calls if call.id in self._quanta}:
             # Its next quantum may begin with no step in between.
-            require(
-                self._quanta[call.id] > -QUANTUM - self._longest_step,
-                "urgency",
-                f"task {call.id} keeps its quantum",
-            )
-            self._quanta[call.id] -= progress[call]
+            allowed = -QUANTUM - self._longest_step
+            require(self._quanta[call.id] > allowed, "urgency", f"task {call.id} keeps its quantum")
+            self._quanta[call.id] -= seconds
 
     def _check_urgent_share(self, decode, seconds):
         """Apart from those quanta, the most urgent priority is never more than a few steps short of four fifths."""
@@ -164,14 +165,36 @@ class Promises:
         if most_urgent != self._most_urgent:
             self._most_urgent, self._owed = most_urgent, 0.0
         urgent = [call for call in self._queued if call.priority == most_urgent]
-        if any(call.priority == most_urgent for call in decode.calls):
-            self._owed = max(0.0, self._owed - seconds * (1 - URGENT_SHARE) / URGENT_SHARE)
-        elif urgent and all(self._is_passed_over(call, decode) for call in urgent) and not self._protected():
-            self._owed += seconds
-            allowed = (
-                STEPS_TO_GIVE_WAY * self._longest_step + 2 * self.run_seconds + self._world.config.step_budget
+        rows = [
+            row for call, row in zip(decode.calls, decode.rows, strict=True) if call.priority == most_urgent
+        ]
+        own = seconds * self._cost(rows) / self._cost(decode.rows) if rows else 0.0
+        self._owed = max(0.0, self._owed - own * (1 - URGENT_SHARE) / URGENT_SHARE)
+        if urgent and all(self._is_passed_over(call, decode) for call in urgent) and not self._protected():
+            self._owed += seconds - own
+            require(
+                self._owed <= self._slack, "urgency", f"priority {most_urgent} is {self._owed:.2f} s short"
             )
-            require(self._owed <= allowed, "urgency", f"priority {most_urgent} is {self._owed:.2f} s short")
+
+    def _check_the_rest_advances(self, decode, seconds):
+        """Less urgent work that has cells gets a step before the most urgent has had a few dozen steps' worth."""
+        residency = getattr(self._world.stepper.runner, "residency", None)
+        ready = (
+            [each for each in residency.runnable if each not in self._world.deferral_workers.open]
+            if residency
+            else []
+        )
+        waits = any(each.priority > self._most_urgent for each in ready)
+        is_served = any(call.priority > self._most_urgent for call in decode.calls)
+        self._rest_waited = self._rest_waited + seconds if waits and not is_served else 0.0
+        require(self._rest_waited <= 10 * self._slack, "advance", "less urgent work does not advance")
+
+    @property
+    def _slack(self):
+        return STEPS_TO_GIVE_WAY * self._longest_step + 2 * self.run_seconds + self._world.config.step_budget
+
+    def _cost(self, rows):
+        return self._curve(rows, self._world.config.efficient_batch)
 
     def _check_newcomer(self, decode, seconds):
         """A second tenant has a slot once the first has advanced for a second, and for twice what it had to make up."""

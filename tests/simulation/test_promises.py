@@ -120,7 +120,22 @@ def prompt_beside_a_less_urgent_stream():
     assert urgent.ended_at < background.ended_at
 
 
+def stream_beside_less_urgent_streams():
+    world = World(slots=8, cells=32768)
+    others = [world.submit(text(4), max_tokens=3000, priority=10) for _ in range(7)]
+    stream = world.submit(text(4), max_tokens=1500, at=0.1, then=lambda: list(map(world.cancel, others)))
+    world.run()
+    assert stream.reasons == {"length"}
+
+
+def always_in_credit(monkeypatch):
+    monkeypatch.setattr(FairShares, "credit", lambda *arguments: 1.0)
+    monkeypatch.setattr(FairShares, "affords", lambda *arguments: True)
+
+
 BROKEN = {
+    "the less urgent always ride along": (stream_beside_less_urgent_streams, "urgency", always_in_credit),
+    "no credit is earned": (stream_beside_less_urgent_streams, "advance", replacing(FairShares, "charge")),
     "workers go by arrival": (urgent_behind_bulk, "urgency", wrapping(PreparationQueue, "add", by_arrival)),
     "a request keeps its worker": (urgent_behind_bulk, "urgency", replacing(quantum, "QUANTUM_SECONDS", math.inf)),
     "no worker is spare": (urgent_behind_slow_templates, "urgency", replacing(preparation, "MAX_WORKERS", 4)),

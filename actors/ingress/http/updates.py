@@ -34,6 +34,8 @@ def answer_update(service: Service, caller: Caller, body: bytes) -> bytes:
     if len(body) > _MAX_BODY_BYTES:
         raise InvalidRequestError(f"the body of an update may have {_MAX_BODY_BYTES} bytes", "too_large")
     update, found = converted(plain(decode_object(body, service.limits), service.limits), Update), False
+    if update.priority is None and update.paused is None:
+        raise InvalidRequestError("an update needs `priority` or `paused`")
     for channel in service.http_requests.get((caller.tenant, update.id), ()):
         if isinstance(answer := caller.update(channel, update), Failed):
             raise error_from(answer)
