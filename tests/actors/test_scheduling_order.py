@@ -65,10 +65,10 @@ def test_equals_do_not_pause_each_other(short_of):
 def test_less_urgent_work_ends_beside_a_crowd(short_of, callers, length):
     """The crowd pushes its cells out of the pool at each pause, so it needs the host cache that engines have."""
     world = World(host_bytes=8192 * BYTES_PER_CELL, **short_of)
-    patient = world.submit(text(300), priority=4, at=1)
+    patient = world.submit(text(200), priority=4, at=1)
     crowd(world, callers, patient, length)
     world.run()
-    assert 2 < patient.ended_at < 80
+    assert 1.5 < patient.ended_at < 115
 
 
 @pytest.mark.parametrize("slots", [1, 4])

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from contextlib import asynccontextmanager
 from itertools import count
+from statistics import median
 
 from callboard import Engine, Policy
 from tests.conftest import CHAT_MODEL, EMBEDDING_MODEL
@@ -60,9 +61,9 @@ def reading(engine, done, key, characters, **options):
     return call
 
 
-async def pace(engine, seconds=SECONDS, **options):
+async def pace(engine, seconds):
     """Tokens a second, from the first."""
-    async with engine.stream(**ENDLESS | {"max_tokens": 4000} | options) as stream:
+    async with engine.stream(**ENDLESS | {"max_tokens": 4000}) as stream:
         await anext(stream)
         started, tokens = time.monotonic(), 0
         async for delta in stream:
@@ -73,12 +74,16 @@ async def pace(engine, seconds=SECONDS, **options):
 
 
 async def kept(engine, done, *calls):
-    before = await pace(engine)
-    async with repeating(*calls):
-        await asyncio.sleep(2)
-        done.clear()
-        beside = await pace(engine)
-    return f"keeps {2 * beside / (before + await pace(engine)):.2f} of its speed, and the others did {dict(done)}"
+    """In three pairs, since the machine's own speed drifts."""
+    ratios, meanwhile = [], Counter()
+    for _ in range(3):
+        alone = await pace(engine, SECONDS / 4)
+        async with repeating(*calls):
+            await asyncio.sleep(1)
+            done.clear()
+            ratios.append(await pace(engine, SECONDS / 2) / alone)
+            meanwhile += done
+    return f"keeps {median(ratios):.2f} of its speed, and the others did {dict(meanwhile)}"
 
 
 async def streams(engine, done):
