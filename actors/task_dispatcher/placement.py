@@ -92,10 +92,10 @@ class SlotTable:
 
     def _plan(self, candidate: Candidate, held_back: set[int], wanted: set[int | None]) -> Placement | None:
         """Finds all of a task's slots, and whom to pause for them. Slots that are `wanted` are taken last."""
-        pinned, running = candidate.task.slot, {job.serial for job in self.occupants if job}
-        holder = None if pinned is None else self.occupants[pinned]
+        named, running = candidate.task.slot, {job.serial for job in self.occupants if job}
+        holder = None if named is None else self.occupants[named]
         weaker = {job.serial: job for job in candidate.victims if job.serial in running}
-        if pinned in held_back or (holder and holder.serial not in weaker):
+        if named in held_back or (holder and holder.serial not in weaker):
             return None
         victims = [weaker.pop(holder.serial).serial] if holder else []
         most = min(candidate.choices, len(self.occupants))
@@ -106,7 +106,7 @@ class SlotTable:
                 if (job.serial in victims if job else slot not in held_back)
             ]
             if len(free) >= (most if weaker else candidate.width):
-                free.sort(key=lambda slot: (slot != pinned, slot in wanted))
+                free.sort(key=lambda slot: (slot != named, slot in wanted))
                 return Placement(tuple(free[: candidate.choices]), victims)
             if not weaker:
                 return None
@@ -114,11 +114,11 @@ class SlotTable:
             del weaker[victims[-1]]
 
     def _slots_to_hold_back(self, group: Candidate) -> set[int]:
-        pinned = group.task.slot
-        others = [slot for slot, job in enumerate(self.occupants) if job is None and slot != pinned]
-        if pinned is None:
+        named = group.task.slot
+        others = [slot for slot, job in enumerate(self.occupants) if job is None and slot != named]
+        if named is None:
             return set(others)
-        return set(others[: group.width - 1] + ([] if self.occupants[pinned] else [pinned]))
+        return set(others[: group.width - 1] + ([] if self.occupants[named] else [named]))
 
     def _launch(self, candidate: Candidate, placement: Placement) -> None:
         for victim in placement.victims:

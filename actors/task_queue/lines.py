@@ -15,7 +15,7 @@ from callboard.engine.heap import Heap, Rank
 class Shape(NamedTuple):
     """Tasks of one shape fit into the same free slots."""
 
-    pinned_slot: int | None
+    named_slot: int | None
     width: int
 
 
@@ -61,7 +61,7 @@ class Lines:
                 if (shape, on_credit) not in seen:
                     seen.add((shape, on_credit))
                     is_alone = len(self._lines) == len(self._lines_of_shape) == 1 and not on_credit
-                    most = free_slots // shape.width if is_alone and shape.pinned_slot is None else 1
+                    most = free_slots // shape.width if is_alone and shape.named_slot is None else 1
                     yield list(islice(line, max(1, most)))
                 if not on_credit:
                     unseen.discard(shape)

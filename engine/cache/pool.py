@@ -75,7 +75,7 @@ class Pool:
     @property
     def spare(self) -> int:
         """Cells that are free or can be freed."""
-        return self._traits.cells - self.tree.pinned
+        return self._traits.cells - self.tree.active
 
     def cells_held_by(self, slots: Iterable[int]) -> int:
         return sum(len(node.tokens) for node in {node for slot in slots for node in self.tree.path(slot)})
@@ -84,8 +84,8 @@ class Pool:
         tree = self.tree
         return CacheStatus(
             cells=self._traits.cells,
-            active=tree.pinned,
-            cached=tree.cells - tree.pinned,
+            active=tree.active,
+            cached=tree.cells - tree.active,
             host_bytes=self.host.size,
             disk_bytes=self.disk.size if self.disk else 0,
         )
@@ -232,8 +232,8 @@ class Pool:
 
     def _choose_victim(self) -> int:
         leaves = self.tree.leaves
-        unpinned = self._least_urgent(seq for seq in self.idle if not leaves[seq].pins)
-        return max(unpinned, key=lambda seq: (len(leaves[seq].holders) == 1, self._staleness(seq)))
+        evictable = self._least_urgent(seq for seq in self.idle if not leaves[seq].users)
+        return max(evictable, key=lambda seq: (len(leaves[seq].holders) == 1, self._staleness(seq)))
 
     def _least_urgent(self, entries: Iterable[int]) -> list[int]:
         return least_urgent({seq: self.idle[seq].claim for seq in entries}, self._clock())

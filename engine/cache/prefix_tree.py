@@ -20,7 +20,7 @@ class Node:
     start: int
     tokens: list[int]
     holders: set[int]
-    pins: int = 0
+    users: int = 0
     children: "list[Node]" = field(default_factory=list)
 
     @property
@@ -31,7 +31,7 @@ class Node:
 class Match(NamedTuple):
     holder: int | None
     length: int
-    pinned: int
+    active: int
     """How much of `length` running sequences hold."""
     seen: int
     """The longest prefix in the tree, usable or not."""
@@ -50,14 +50,14 @@ def common_length(first: Sequence[int], second: Sequence[int]) -> int:
 
 
 class PrefixTree:
-    """The tree, with counts of its cells. Holders below `running_ids` pin their cells against eviction."""
+    """The tree, with counts of its cells. Holders below `running_ids` are users, whose cells are active."""
 
     def __init__(self, running_ids: int = 0) -> None:
         self._running_ids = running_ids
         self._roots: dict[CacheKey, list[Node]] = {}
         self.leaves: dict[int, Node] = {}
         self.cells = 0
-        self.pinned = 0
+        self.active = 0
 
     def length(self, holder: int) -> int:
         leaf = self.leaves.get(holder)
@@ -79,31 +79,31 @@ class PrefixTree:
         """The longest prefix of at most `limit` tokens for which `usable(holder, length)` holds."""
         reached = sorted(self._reach(cache_key, tokens, limit), key=lambda found: found[:2], reverse=True)
         seen = reached[0][0] if reached else 0
-        for length, pinned, node in reached:
+        for length, active, node in reached:
             for holder in node.holders:
                 if usable(holder, length):
-                    return Match(holder, length, pinned, seen)
+                    return Match(holder, length, active, seen)
         return Match(None, 0, 0, seen)
 
     def extend(self, holder: int, cache_key: CacheKey, tokens: list[int]) -> None:
         """Adds new cells."""
-        leaf, pins = self.leaves.get(holder), holder < self._running_ids
+        leaf, users = self.leaves.get(holder), holder < self._running_ids
         if leaf and len(leaf.holders) == 1:
             leaf.tokens += tokens
         else:
-            node = Node(cache_key, leaf, leaf.end if leaf else 0, list(tokens), {holder}, pins)
+            node = Node(cache_key, leaf, leaf.end if leaf else 0, list(tokens), {holder}, users)
             self._siblings(node).append(node)
             self.leaves[holder] = node
         self.cells += len(tokens)
-        self.pinned += pins * len(tokens)
+        self.active += users * len(tokens)
 
     def share(self, source: int, target: int, length: int) -> None:
         self.leaves[target] = self._cut(source, length)
         for node in self.path(target):
             node.holders.add(target)
             if target < self._running_ids:
-                self.pinned += 0 if node.pins else len(node.tokens)
-                node.pins += 1
+                self.active += 0 if node.users else len(node.tokens)
+                node.users += 1
 
     def truncate(self, holder: int, length: int) -> None:
         kept = self._cut(holder, length) if length else None
@@ -122,13 +122,13 @@ class PrefixTree:
         first = tokens[0] if limit else None
         pending = [(node, 0) for node in self._roots.get(cache_key, ()) if node.tokens[0] == first]
         while pending:
-            node, pinned = pending.pop()
+            node, active = pending.pop()
             length = node.start + common_length(node.tokens, tokens[node.start : min(node.end, limit)])
-            pinned = length if node.pins else pinned
-            yield length, pinned, node
+            active = length if node.users else active
+            yield length, active, node
             if length == node.end < limit:
                 following = tokens[length]
-                pending += [(child, pinned) for child in node.children if child.tokens[0] == following]
+                pending += [(child, active) for child in node.children if child.tokens[0] == following]
 
     def _siblings(self, node: Node) -> list[Node]:
         return node.parent.children if node.parent else self._roots.setdefault(node.cache_key, [])
@@ -140,7 +140,7 @@ class PrefixTree:
             return node
         at = length - node.start
         upper = Node(
-            node.cache_key, node.parent, node.start, node.tokens[:at], set(node.holders), node.pins, [node]
+            node.cache_key, node.parent, node.start, node.tokens[:at], set(node.holders), node.users, [node]
         )
         siblings = self._siblings(node)
         siblings[siblings.index(node)] = upper
@@ -150,8 +150,8 @@ class PrefixTree:
     def _leave(self, node: Node, holder: int) -> None:
         node.holders.remove(holder)
         if holder < self._running_ids:
-            node.pins -= 1
-            self.pinned -= 0 if node.pins else len(node.tokens)
+            node.users -= 1
+            self.active -= 0 if node.users else len(node.tokens)
         if not node.holders:
             self.cells -= len(node.tokens)
             siblings = self._siblings(node)

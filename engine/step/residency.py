@@ -210,7 +210,7 @@ class Residency:
         while True:
             match = self._memory.find(cache_key, sequence.tokens, limit)
             room = self._room_for(sequence)
-            if len(sequence.tokens) - match.pinned <= room:
+            if len(sequence.tokens) - match.active <= room:
                 break
             if not self._make_way_for(sequence):
                 return False

@@ -284,7 +284,7 @@ def test_a_less_urgent_group_takes_all_the_slots_after_one_choice_once_it_is_alo
     assert [len(each.slots) for each in admits] in ([8], [1, 7])
 
 
-def test_waiting_for_a_pinned_slot_earns_a_tenant_nothing_to_lock_others_out_with():
+def test_waiting_for_a_named_slot_earns_a_tenant_nothing_to_lock_others_out_with():
     world = World(slots=8, cells=2**17)
     world.submit(text(4), max_tokens=5000, tenant="a", slot=0, cancel_after=40.5)
     world.submit(text(4), tenant="a", slot=0, at=0.1)

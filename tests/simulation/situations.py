@@ -47,7 +47,7 @@ def _of_calls(world):
         yield "cancel crosses the end", whole and call.cancelled_at is not None
         if whole:
             yield "group in waves", request.n > world.config.slots
-            yield "pinned group", request.n > 1 and request.slot is not None
+            yield "named group", request.n > 1 and request.slot is not None
             yield "prompt scored", request.scores_prompt
             yield "no tokens wanted", not request.max_tokens and world.config.kind != "none"
             yield "private group", request.n > 1 and not request.cache_prompt

@@ -24,7 +24,7 @@ SITUATIONS = {
     *(f"paused for {cause}" for cause in ("cells", "urgent work", "a slow reader")),
     *(f"draft {fate}" for fate in ("accepted", "rejected", "lost")),
     *("cancel waits for the step", "the step was not published", "failed decode: innocents survive"),
-    *("group in waves", "pinned group", "private group", "group requeued", "group ends partly early"),
+    *("group in waves", "named group", "private group", "group requeued", "group ends partly early"),
     *(
         "slots held back for a group",
         "a slot on credit",

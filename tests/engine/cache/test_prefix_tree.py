@@ -77,13 +77,13 @@ class Cells(RuleBasedStateMachine):
         assert match.length == max((n for holder, n in common.items() if usable(holder, n)), default=0)
         if match.length:
             assert common[match.holder] >= match.length
-            assert match.pinned == len(
+            assert match.active == len(
                 self.cells(RUNNING).intersection(self.held[match.holder][: match.length])
             )
 
     @invariant()
     def counts_shared_cells_once(self):
-        assert (self.tree.cells, self.tree.pinned) == (len(self.cells()), len(self.cells(RUNNING)))
+        assert (self.tree.cells, self.tree.active) == (len(self.cells()), len(self.cells(RUNNING)))
         assert {holder: self.tree.tokens(holder) for holder in self.tree.leaves} == {
             holder: self.tokens(holder) for holder in self.held
         }
