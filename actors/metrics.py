@@ -18,7 +18,7 @@ class _Gauges(Collector):
 
     def collect(self) -> Iterable[GaugeMetricFamily]:
         status = self._status()
-        cache, running = status.cache, len({slot.job for slot in status.slots} - {None})
+        cache, running = status.cache, len({slot.job for slot in status.slots if not slot.ahead} - {None})
         for name, meaning, value in (
             # These three have vLLM's names, which llm-d scrapes by default.
             ("vllm:num_requests_waiting", "Prompts without a slot", status.queue),
@@ -56,6 +56,8 @@ class Metrics:
         self._completion_tokens = counter("completion_tokens", "Generated tokens of requests that have ended")
         self._drafted = counter("drafted_tokens", "Guessed tokens that were verified")
         self._accepted = counter("accepted_tokens", "Guessed tokens that were right")
+        self._ahead = counter("ahead_tokens", "Prompt tokens that were computed ahead")
+        self._ahead_used = counter("ahead_used_tokens", "Of those, tokens that a request then used")
         self._pauses = counter("pauses", "Times that running work gave up its slots or cells")
         self._aborts = counter("aborts", "Decodes that were aborted")
         self._failures = counter("decode_failures", "Decodes that failed")
@@ -83,6 +85,8 @@ class Metrics:
         self._step.observe(step.seconds)
         if step.pauses:
             self._pauses.inc(step.pauses)
+        if step.ahead_tokens_used:
+            self._ahead_used.inc(step.ahead_tokens_used)
         if step.outcome != "ok":
             (self._aborts if step.outcome == "aborted" else self._failures).inc()
             return
@@ -92,6 +96,8 @@ class Metrics:
             self._last_served[part.slot] = (part.job, ended)
             if part.kind == "generate" and job == part.job:
                 self._inter_token.observe(ended - before)
+            if part.ahead:
+                self._ahead.inc(part.tokens)
             if part.drafted:
                 self._drafted.inc(part.drafted)
                 self._accepted.inc(part.accepted)

@@ -9,6 +9,7 @@ from weakref import WeakSet
 import anyio
 import anyio.to_thread
 
+from callboard.engine.fair import IDLE_PRIORITY
 from callboard.engine.log import get_logger
 from callboard.engine.messages import ToTaskDispatcher, ToTaskQueue
 from callboard.engine.policy import Job
@@ -101,7 +102,9 @@ class Supervisor:
                 model_state="unloaded",
             )
         queue, paused = (
-            self.task_queue.counts if state == "loaded" else (self.ingress.admission.prompts.held, 0)
+            self.task_queue.counts
+            if state == "loaded"
+            else (self.ingress.admission.prompts.held - len(self.ingress.admission.pins), 0)
         )
         occupants = dict(enumerate(self.task_dispatcher.occupants))
         return Status(
@@ -239,4 +242,5 @@ def _slot_status(reported: SlotStatus, job: Job | None) -> SlotStatus:
         job=job.serial,
         priority=job.priority,
         prompt_tokens=job.prompt_tokens,
+        ahead=job.priority == IDLE_PRIORITY,
     )

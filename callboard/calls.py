@@ -2,8 +2,8 @@
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager, closing
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, Unpack, overload
 
@@ -11,7 +11,7 @@ from callboard.protocols.channel import Channel
 from callboard.protocols.checking import converted, is_one_prompt, plain
 from callboard.protocols.dialects.classify import ranked_labels
 from callboard.protocols.errors import CallboardError, InvalidRequestError, error_from
-from callboard.protocols.events import Done, Failed, ModelInfo, Progress, Record, Tokenized
+from callboard.protocols.events import Done, Failed, ModelInfo, Progress, Record, Tokenized, Usage
 from callboard.protocols.limits import Limits
 from callboard.protocols.replies import Choice, Parsed, Reply
 from callboard.protocols.requests import (
@@ -34,6 +34,7 @@ from .options import (
     ClassifyOptions,
     CompletionOptions,
     InfillOptions,
+    PinOptions,
     SchedulingOptions,
     StreamOptions,
     TokenizeOptions,
@@ -135,6 +136,23 @@ class Calls(ABC):
         if suffix is not None:
             return self._stream(Infill, options, on_progress, prefix=prompt, suffix=suffix)
         return self._stream(Complete, options, on_progress, prompt=prompt)
+
+    @asynccontextmanager
+    async def pin(self, messages: Messages, **options: Unpack[PinOptions]) -> AsyncIterator[Usage]:
+        """Computes what every chat that starts with these messages begins with, and keeps that cached for the block.
+
+            async with engine.pin([{"role": "system", "content": manual}], tools=tools):
+                await serve_users()
+
+        Args:
+            **options: Give the `tools`, `tenant`, `cache_salt`, `adapter` and `chat_template_kwargs` of those chats.
+
+        Raises:
+            OverloadedError: Pins would hold over half of the context, or there are 16.
+            InvalidRequestError: This one alone is too long, or a value is bad.
+        """
+        async with self._pinning(messages, options) as stream:
+            yield await stream._until_finished()
 
     async def classify(
         self, messages: Messages, labels: Sequence[str], **options: Unpack[ClassifyOptions]
@@ -278,6 +296,11 @@ class Calls(ABC):
     async def count_tokens(self, messages: Messages | str, **options: Unpack[TokenizeOptions]) -> int:
         """The length of the prompt that `chat` would make of messages, or `complete` of text."""
         return (await self._translate(await self._tokenizing(messages, options)))[1].usage.prompt_tokens
+
+    def _pinning(self, messages: Messages, options: Mapping[str, Any]) -> Stream:
+        if unknown := options.keys() - PinOptions.__optional_keys__:
+            raise TypeError(f"Unexpected keyword argument {min(unknown)!r}")
+        return self._stream(Chat, options, messages=messages, pin=True)
 
     def _quota(self) -> bulk.QueueQuota:
         """That of the `map` whose work is calling, else a new one."""

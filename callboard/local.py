@@ -38,10 +38,11 @@ class Engine(Calls):
         cache_type: The number format of the pool.
         cache_ram: MiB of host memory for evicted sequences. By default an eighth of what is free, up to 2048.
         step_budget: Seconds that a step may spend on prompts while streams wait. More gives throughput.
-        policy: Replaces the order of waiting requests and the choice of which to pause.
+        policy: Weighs tenants, orders their requests and decides which to pause.
         chat_template: Jinja source to use in place of the model's own, or a repository's JSON that holds it.
         chat_template_kwargs: Variables for the template, such as `enable_thinking`. A request's own win.
         speculation: Whether to guess tokens ahead where that pays.
+        work_ahead: Whether to compute what a conversation's next turn will need, while nothing else runs.
         draft_model: A smaller model to guess with, in place of n-grams.
         flash_attention: Whether to use llama.cpp's flash attention. By default wherever the backend has it.
         repack: Whether to copy quantised weights into a layout that suits small batches on a CPU. By default

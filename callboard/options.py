@@ -102,6 +102,13 @@ class ClassifyOptions(PromptOptions, TemplateOptions, total=False):
     pass
 
 
+class PinOptions(SchedulingOptions, total=False):
+    cache_salt: str
+    adapter: str | None
+    tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None
+    chat_template_kwargs: dict[str, Any]
+
+
 class ChatOptions(GenerationOptions[Parsed], TemplateOptions, total=False):
     reasoning_budget: int | None
 

@@ -11,7 +11,7 @@ import anyio
 from callboard.protocols.channel import Channel
 from callboard.protocols.checking import check_priority, converted, plain
 from callboard.protocols.errors import CallboardError, UnavailableError, error_from
-from callboard.protocols.events import Delta, Done, Event, Failed, Progress, RequestEvent
+from callboard.protocols.events import Delta, Done, Event, Failed, Finished, Progress, RequestEvent, Usage
 from callboard.protocols.limits import Limits
 from callboard.protocols.loop import HostLoop
 from callboard.protocols.replies import Parsed, Reply, ReplyBuilder
@@ -141,6 +141,16 @@ class Stream(Generic[Parsed]):
             reply = with_parsed(reply, self._shape)
         reply._keep(self._toolbox)
         return reply
+
+    async def _until_finished(self) -> Usage:
+        """For a pin, which stays open after its one choice."""
+        while self._channel and not self._ended:
+            if (
+                isinstance(event := await self._receive(self._channel), Finished)
+                and event.finish_reason == "length"
+            ):
+                return event.usage
+        raise UnavailableError("the pin ended before its prefix was computed")
 
     async def _next(self) -> Delta | Progress | None:
         if self._channel is None:

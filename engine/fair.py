@@ -27,6 +27,8 @@ from .heap import Heap
 
 # A little over four fifths, since changing between kinds of work has costs that nobody is charged.
 URGENT_SHARE = 5 / 6
+# Below any that a request can have. Like Linux's SCHED_IDLE, it earns no credit.
+IDLE_PRIORITY = 2**31
 # The priorities, and the tenants of each, whose debts are remembered although they do not wait.
 _REMEMBERED = 64
 # A flow gets further ahead only with what those who wait cannot use, as when they wait for one slot. That is free.
@@ -169,7 +171,7 @@ class FairShares:
     def _pay_less_urgent(self, priority: int, earned: float) -> None:
         """Pays the next priority that waits. Those behind it earn when it is served, and get what it cannot use."""
         for index in range(bisect_right(self._priorities, priority), len(self._priorities)):
-            if not earned:
+            if not earned or self._priorities[index] == IDLE_PRIORITY:
                 break
             level, is_last = self._levels[self._priorities[index]], index == len(self._priorities) - 1
             unused = max(0.0, level.credit - 2 * level.next_cost)

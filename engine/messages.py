@@ -18,10 +18,11 @@ from callboard.protocols.events import (
     Usage,
 )
 from callboard.protocols.mailbox import Mailbox
+from callboard.protocols.replies import Choice
 from callboard.protocols.requests import Subscribe
 
 from .policy import Job
-from .tasks import Task
+from .tasks import Prefix, Task
 
 EarlyEnd = Literal["cancelled", "timeout", "error"]
 
@@ -40,6 +41,12 @@ class LoadFailed(Internal, frozen=True):
 
 class Unload(Internal, frozen=True):
     """No request is open, and the model is to be freed."""
+
+
+class KeepCached(Internal, frozen=True):
+    """All the prefixes that are pinned now."""
+
+    prefixes: tuple[Prefix, ...]
 
 
 class Resize(Internal, frozen=True):
@@ -225,6 +232,13 @@ class Began(Internal, frozen=True):
     task: int
 
 
+class Answer(Struct, frozen=True):
+    """All that a task with a `conversation` has written."""
+
+    task: Task
+    choice: Choice
+
+
 class Settled(Internal, frozen=True):
     """All of a task's choices have finished."""
 
@@ -232,6 +246,7 @@ class Settled(Internal, frozen=True):
     usage: Usage
     early_end: Ended | None
     unreported_bytes: int = 0
+    answer: Answer | None = None
 
 
 class Posted(Internal, frozen=True):

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from msgspec import Struct
 
+from .fair import IDLE_PRIORITY
 from .log import get_logger
 from .user_calls import ends_the_program
 
@@ -89,7 +90,8 @@ class GuardedPolicy(Policy):
                 raise ValueError("NaN cannot be ordered")
             return rank
 
-        return self._guarded(ask, "rank")
+        # The application knows nothing of work ahead, which is cancelled and never has to be preempted.
+        return super().rank(job) if job.priority == IDLE_PRIORITY else self._guarded(ask, "rank")
 
     def preempts(self, waiting: Job, running: Job) -> bool:
         return self._guarded(lambda policy: bool(policy.preempts(waiting, running)), "say who is preempted")

@@ -1,6 +1,6 @@
 """What the ingress and the code on its workers know of each other."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from contextvars import ContextVar
 from typing import NamedTuple, Protocol
 
@@ -8,6 +8,15 @@ from callboard.protocols.events import Tokenized
 from callboard.protocols.requests import Request
 
 from .tasks import Callbacks, Task
+
+
+class Foresight(NamedTuple):
+    """Makes a chat into work ahead: its task computes what the conversation's next prompt will begin with."""
+
+    after_cut: bool
+    """It is for the prompt after `truncate` next drops old turns, if that is near."""
+    cached: Sequence[int] = ()
+    """Tokens that the cache is known to hold. If they leave little to gain, there is no task."""
 
 
 class Arrival(NamedTuple):
@@ -18,6 +27,7 @@ class Arrival(NamedTuple):
     callbacks: Callbacks = Callbacks()
     owner: str = ""
     """The authenticated tenant. It travels beside the request, so that no hook can lose it."""
+    foresight: Foresight | None = None
 
 
 class Cost(NamedTuple):

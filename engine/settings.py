@@ -52,6 +52,7 @@ class EngineArguments(_Model, frozen=True, kw_only=True):
     chat_template: str | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
     speculation: bool = True
+    work_ahead: bool = True
     draft_model: ModelSource | None = None
     flash_attention: bool | None = None
     repack: bool | None = None

@@ -8,6 +8,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from callboard.protocols.events import Delta, FinishReason
+from callboard.protocols.requests import Chat
 
 LogitsProcessor = Callable[[NDArray[np.intc], NDArray[np.float32]], NDArray[np.float32]]
 """Takes the token ids of the prompt and the answer so far, and the logits. Returns the logits to sample from."""
@@ -23,6 +24,11 @@ class CacheKey(NamedTuple):
     """The id of a task that opts out of the cache, and so shares only among its own choices."""
     adapter: str | None = None
     owner: str = ""
+
+
+class Prefix(NamedTuple):
+    cache_key: CacheKey
+    tokens: list[int]
 
 
 class Callbacks(NamedTuple):
@@ -54,6 +60,22 @@ class Slice(NamedTuple):
     number: int
     whole: bool = False
     """Its rows see each other, so no step may end among them."""
+
+
+class Window(NamedTuple):
+    """What is left of a conversation's prompt once old turns have been dropped."""
+
+    prompt: list[int]
+    slices: tuple[Slice, ...]
+    dropped_messages: int
+
+
+class Overflow(NamedTuple):
+    """Lets an answer go on when its choice has come to span `length` tokens."""
+
+    length: int
+    shorten: Callable[[int], Window]
+    """Takes the tokens written so far, and leaves room for them and more if it can. Any thread can do it."""
 
 
 class Writer(Protocol):
@@ -97,7 +119,7 @@ class Prerequisites(Protocol):
 
 
 class Task(Struct, frozen=True, kw_only=True):
-    """Valid by the time it exists: `prompt` is not empty, and with `max_tokens` it fits the context."""
+    """Valid by the time it exists: `prompt` is not empty, and with `max_tokens` it fits or has an `overflow`."""
 
     id: int
     request_id: str
@@ -124,10 +146,16 @@ class Task(Struct, frozen=True, kw_only=True):
     scores_prompt: bool = False
     normalize: bool = False
     new_writer: Callable[[int], Writer] | None = None
-    """Takes the choice's number within this task. A pooling task has none."""
+    """Takes the choice's number within this task. A task that pools, pins or works ahead has none."""
     prerequisites: Prerequisites | None = None
     choice_bytes: int = 0
     """The memory that a choice holds from its first token to its end, even while it is paused."""
+    overflow: Overflow | None = None
+    conversation: Chat | None = None
+    """The request, if its next turn can be foreseen from the answer."""
+    ahead: bool = False
+    """It is the engine's own work, below every priority. What it leaves in the cache has `priority` all the same."""
+    pin: bool = False
 
     @property
     def cache_key(self) -> CacheKey:

@@ -18,5 +18,6 @@ def total_usage(parts: Iterable[Usage]) -> Usage:
             prompt_seconds=max(total.prompt_seconds, part.prompt_seconds),
             paused_seconds=max(total.paused_seconds, part.paused_seconds),
             generation_seconds=max(total.generation_seconds, part.generation_seconds),
+            cache_miss=total.cache_miss or part.cache_miss,
         )
     return total

@@ -3,6 +3,7 @@
 from .events import (
     Accepted,
     Acknowledged,
+    CacheMiss,
     CacheStatus,
     Delta,
     Done,
@@ -42,6 +43,7 @@ __all__ = [
     "PROTOCOL_VERSION",
     "Accepted",
     "Acknowledged",
+    "CacheMiss",
     "CacheStatus",
     "Cancel",
     "Chat",

@@ -66,6 +66,20 @@ class ModelInfo(Record, frozen=True, kw_only=True):
     devices: list[str] = field(default_factory=list)
 
 
+class CacheMiss(Record, frozen=True, kw_only=True):
+    """Why the rest of a prompt was computed. It speaks only of earlier prompts that this one may share a cache with.
+
+    Attributes:
+        reason: "new" if nothing like the rest was seen, "diverged" if an earlier prompt went on differently from
+            `token`, "evicted" if the prompt had been computed as far as `token` and was dropped, "not_resumable" if
+            that much is cached but this kind of memory cannot go on from there, and "off" if the request opted out.
+        token: A position in the prompt, counted from 0.
+    """
+
+    reason: Literal["new", "diverged", "evicted", "not_resumable", "off"]
+    token: int
+
+
 class Usage(Record, frozen=True, kw_only=True):
     """Token counts, with each prompt counted once, and where the time went."""
 
@@ -78,6 +92,8 @@ class Usage(Record, frozen=True, kw_only=True):
     generation_seconds: float = 0.0
     paused_seconds: float = 0.0
     """The time without a slot or cells after it had begun, which the other three leave out."""
+    cache_miss: CacheMiss | None = None
+    """None if the whole prompt was cached. Of several prompts, it is the first miss."""
 
 
 class Logprob(Record, frozen=True, kw_only=True):
@@ -143,6 +159,7 @@ class Finished(Tagged, frozen=True, kw_only=True):
     """The end of one choice, with that choice's own usage.
 
     `constraint_failed` says that a `length` was for an answer that breaks its constraint, and not for a limit.
+    `dropped_messages` replaces the count in `accepted`, if more went to let the answer go on.
     """
 
     id: str
@@ -153,6 +170,7 @@ class Finished(Tagged, frozen=True, kw_only=True):
     embedding: list[float] | None = None
     score: float | None = None
     constraint_failed: bool = False
+    dropped_messages: int = 0
 
 
 class Tokenized(Tagged, frozen=True, kw_only=True):
@@ -193,7 +211,10 @@ class Acknowledged(Tagged, frozen=True, kw_only=True):
 
 
 class SlotStatus(Record, frozen=True, kw_only=True):
-    """One slot. `job` is a serial number that tells occupants apart and says nothing else of them."""
+    """One slot. `job` is a serial number that tells occupants apart and says nothing else of them.
+
+    `ahead` marks the engine's own work for a conversation's next turn, which gives way to any request.
+    """
 
     id: int
     state: Literal["idle", "waiting", "restoring", "encoding", "prefill", "generating"] = "idle"
@@ -202,6 +223,7 @@ class SlotStatus(Record, frozen=True, kw_only=True):
     prompt_tokens: int = 0
     computed_tokens: int = 0
     generated_tokens: int = 0
+    ahead: bool = False
 
 
 class CacheStatus(Record, frozen=True, kw_only=True):
@@ -239,10 +261,14 @@ class StepPart(Record, frozen=True, kw_only=True):
     tokens: int
     drafted: int = 0
     accepted: int = 0
+    ahead: bool = False
 
 
 class Step(Tagged, frozen=True, kw_only=True):
-    """One decode. `cached_tokens` and `pauses` count what happened since the step before."""
+    """One decode. The counts are of what happened since the step before.
+
+    Of the `cached_tokens` that requests found, `ahead_tokens_used` had been computed ahead for them.
+    """
 
     number: int
     started: float
@@ -250,6 +276,7 @@ class Step(Tagged, frozen=True, kw_only=True):
     outcome: Literal["ok", "aborted", "failed"]
     parts: list[StepPart]
     cached_tokens: int = 0
+    ahead_tokens_used: int = 0
     pauses: int = 0
     model: str = ""
 

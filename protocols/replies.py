@@ -184,6 +184,7 @@ class ReplyBuilder:
         elif isinstance(event, Delta):
             self._deltas[event.index].append(event)
         elif isinstance(event, Finished):
+            self._dropped_messages = max(self._dropped_messages, event.dropped_messages)
             self._finish(event)
         elif isinstance(event, Done | Failed):
             self._usage = event.usage

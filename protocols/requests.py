@@ -124,6 +124,9 @@ class Chat(Generation, frozen=True, kw_only=True):
 
     With `labels`, `n` is their number and nothing is sampled: choice `i` is label `i`, and its logprobs add up
     to the log probability that the answer begins with that label and does not go on into a longer one.
+
+    With `pin`, nothing is written. What any longer conversation would begin with is computed, its one choice finishes,
+    and that prefix then stays cached until the request is cancelled.
     """
 
     messages: list[JsonObject]
@@ -135,6 +138,7 @@ class Chat(Generation, frozen=True, kw_only=True):
     reasoning_budget: Count | None = None
     labels: list[str] | None = None
     truncate: bool = False
+    pin: bool = False
 
 
 class Infill(Generation, frozen=True, kw_only=True):

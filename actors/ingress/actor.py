@@ -8,9 +8,11 @@ from functools import partial
 from callboard.engine.hooks import GuardedHooks
 from callboard.engine.log import get_logger
 from callboard.engine.messages import (
+    Answer,
     CancelTasks,
     Conclude,
     Enqueue,
+    KeepCached,
     Load,
     LoadFailed,
     Resize,
@@ -22,7 +24,7 @@ from callboard.engine.messages import (
 from callboard.engine.preparation import Cost
 from callboard.engine.settings import Settings
 from callboard.engine.step.runtime import Loaded, Runtime
-from callboard.engine.tasks import Callbacks
+from callboard.engine.tasks import Callbacks, Prefix
 from callboard.protocols.changes import Changes
 from callboard.protocols.checking import check_priority
 from callboard.protocols.errors import (
@@ -40,9 +42,11 @@ from callboard.protocols.requests import Request, Update
 
 from ..base import Actor, Inbox
 from ..metrics import Metrics
-from .admission import Admission, AdmissionMessage, OpenRequest, Sender
+from .admission import Admission, AdmissionMessage
+from .ahead import WorkAhead
 from .loading import Loading
 from .naming import with_named_adapter
+from .open_request import OpenRequest, Sender
 from .quantum import Prepared, Quantum, run_quantum
 
 log = get_logger(__name__)
@@ -58,7 +62,7 @@ class Ingress(Actor[IngressMessage]):
         loop: HostLoop,
         metrics: Metrics,
         to_queue: Callable[[Resize | Enqueue | UpdateTasks | CancelTasks], None],
-        to_slots: Callable[[Load | Unload], None],
+        to_slots: Callable[[Load | Unload | KeepCached], None],
         to_results: Callable[[Route | Conclude], None],
     ) -> None:
         super().__init__(inbox)
@@ -66,6 +70,9 @@ class Ingress(Actor[IngressMessage]):
         self._loop = loop
         self._metrics = metrics
         self._to_queue = to_queue
+        self._to_slots = to_slots
+        self._works_ahead = settings.work_ahead
+        self._pins_sent: tuple[Prefix, ...] = ()
         self._hooks = GuardedHooks(settings.hooks) if settings.hooks else None
         self._changes = Changes()
         self._runtime: Runtime | None = None
@@ -83,6 +90,7 @@ class Ingress(Actor[IngressMessage]):
             to_queue,
             to_results,
         )
+        self._ahead = WorkAhead(self.admission, time.monotonic)
 
     async def load_first(self) -> None:
         self.loading.update(is_needed=True)
@@ -97,12 +105,14 @@ class Ingress(Actor[IngressMessage]):
             raise UnavailableError(self.admission.refusal)
 
     async def drain(self) -> None:
-        self.admission.refusal = self.admission.refusal or "the engine is shutting down"
+        self.admission.refuse_more("the engine is shutting down")
+        self._ahead.clear()
         await self._changes.until(lambda: not self.admission.requests)
 
     def stop(self, reason: str) -> None:
         self.admission.refusal = reason
         self.admission.fail_all(reason)
+        self._ahead.clear()
         self._use(None)
         self._changes.announce()
 
@@ -117,6 +127,7 @@ class Ingress(Actor[IngressMessage]):
             refusal = failure_from(error, request.id)
             self._record(request, refusal, error.code)
             return refusal
+        self._ahead.give_way()
         return self.admission.admit(request, callbacks, sender)
 
     def update(self, opened: OpenRequest, update: Update, is_remote: bool) -> None:
@@ -127,6 +138,8 @@ class Ingress(Actor[IngressMessage]):
                 raise InvalidRequestError(
                     f"may not be lower than {approved}, as the request was let in", path="priority"
                 )
+        if update.paused is False:
+            self._ahead.give_way()
         self.admission.update(opened, update.priority, update.paused)
 
     def handle(self, message: IngressMessage) -> None:
@@ -137,15 +150,22 @@ class Ingress(Actor[IngressMessage]):
                 self._see_load_failed(error)
             case _:
                 self.admission.handle(message)
-        self.loading.update(is_needed=self.admission.is_busy)
+        self.loading.update(self.admission.needs_the_model, self.admission.uses_the_model)
+        if self.loading.is_overdue or self.loading.state != "loaded":
+            self._ahead.clear()
+        self._ahead.update()
         if self._runtime and self.loading.state == "loaded":
+            if self._pins_sent is not self.admission.pins.prefixes:
+                self._pins_sent = self.admission.pins.prefixes
+                self._to_slots(KeepCached(self._pins_sent))
             self._runtime.stepper.core_lock.leave_cores("preparation", self.admission.to_prepare.cores_needed)
         else:
             self._use(None)
         self._changes.announce()
 
     def next_alarm(self) -> float | None:
-        return min(filter(None, (self.admission.next_deadline, self.loading.deadline)), default=None)
+        deadlines = self.admission.next_deadline, self.loading.deadline, self._ahead.deadline
+        return min(filter(None, deadlines), default=None)
 
     def on_alarm(self) -> None:
         self.handle(Tick())
@@ -156,6 +176,7 @@ class Ingress(Actor[IngressMessage]):
             "model loaded", model=info.name, slots=info.slots, ctx_size=info.ctx_size, devices=info.devices
         )
         self.loading.see_success()
+        self.admission.pins.most_tokens, self._pins_sent = info.ctx_size // 2, ()
         self._to_queue(Resize(info.slots))
         self._use(runtime)
 
@@ -193,6 +214,10 @@ class Ingress(Actor[IngressMessage]):
     def task_ended(self, usage: Usage) -> None:
         self._metrics.observe_task(usage)
 
+    def answered(self, answer: Answer, size: int) -> None:
+        if self._works_ahead:
+            self._ahead.add(answer, size)
+
     def request_ended(self, request: Request, event: Done | Failed, cancelled_at: float | None) -> None:
         outcome: str = event.code if isinstance(event, Failed) else "done"
         if cancelled_at is not None and isinstance(event, Done):
@@ -204,7 +229,7 @@ class Ingress(Actor[IngressMessage]):
 
     def _record(self, request: Request, event: Done | Failed, outcome: str) -> None:
         self._metrics.count_request(outcome)
-        tenant = getattr(request, "tenant", "")
+        tenant, miss = getattr(request, "tenant", ""), event.usage.cache_miss
         log.info(
             "request ended",
             request_id=event.id,
@@ -213,5 +238,7 @@ class Ingress(Actor[IngressMessage]):
             outcome=outcome,
             prompt_tokens=event.usage.prompt_tokens,
             cached_tokens=event.usage.cached_tokens,
+            cache_miss=miss and miss.reason,
+            cache_miss_token=miss and miss.token,
             completion_tokens=event.usage.completion_tokens,
         )

@@ -1,9 +1,8 @@
 """The ingress's decisions: admit a request, have it prepared, fan its tasks out, and gather their ends."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple, Protocol, assert_never
+from typing import Protocol, assert_never
 
 from msgspec.structs import replace
 
@@ -11,6 +10,7 @@ from callboard.engine.fair import Flow
 from callboard.engine.heap import Deadlines
 from callboard.engine.log import get_logger
 from callboard.engine.messages import (
+    Answer,
     Began,
     CancelTasks,
     Conclude,
@@ -23,7 +23,7 @@ from callboard.engine.messages import (
     UpdateTasks,
     Wrote,
 )
-from callboard.engine.preparation import Arrival, Cost, Preparation, Prepares
+from callboard.engine.preparation import Arrival, Cost, Foresight, Prepares
 from callboard.engine.prepare.validation import count_parts
 from callboard.engine.tasks import Callbacks, Task
 from callboard.engine.usage import total_usage
@@ -39,12 +39,13 @@ from callboard.protocols.errors import (
 )
 from callboard.protocols.events import Accepted, Done, Failed, Finished, RequestEvent, Tokenized, Usage
 from callboard.protocols.limits import Limits
-from callboard.protocols.mailbox import Mailbox
 from callboard.protocols.requests import Generation, Request, Scheduled
 from callboard.protocols.sizes import CHOICE_BYTES
 
 from .bound import Bound
 from .budget import Budget, Holding
+from .open_request import OpenRequest, Sender
+from .pins import Pins
 from .preparation import PreparationQueue, Unprepared
 from .quantum import Prepared, Quantum
 
@@ -52,53 +53,6 @@ log = get_logger(__name__)
 
 _TIMED_OUT = "the request's timeout ran out"
 _NOT_BEGUN = "the request had not begun to answer within its `first_token_timeout`"
-
-
-class Sender(NamedTuple):
-    """The channel that a request came through."""
-
-    mailbox: Mailbox
-    on_end: Callable[[str], object]
-    """Takes a request's id, just before its last event is written."""
-    owner: str = ""
-
-
-@dataclass(slots=True, eq=False)
-class OpenRequest:
-    """One request, from its arrival until its last event has been read."""
-
-    id: str
-    arrival: Arrival
-    sender: Sender
-    prompts: int
-    choices: int
-    holding: Holding
-    request: Request | None
-    """As it was given. Hooks may know it by its identity."""
-    checked: Request | None
-    size: int
-    admitted_priority: int
-    paused: bool = False
-    is_updated: bool = False
-    """Its caller has changed its priority, or paused it, at some time."""
-    update_is_due: bool = False
-    preparation: Preparation | None = None
-    has_reader: bool = True
-    cancelled_at: float | None = None
-    is_cut_short: bool = False
-    """A cancel that comes after the last token cuts nothing short."""
-    open_tasks: set[int] = field(default_factory=set)
-    usages: list[Usage] = field(default_factory=list)
-    failure: CallboardError | None = None
-    last_event: Done | Failed | None = None
-
-    @property
-    def serial(self) -> int:
-        return self.arrival.serial
-
-    @property
-    def priority(self) -> int:
-        return self.holding.flow.priority
 
 
 class Submit(Internal, frozen=True):
@@ -120,6 +74,8 @@ class Observer(Protocol):
     def task_began(self, seconds: float) -> None: ...
 
     def task_ended(self, usage: Usage) -> None: ...
+
+    def answered(self, answer: Answer, size: int) -> None: ...
 
     def request_ended(self, request: Request, event: Done | Failed, cancelled_at: float | None) -> None: ...
 
@@ -156,6 +112,7 @@ class Admission:
         self.prompts = Bound(limits.max_queue)
         self.to_prepare = PreparationQueue(weight)
         self.budget = Budget(limits.max_held_bytes)
+        self.pins = Pins()
         self.requests: dict[int, OpenRequest] = {}
         self.refusal: str | None = None
         """Why new requests are turned away."""
@@ -166,15 +123,28 @@ class Admission:
         return min([each for each in deadlines if each is not None], default=None)
 
     @property
-    def is_busy(self) -> bool:
-        return bool(self.requests or self.to_prepare.running)
+    def needs_the_model(self) -> bool:
+        return any(each.needs_the_model for each in self.requests.values())
+
+    @property
+    def uses_the_model(self) -> bool:
+        """Work that nobody waits for counts too."""
+        return bool(self.to_prepare.running) or not all(
+            each.only_holds_a_pin for each in self.requests.values()
+        )
+
+    @property
+    def is_idle(self) -> bool:
+        return all(each.paused or not each.needs_the_model for each in self.requests.values())
 
     def use(self, preparer: Prepares | None) -> None:
         """Takes the loaded model's preparer, or None while there is no model."""
         self._preparer = preparer
         self._prepare_more()
 
-    def admit(self, given: Request, callbacks: Callbacks, sender: Sender) -> OpenRequest | Failed:
+    def admit(
+        self, given: Request, callbacks: Callbacks, sender: Sender, foresight: Foresight | None = None
+    ) -> OpenRequest | Failed:
         try:
             request, size = checked(given, self.limits)
             prompts, n = count_parts(request, self.limits)
@@ -187,9 +157,10 @@ class Admission:
             self.budget.reserve(holding, Cost(size, CHOICE_BYTES * max(1, choices)))
         except CallboardError as error:
             refusal = failure_from(error, given.id)
-            self._observer.request_ended(given, refusal, None)
+            if not foresight:
+                self._observer.request_ended(given, refusal, None)
             return refusal
-        arrival = Arrival(self._next_serial, self._clock(), callbacks, sender.owner)
+        arrival = Arrival(self._next_serial, self._clock(), callbacks, sender.owner, foresight)
         self._next_serial += prompts
         self.prompts.add(holding.flow, prompts)
         opened = OpenRequest(
@@ -237,6 +208,13 @@ class Admission:
             self.budget.release(opened.holding)
         else:
             self.cancel(opened)
+
+    def refuse_more(self, reason: str) -> None:
+        """Pins end too, or they would keep the engine from ever having no request."""
+        self.refusal = self.refusal or reason
+        for opened in self.requests.values():
+            if opened.only_holds_a_pin:
+                self.cancel(opened)
 
     def fail_all(self, reason: str) -> None:
         for opened in list(self.requests.values()):
@@ -301,6 +279,8 @@ class Admission:
         if not isinstance(outcome, BaseException):
             try:
                 self.budget.reserve(opened.holding, prepared.cost)
+                if isinstance(outcome, list) and outcome and outcome[0].pin:
+                    self.pins.add(outcome[0])
             except CallboardError as error:
                 outcome = without_frames(error)
         match outcome:
@@ -316,6 +296,8 @@ class Admission:
                 self._end(
                     opened, Done(id=opened.id, usage=Usage(prompt_tokens=len(outcome.tokens))), [outcome]
                 )
+            case []:
+                self._end(opened, Done(id=opened.id))
             case _:
                 self.to_prepare.add_prepared(opened.serial, opened.priority)
                 self._fan_out(opened, outcome)
@@ -349,6 +331,9 @@ class Admission:
         if opened.open_tasks:
             self._to_queue(CancelTasks(sorted(opened.open_tasks), reason))
             return
+        if opened.only_holds_a_pin:
+            self._end(opened, _last_event(opened))
+            return
         opened.is_cut_short = True
         # A worker may be in the middle of a prompt, but nobody has to wait for it.
         accepted = Accepted(id=opened.id, choices=opened.choices, prompt_tokens=0)
@@ -362,7 +347,10 @@ class Admission:
         opened.open_tasks.remove(settled.task)
         opened.usages.append(settled.usage)
         opened.is_cut_short |= end is not None
-        self._observer.task_ended(settled.usage)
+        if not opened.is_ahead:
+            self._observer.task_ended(settled.usage)
+        if settled.answer and settled.answer.choice.tokens:
+            self._observer.answered(settled.answer, opened.holding.size)
         if end and end.reason != "cancelled" and opened.failure is None:
             opened.failure = error_from(end.failure) if end.failure else RequestTimeoutError(_TIMED_OUT)
             if opened.open_tasks:
@@ -371,7 +359,14 @@ class Admission:
             self._count_results(opened, settled.unreported_bytes)
         else:
             self.budget.write(opened.holding, settled.unreported_bytes)
-            self._end(opened, _last_event(opened))
+            if opened.serial in self.pins and not (
+                end or opened.failure or opened.cancelled_at or self.refusal
+            ):
+                opened.only_holds_a_pin = True
+                self._silent_until.discard(opened.serial)
+                self.to_prepare.discard(opened.serial)
+            else:
+                self._end(opened, _last_event(opened))
 
     def _end(self, opened: OpenRequest, event: Done | Failed, before: Sequence[RequestEvent] = ()) -> None:
         request = opened.request
@@ -383,11 +378,13 @@ class Admission:
         self._preparing_until.discard(opened.serial)
         self._silent_until.discard(opened.serial)
         self.to_prepare.discard(opened.serial)
+        self.pins.discard(opened.serial)
         if not opened.has_reader:
             self.budget.release(opened.holding)
         mailbox, on_end, _ = opened.sender
         self._to_results(Conclude([*before, event], mailbox, partial(on_end, opened.id)))
-        self._observer.request_ended(request, event, opened.cancelled_at)
+        if not opened.is_ahead:
+            self._observer.request_ended(request, event, opened.cancelled_at)
 
 
 def _last_event(opened: OpenRequest) -> Done | Failed:

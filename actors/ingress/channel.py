@@ -27,7 +27,7 @@ from callboard.protocols.requests import (
 )
 
 from .actor import Ingress
-from .admission import OpenRequest, Sender
+from .open_request import OpenRequest, Sender
 
 DEADLOCK_SECONDS = 1.0
 _POLL_SECONDS = 0.005

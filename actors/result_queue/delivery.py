@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import assert_never
 
 from callboard.engine.messages import (
+    Answer,
     Began,
     Conclude,
     Drained,
@@ -21,6 +22,7 @@ from callboard.engine.tasks import Task
 from callboard.engine.usage import total_usage
 from callboard.protocols.events import Delta, Finished, Progress, Usage
 from callboard.protocols.mailbox import Mailbox
+from callboard.protocols.replies import ReplyBuilder
 from callboard.protocols.sizes import event_bytes
 
 # The ingress hears of results in steps of this size, and not of every token.
@@ -37,6 +39,7 @@ class RoutedTask:
     writing: set[int] = field(default_factory=set)
     """The choices that have begun and not finished."""
     unreported_bytes: int = 0
+    answer: ReplyBuilder | None = None
 
     def weigh(self, event: Delta | Progress | Finished) -> None:
         before = len(self.writing)
@@ -77,7 +80,10 @@ class Delivery:
                     mailbox.put(event)
             case Route(accepted, tasks, mailbox):
                 mailbox.put(accepted)
-                self.routes.update((task.id, RoutedTask(task, mailbox)) for task in tasks)
+                self.routes.update(
+                    (task.id, RoutedTask(task, mailbox, answer=ReplyBuilder() if task.conversation else None))
+                    for task in tasks
+                )
                 if mailbox.far_behind and len(self.held.get(mailbox, ())) > MAX_HELD_ONE_BY_ONE:
                     self._hold([task.id for task in tasks], mailbox)
             case Drained(mailbox):
@@ -98,6 +104,8 @@ class Delivery:
             self._to_ingress(Began(task))
         routed.mailbox.put(event)
         routed.weigh(event)
+        if routed.answer:
+            routed.answer.add(event)
         if isinstance(event, Finished):
             routed.finished[event.index] = event.usage
             # After an early end, the task's `Ended` follows and says why.
@@ -161,7 +169,8 @@ class Delivery:
         )
         usage = total_usage([first, *siblings])
         unreported = routed.unreported_bytes - len(routed.writing) * task.choice_bytes
-        self._to_ingress(Settled(task.id, usage, early_end, unreported))
+        answer = Answer(task, routed.answer.reply().choices[0]) if routed.answer and not early_end else None
+        self._to_ingress(Settled(task.id, usage, early_end, unreported, answer))
 
 
 _EARLY = frozenset({"cancelled", "timeout", "error"})

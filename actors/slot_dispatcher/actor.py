@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from callboard.engine.log import get_logger
-from callboard.engine.messages import Command, Load, LoadFailed, Results, StepReport, Unload
+from callboard.engine.messages import Command, KeepCached, Load, LoadFailed, Results, StepReport, Unload
 from callboard.engine.step.runtime import Loaded
 from callboard.protocols.events import CacheStatus, Phase, SlotStatus, Step
 
@@ -12,7 +12,7 @@ from .decode_thread import DecodeThread, ThreadEnded, ThreadLoaded, ThreadNews, 
 
 log = get_logger(__name__)
 
-SlotDispatcherMessage = Command | Load | Unload | ThreadNews
+SlotDispatcherMessage = Command | Load | Unload | KeepCached | ThreadNews
 
 
 class SlotDispatcher(Actor[SlotDispatcherMessage]):
@@ -60,7 +60,7 @@ class SlotDispatcher(Actor[SlotDispatcherMessage]):
         self.slots = [SlotStatus(id=slot) for slot in range(slots)]
         self.cache, self.threads = CacheStatus(cells=cells), threads
 
-    def _handle_for(self, thread: DecodeThread, message: Command | Unload | ThreadNews) -> None:
+    def _handle_for(self, thread: DecodeThread, message: Command | Unload | KeepCached | ThreadNews) -> None:
         match message:
             case ThreadPosted():
                 self._pass_on(thread)
@@ -68,6 +68,9 @@ class SlotDispatcher(Actor[SlotDispatcherMessage]):
                 stepper = runtime.stepper
                 self.show_empty(runtime.info.slots, stepper.backend.traits.cells, stepper.core_lock.threads)
                 self._to_ingress(Loaded(runtime))
+            case KeepCached(prefixes):
+                if thread.runtime:
+                    thread.runtime.stepper.gate.pins = prefixes
             case Unload():
                 self._is_wanted, thread.is_unloading = False, True
                 thread.stop()

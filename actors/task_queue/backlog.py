@@ -10,6 +10,7 @@ from typing import assert_never
 
 from msgspec.structs import replace
 
+from callboard.engine.fair import IDLE_PRIORITY
 from callboard.engine.heap import Deadlines, Rank
 from callboard.engine.messages import (
     CancelTasks,
@@ -143,7 +144,7 @@ class Backlog:
         job = Job(
             serial=task.id,
             request_id=task.request_id,
-            priority=task.priority,
+            priority=IDLE_PRIORITY if task.ahead else task.priority,
             tenant=task.tenant,
             arrival=task.arrival,
             deadline=task.deadline,

@@ -3,8 +3,9 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
-from . import natural, pictures, synthetic
+from . import conversations, natural, pictures, replays, synthetic
 from .results import Side
 from .session import Metrics, Session
 
@@ -35,6 +36,7 @@ class Group:
     ctx_size: int = 8192
     embedding: bool = False
     vision: bool = False
+    chat_template: str | None = None
     peer_flags: tuple[str, ...] = ()
     max_pairs: int | None = None
     """For what is slow to measure and hardly varies, or is already a median of many requests."""
@@ -86,6 +88,14 @@ GROUPS = (
     ),
     Group("foreground", (Workload("foreground", synthetic.foreground),), speculation=False, any_server=True),
     Group("deep", (Workload("deep", synthetic.deep),), speculation=False, any_server=True),
+    Group(
+        "rewrite",
+        (Workload("rewrite", conversations.rewrite, ("peer", "reuse")),),
+        chat_template=conversations.REWRITING_TEMPLATE,
+        peer_flags=("--reasoning-format", "none"),
+        max_pairs=3,
+    ),
+    Group("cut", (Workload("cut", conversations.cut, peers=()),), ctx_size=1024, max_pairs=3),
     Group("busy", (Workload("busy", synthetic.busy),), speculation=False),
     Group("restart", (Workload("restart", synthetic.restart),), earlier=synthetic.before_restart),
     Group("streams", (Workload("streams", synthetic.streams, _NGRAM),), speculation=False, slots=64),
@@ -115,6 +125,8 @@ GROUPS = (
 )
 
 NAMES = [workload.name for group in GROUPS for workload in group.workloads]
+REPLAYS = {"trace": "--trace", "heavy-trace": "--trace", "agents": "--conversations"}
+"""The workloads that need a file, and the flag that gives it."""
 LOCAL_ONLY = {
     "busy",
     "restart",
@@ -131,3 +143,16 @@ def clients_group(count: int) -> Group:
     return Group(
         "clients", (Workload("clients", partial(synthetic.clients, count=count)),), speculation=False
     )
+
+
+def trace_groups(path: Path, stretch: float) -> list[Group]:
+    run = partial(replays.arrivals, trace=replays.read_arrivals(path), stretch=stretch)
+    return [
+        Group(name, (Workload(name, partial(run, name=name, shrink=shrink), _TUNED),), speculation=False)
+        for name, shrink in (("trace", 4), ("heavy-trace", 2))
+    ]
+
+
+def agents_group(path: Path) -> Group:
+    run = partial(replays.agents, conversations=replays.read_conversations(path))
+    return Group("agents", (Workload("agents", run),), speculation=False, ctx_size=16384)

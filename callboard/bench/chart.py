@@ -19,9 +19,11 @@ text { font: 13px -apple-system, "Segoe UI", Helvetica, Arial, sans-serif; fill:
 .card { fill: #ffffff; stroke: #d1d9e0 } .strong { font-weight: 600 } .heading { font-size: 15px }
 .quiet { fill: #59636e } .small { font-size: 11px }
 .subject { fill: #0969da } .peer { fill: #818b98 } .tuned { fill: #d4a72c } .ngram { fill: #b58ae8 }
+.reuse { fill: #4ac26b }
 @media (prefers-color-scheme: dark) {
   text { fill: #f0f6fc } .card { fill: #0d1117; stroke: #3d444d } .quiet { fill: #9198a1 }
   .subject { fill: #4493f8 } .peer { fill: #757e8a } .tuned { fill: #bb8009 } .ngram { fill: #9a6fd6 }
+  .reuse { fill: #3fa35a }
 }
 """
 

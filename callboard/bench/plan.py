@@ -4,14 +4,24 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from .catalog import GROUPS, LOCAL_ONLY, NAMES, Group, Workload, clients_group
+from .catalog import (
+    GROUPS,
+    LOCAL_ONLY,
+    NAMES,
+    REPLAYS,
+    Group,
+    Workload,
+    agents_group,
+    clients_group,
+    trace_groups,
+)
 from .client import BenchError
 from .results import Side
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REFERENCE_PAIRS = 2
 """How often the peer's other settings run."""
-_SIDES: tuple[Side, ...] = ("subject", "peer", "tuned", "ngram")
+_SIDES: tuple[Side, ...] = ("subject", "peer", "tuned", "ngram", "reuse")
 
 
 @dataclass(frozen=True)
@@ -24,6 +34,9 @@ class Options:
     pairs: int = 5
     only: tuple[str, ...] = ()
     clients: int | None = None
+    trace: Path | None = None
+    stretch: float = 2.0
+    conversations: Path | None = None
     workload_seconds: float = 600.0
 
 
@@ -56,17 +69,24 @@ def _takes_part(side: Side, workload: Workload, pair: int) -> bool:
 
 
 def _check(options: Options) -> None:
-    if unknown := set(options.only) - set(NAMES):
+    if unknown := set(options.only) - {*NAMES, *REPLAYS}:
         raise BenchError(
             f"no workload is called {', '.join(sorted(unknown))}. Choose from {', '.join(NAMES)}"
         )
+    for name in REPLAYS.keys() & options.only:
+        if not (options.conversations if name == "agents" else options.trace):
+            raise BenchError(f"{name} needs {REPLAYS[name]}")
     if options.url and (local := LOCAL_ONLY.intersection(options.only)):
         raise BenchError(f"{', '.join(sorted(local))} cannot be measured through --url")
 
 
 def _choose(options: Options) -> Iterator[tuple[Group, tuple[Workload, ...]]]:
-    for group in GROUPS:
-        if options.only or options.clients:
+    replays = trace_groups(options.trace, options.stretch) if options.trace else []
+    replays += [agents_group(options.conversations)] if options.conversations else []
+    for group in (*GROUPS, *replays):
+        if group in replays and not options.only:
+            yield group, group.workloads
+        elif options.only or options.clients or replays:
             yield group, tuple(each for each in group.workloads if each.name in options.only)
         elif group.any_server or not options.url:
             yield group, group.workloads

@@ -13,8 +13,8 @@ from callboard.engine.machine import processor
 
 from .client import BenchError
 
-Side = Literal["subject", "peer", "tuned", "ngram"]
-"""The server under test; then llama-server at its defaults, tuned for latency, and with speculation."""
+Side = Literal["subject", "peer", "tuned", "ngram", "reuse"]
+"""The server under test; then llama-server at its defaults, tuned for latency, with speculation, and shifting its cache."""
 
 
 class Run(Struct, kw_only=True):
@@ -59,6 +59,7 @@ class Results(Struct, kw_only=True):
             "peer": "llama-server",
             "tuned": "-b 64 -ub 64",
             "ngram": "ngram-simple",
+            "reuse": "--cache-reuse 32",
         }[side]
 
     def setting(self) -> str:

@@ -42,6 +42,20 @@ ROWS = (
     Row("busy.batch", "8 streams, with one core busy", "tok/s"),
     Row("deep.first", "First token, 2,000 tokens in", "s"),
     Row("deep.rate", "The tokens after it", "tok/s"),
+    Row("rewrite", "First token, after an answer is rewritten", "s"),
+    Row("cut", "First token with `truncate`, worst / median", "", charted=False),
+    Row("cut.median", "The median", "s", charted=False),
+    *(
+        Row(f"{name}.{metric}", f"{load}: {title}", "s")
+        for name, load in (("trace", "Light trace"), ("heavy-trace", "Heavy trace"))
+        for metric, title in (
+            ("first", "median first token"),
+            ("gap", "worst gap, p90"),
+            ("finish", "mean time"),
+        )
+    ),
+    Row("agents.first", "4 agents: median first token", "s"),
+    Row("agents.total", "4 agents: total time", "s"),
     Row("restart", "First token after a restart", "s"),
     Row("picture", "First token after a picture", "s"),
     Row("picture.tokens", "Length of its prompt", "tokens", charted=False),

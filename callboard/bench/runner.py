@@ -89,6 +89,11 @@ class Runner:
         if job.group.vision:
             command += ["--mmproj", str(_projector())]
         with TemporaryDirectory() as cache:
+            if job.group.chat_template:
+                (template := Path(cache, "template.jinja")).write_text(
+                    job.group.chat_template, encoding="utf-8"
+                )
+                command += ["--chat-template-file", str(template)]
             if earlier := job.group.earlier:
                 command += ["--cache-dir", cache] if job.side == "subject" else []
                 workloads = tuple(replace(workload, run=earlier) for workload in job.workloads)

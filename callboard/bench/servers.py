@@ -19,7 +19,12 @@ from .results import Side
 
 _START_SECONDS = 120
 _STOP_SECONDS = 5
-_SIDE_FLAGS = {"peer": [], "tuned": ["-b", "64", "-ub", "64"], "ngram": ["--spec-type", "ngram-simple"]}
+_SIDE_FLAGS = {
+    "peer": [],
+    "tuned": ["-b", "64", "-ub", "64"],
+    "ngram": ["--spec-type", "ngram-simple"],
+    "reuse": ["--cache-reuse", "32"],
+}
 
 
 def own_command(group: Group, model: Path, threads: int) -> list[str]:

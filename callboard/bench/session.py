@@ -90,6 +90,17 @@ class Session:
             }
         return await self.client.stream("/v1/chat/completions", body | options, Trace())
 
+    async def answer(self, messages: list[dict[str, str]], max_tokens: int, **options: Any) -> Trace:
+        """A conversation's next turn, of a fixed length."""
+        body = {
+            "model": self.model,
+            "messages": messages,
+            "max_tokens": max_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+        }
+        return await self.client.stream("/v1/chat/completions", body | options, Trace())
+
     async def warm_up(self) -> None:
         await together(self.complete(16, 4) for _ in range(2))
 

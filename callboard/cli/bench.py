@@ -8,7 +8,7 @@ from typing import Any
 import click
 from tqdm import tqdm
 
-from callboard.bench.catalog import NAMES, Workload
+from callboard.bench.catalog import NAMES, REPLAYS, Workload
 from callboard.bench.chart import render_chart
 from callboard.bench.client import BenchError
 from callboard.bench.plan import DEFAULT_MODEL, Job, Options, plan
@@ -17,12 +17,14 @@ from callboard.bench.runner import Runner
 from callboard.bench.table import render_table
 from callboard.protocols.errors import CallboardError
 
+from .engine_options import Seconds
+
 _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 _INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
 _POSITIVE = click.IntRange(min=1)
 
 
-@click.command(epilog=f"Workloads: {', '.join(NAMES)}.")
+@click.command(epilog=f"Workloads: {', '.join([*NAMES, *REPLAYS])}.")
 @click.option("--model", "-m", help=f"The model. [default: {DEFAULT_MODEL}, or the first that --url lists]")
 @click.option("--url", help="Measure this OpenAI-compatible server instead of starting Callboard.")
 @click.option("--api-key", help="The key for --url.")
@@ -33,6 +35,17 @@ _POSITIVE = click.IntRange(min=1)
 @click.option("--pairs", type=_POSITIVE, default=5, show_default=True, help="How often each side runs.")
 @click.option("--only", multiple=True, metavar="NAMES", help="Run only these workloads, separated by commas.")
 @click.option("--clients", type=click.IntRange(1, 512), help="Simulate this many behind one system prompt.")
+@click.option(
+    "--trace", type=_INPUT, help="Replay the arrivals in this CSV, in the format of Azure's traces."
+)
+@click.option(
+    "--stretch",
+    type=Seconds(0, 1000),
+    default=2.0,
+    show_default=True,
+    help="Seconds for each of the trace's.",
+)
+@click.option("--conversations", type=_INPUT, help="Replay the conversations in this JSON file.")
 @click.option("--json", "json_path", type=_OUTPUT, help="Write the settings and every run to this file.")
 @click.option("--chart", type=_OUTPUT, help="Draw the results in this SVG file.")
 @click.option("--load", "saved", type=_INPUT, help="Report on a file from --json, and run nothing.")

@@ -46,6 +46,7 @@ _SPELLINGS = {
     "cache_ram": "--cache-ram -cram",
     "chat_template": "--chat-template-file",
     "speculation": "--speculation/--no-speculation",
+    "work_ahead": "--work-ahead/--no-work-ahead",
     "draft_model": "--draft-model --model-draft -md",
     "flash_attention": "--flash-attn --flash-attention -fa",
     "repack": "--repack/--no-repack /-nr",

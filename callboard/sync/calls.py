@@ -4,7 +4,8 @@ import functools
 import inspect
 import os
 import threading
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import (
     Any,
     Concatenate,
@@ -23,10 +24,17 @@ from callboard.calls import Calls, Inputs, Item, Messages, OnProgress, Prompt, u
 from callboard.client import DEFAULT_ADDRESS, Client
 from callboard.engine.settings import DEFAULT_MODEL, EngineArguments, takes_arguments_of
 from callboard.local import Engine
-from callboard.options import ChatOptions, CompletionOptions, InfillOptions, SchedulingOptions, StreamOptions
+from callboard.options import (
+    ChatOptions,
+    CompletionOptions,
+    InfillOptions,
+    PinOptions,
+    SchedulingOptions,
+    StreamOptions,
+)
 from callboard.pieces import listed, refuse_table
 from callboard.protocols.errors import UnavailableError
-from callboard.protocols.events import ModelInfo, Status
+from callboard.protocols.events import ModelInfo, Status, Usage
 from callboard.protocols.replies import Parsed, Reply
 
 from .loop import BackgroundLoop
@@ -123,6 +131,12 @@ class SyncCalls(Generic[Target]):
             messages=messages, prompt=prompt, suffix=suffix, on_progress=on_progress, **options
         )
         return SyncStream(stream, self._loop)
+
+    @contextmanager
+    def pin(self, messages: Messages, **options: Unpack[PinOptions]) -> Iterator[Usage]:
+        """As `Engine.pin`, for `with`."""
+        with SyncStream(stream := self._target._pinning(messages, options), self._loop):
+            yield self._loop.run(stream._until_finished)
 
     @overload
     def embed(  # type: ignore[overload-overlap]

@@ -1,13 +1,15 @@
 """Sequences saved in host memory, to be restored when that is cheaper than computing them again."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import count
 
 from ..backend import Backend
-from ..tasks import CacheKey
+from ..tasks import CacheKey, Prefix
 from .prefix_tree import PrefixTree
 from .tier import Claim, Piece, Read, Span, least_urgent
+
+Pins = Callable[[], Iterable[Prefix]]
 
 # Until a copy has been timed.
 _ASSUMED_BYTES_PER_SECOND = 1e9
@@ -22,7 +24,8 @@ class Snapshot(Piece):
 class HostCache:
     """Drops the least urgent, and among equals the least recently used. A hit leaves the snapshot in place."""
 
-    def __init__(self, backend: Backend, limit: int, clock: Callable[[], float]) -> None:
+    def __init__(self, backend: Backend, limit: int, clock: Callable[[], float], pins: Pins) -> None:
+        self._pins = pins
         self._backend = backend
         self._limit = limit
         self._clock = clock
@@ -34,6 +37,12 @@ class HostCache:
 
     def copy_seconds(self, size: int) -> float:
         return size * self._seconds_per_byte
+
+    @property
+    def spare_bytes(self) -> int:
+        """What can be saved without dropping a snapshot that was used lately."""
+        now = self._clock()
+        return self._limit - sum(each.size for each in self._snapshots.values() if each.claim.is_recent(now))
 
     def find(self, cache_key: CacheKey, tokens: list[int], have: int, limit: int) -> list[Span[Snapshot]]:
         match = self._index.match(cache_key, tokens, limit, self._usable)
@@ -61,18 +70,18 @@ class HostCache:
         ):
             return
         size = self._backend.state_size(seq)
-        now = self._clock()
-        more_urgent = sum(
-            each.size for each in self._snapshots.values() if each.claim.holds_against(claim.priority, now)
+        now, pinned = self._clock(), self._pinned()
+        staying = sum(
+            each.size
+            for key, each in self._snapshots.items()
+            if key in pinned or (each.claim.holds_against(claim.priority, now) and not claim.resumes)
         )
-        if (
-            size > self._limit - (0 if claim.resumes else more_urgent)
-            or 2 * self.copy_seconds(size) > recompute_seconds
-        ):
+        if size > self._limit - staying or 2 * self.copy_seconds(size) > recompute_seconds:
             return
         self._drop_superseded(cache_key, tokens)
         while self.size + size > self._limit:
-            self._drop(least_urgent({key: each.claim for key, each in self._snapshots.items()}, now)[0])
+            claims = {key: each.claim for key, each in self._snapshots.items() if key not in pinned}
+            self._drop(least_urgent(claims, now)[0])
         started = self._clock()
         state = self._backend.save(seq)
         if state is None:
@@ -94,6 +103,11 @@ class HostCache:
     def forget(self, cache_key: CacheKey) -> None:
         for key in [key for key, leaf in self._index.leaves.items() if leaf.cache_key == cache_key]:
             self._drop(key)
+
+    def _pinned(self) -> set[int | None]:
+        """A snapshot for each pinned prefix that one holds whole."""
+        found = [(self._index.match(*pin, len(pin.tokens), self._usable), pin) for pin in self._pins()]
+        return {match.holder for match, pin in found if match.length == len(pin.tokens)}
 
     def _learn(self, seconds_per_byte: float) -> None:
         # One slow copy must not rule out all later ones, since only copies correct the figure.

@@ -7,6 +7,7 @@ idle entries: finished or paused sequences, and checkpoints. A new sequence take
 Eviction is by priority, and then LRU weighted by cost. The victim is the least urgent idle entry, and among equals the
 one with the greatest age for each token that only it holds. It is offered to the host cache, and then loses just the
 cells that are needed, from its end. Memory that cannot be trimmed, such as a recurrent state, is dropped whole.
+The cells of a pinned prefix go last, so only when running sequences need them.
 """
 
 from collections.abc import Callable, Iterable
@@ -19,7 +20,7 @@ from ..backend import Backend
 from ..costs import StepCosts
 from ..tasks import CacheKey
 from .disk.tier import DiskCache, Store
-from .host import HostCache
+from .host import HostCache, Pins
 from .prefix_tree import Match, PrefixTree
 from .restore import Restore
 from .tier import Claim, Span, Tier, least_urgent
@@ -47,13 +48,15 @@ class Pool:
         clock: Callable[[], float],
         store: Store | None = None,
         wake: Callable[..., None] = lambda after=0.0: None,
+        pins: Pins = tuple,
     ) -> None:
         """`wake` asks for a step, at once or after some seconds."""
         self._backend = backend
         self._traits = backend.traits
         self._slots = slots
         self._costs = costs
-        self.host = HostCache(backend, host_limit, clock)
+        self.host = HostCache(backend, host_limit, clock, pins)
+        self._pins = pins
         self._clock = clock
         self._wake = wake
         self.disk = DiskCache(store, backend, clock, wake) if store else None
@@ -71,6 +74,7 @@ class Pool:
         self.free_ids = list(range(self._traits.sequence_ids - 1, self._slots - 1, -1))
         # Once the pool is full every step evicts a little, and need not choose a victim each time.
         self._being_trimmed: int | None = None
+        self._trim_floor = 0
 
     @property
     def spare(self) -> int:
@@ -89,6 +93,16 @@ class Pool:
             host_bytes=self.host.size,
             disk_bytes=self.disk.size if self.disk else 0,
         )
+
+    def can_spare(self, cells: int) -> bool:
+        """Whether this many can be had while all that was used lately stays in the pool or in host memory."""
+        recent = [seq for seq, entry in self.idle.items() if entry.claim.is_recent(self._clock())]
+        missing, to_save = cells + self.cells_held_by({*recent, *self._pinned()}) - self._traits.cells, 0
+        for seq in sorted(recent, key=self._staleness, reverse=True):
+            if missing > 0 and len((leaf := self.tree.leaves[seq]).holders) == 1:
+                missing -= len(leaf.tokens)
+                to_save += self._backend.state_size(seq)
+        return missing <= 0 and to_save <= self.host.spare_bytes
 
     def find(self, cache_key: CacheKey, tokens: list[int], limit: int) -> Match:
         return self.tree.match(cache_key, tokens, limit, self._backend.can_resume)
@@ -148,7 +162,9 @@ class Pool:
                 claim = self.idle[superseded].claim.joined(claim)
                 self._drop(superseded)
         if len(self.free_ids) <= self._ids_kept_free:
-            self._evict(max(self._least_urgent(self.idle), key=self._staleness), None)
+            pinned = self._pinned()
+            droppable = [seq for seq in self.idle if seq not in pinned] or self.idle
+            self._evict(max(self._least_urgent(droppable), key=self._staleness), None)
         seq = self.free_ids.pop()
         self._share(slot, seq, length)
         self.idle[seq] = _Idle(self._uses, claim)
@@ -168,14 +184,19 @@ class Pool:
         """Evicts until `cells` are free. The caller has checked `spare`."""
         while (missing := self.tree.cells + cells - self._traits.cells) > 0:
             if self._being_trimmed is None:
-                self._being_trimmed = self._choose_victim()
-            self._evict(self._being_trimmed, missing)
+                self._being_trimmed, self._trim_floor = self._choose_victim()
+            self._evict(self._being_trimmed, missing, self._trim_floor)
 
     def reset(self) -> None:
         for slot in list(self.restores):
             self._stop_restore(slot)
         self._backend.clear()
         self._start_empty()
+
+    def offer_pins(self) -> None:
+        if self.disk:
+            for pin in self._pins():
+                self.disk.offer(*pin)
 
     def exchange_with_disk(self) -> None:
         if self.disk:
@@ -230,10 +251,31 @@ class Pool:
         if 2 * length >= leaf.start + leaf.end:
             self.idle[seq].used_at = self._uses
 
-    def _choose_victim(self) -> int:
-        leaves = self.tree.leaves
-        evictable = self._least_urgent(seq for seq in self.idle if not leaves[seq].users)
-        return max(evictable, key=lambda seq: (len(leaves[seq].holders) == 1, self._staleness(seq)))
+    def _choose_victim(self) -> tuple[int, int]:
+        """An entry, and how much of it a pin keeps."""
+        leaves, pinned = self.tree.leaves, self._pinned()
+        evictable = [seq for seq in self.idle if not leaves[seq].users]
+        if not (unpinned := [seq for seq in evictable if leaves[seq].end > pinned.get(seq, 0)]):
+            unpinned, pinned = evictable, {}
+        victim = max(
+            self._least_urgent(unpinned),
+            key=lambda seq: (len(leaves[seq].holders) == 1, self._staleness(seq)),
+        )
+        return victim, pinned.get(victim, 0)
+
+    def _pinned(self) -> dict[int, int]:
+        """The idle entries that hold the pinned prefixes, each with the length that has to stay."""
+        pinned: dict[int, int] = {}
+        for cache_key, tokens in self._pins():
+            seq, length, *_ = self.tree.match(
+                cache_key,
+                tokens,
+                len(tokens),
+                lambda seq, at: seq in self.idle and self._backend.can_resume(seq, at),
+            )
+            if seq is not None:
+                pinned[seq] = max(pinned.get(seq, 0), length if self._traits.trims else self.tree.length(seq))
+        return pinned
 
     def _least_urgent(self, entries: Iterable[int]) -> list[int]:
         return least_urgent({seq: self.idle[seq].claim for seq in entries}, self._clock())
@@ -242,8 +284,8 @@ class Pool:
         """Age over the work that would be lost, so that many short requests displace each other first."""
         return (self._uses - self.idle[seq].used_at + 1) / len(self.tree.leaves[seq].tokens)
 
-    def _evict(self, seq: int, cells: int | None) -> None:
-        """Frees `cells` from the entry's end where that is possible, and otherwise drops the entry."""
+    def _evict(self, seq: int, cells: int | None, floor: int = 0) -> None:
+        """Frees `cells` from the entry's end where that is possible, and otherwise all of it after `floor`."""
         leaf, entry = self.tree.leaves[seq], self.idle[seq]
         own = len(leaf.tokens)
         if own >= MIN_TOKENS_TO_SAVE and not entry.offered_to_host:
@@ -253,10 +295,18 @@ class Pool:
                 leaf.cache_key,
                 self.tree.tokens(seq),
                 self._costs.prefill_seconds(own, leaf.end),
-                entry.claim,
+                entry.claim._replace(resumes=True) if seq in self._pinned() else entry.claim,
             )
-        if self._traits.trims and cells is not None and cells < own and len(leaf.holders) == 1:
+        if (
+            self._traits.trims
+            and cells is not None
+            and cells < min(own, leaf.end - floor)
+            and len(leaf.holders) == 1
+        ):
             self._truncate(seq, leaf.end - cells)
+        elif floor:
+            self._truncate(seq, floor)
+            self._being_trimmed = None
         else:
             self._drop(seq)
 

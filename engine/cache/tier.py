@@ -16,10 +16,13 @@ class Claim(NamedTuple):
     priority: int
     time: float
     resumes: bool = False
-    """Its request is only paused. It is sure to be used, so it ranks with the most urgent, or it might never end."""
+    """It is sure to be used, as when its request is only paused, so it ranks with the most urgent."""
 
     def holds_against(self, priority: int, now: float) -> bool:
-        return self.priority < priority and now < self.time + PRIORITY_LAPSES_SECONDS
+        return self.priority < priority and self.is_recent(now)
+
+    def is_recent(self, now: float) -> bool:
+        return now < self.time + PRIORITY_LAPSES_SECONDS
 
     def joined(self, newer: "Claim") -> "Claim":
         return (

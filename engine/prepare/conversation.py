@@ -1,22 +1,18 @@
 """From a chat request to a prompt that fits the model."""
 
-import dataclasses
-from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 
-import msgspec
+from msgspec.structs import replace
 
-from callboard.protocols.errors import ContextOverflowError, InvalidRequestError, ModelError
+from callboard.protocols.errors import InvalidRequestError, ModelError
 from callboard.protocols.events import ModelInfo
 from callboard.protocols.requests import Chat, JsonObject
 
+from ..cache.prefix_tree import common_length
 from ..chat import ChatFormatter, ChatPrompt, See
-from ..chat.prompt.truncation import History
 from ..vocabulary import Vocabulary
 from .checks import PromptChecks
-
-Holds = Callable[[list[int]], bool]
-"""Whether a prompt's images are within their limits."""
+from .windows import Holds, Windows
 
 
 def _always(prompt: list[int]) -> bool:
@@ -44,67 +40,72 @@ class Conversations:
             # A model whose own template is broken can still complete text.
             self._formatter = error
 
-    def prompt(self, request: Chat, see: See | None = None, holds: Holds = _always) -> ChatPrompt:
-        """The prompt to answer. `see` is asked once for an image, also for some that are then dropped."""
-        return self._make(request, see, holds, must_fit=True)
+    def prompt(
+        self, request: Chat, see: See | None = None, holds: Holds = _always, written: int = 0
+    ) -> ChatPrompt:
+        """The prompt to answer, or to go on from once some tokens of the answer are `written`.
+
+        `see` is asked once for an image, also for some that are then dropped.
+        """
+        windows = self._windows(request, see, holds, must_fit=True)
+        kept = windows.kept(cut := windows.cut(written))
+        self._checks.refuse_by_characters(_characters(kept), len(kept))
+        return windows.prompt(cut)
 
     def render(self, request: Chat, see: See | None = None, holds: Holds = _always) -> ChatPrompt:
         """The prompt to count or to show, however long."""
-        return self._make(request, see, holds, must_fit=False)
+        windows = self._windows(request, see, holds, must_fit=False)
+        return windows.prompt(windows.cut())
 
-    def _make(self, request: Chat, see: See | None, holds: Holds, *, must_fit: bool) -> ChatPrompt:
+    def opening(self, request: Chat, see: See | None, holds: Holds, after_cut: bool = False) -> list[int]:
+        """The tokens that the conversation's next prompt will begin with, whatever is said next.
+
+        Templates may write a message differently once another follows, so this is what two such prompts share.
+        """
+        see = _remembering(see, request.messages) if see else None
+        one, other = (
+            self._windows(
+                replace(request, messages=request.messages + more, continue_final_message=None),
+                see,
+                holds,
+                True,
+            )
+            for more in _continuations(request.messages)
+        )
+        if (cut := one.next_cut() if after_cut else one.cut()) is None:
+            return []
+        kept = one.kept(cut)
+        self._checks.refuse_by_characters(_characters(kept), len(kept))
+        tokens = one.prompt(cut).tokens
+        # The last token in common might merge with the text that really follows.
+        return tokens[: max(0, common_length(tokens, other.prompt(cut).tokens) - 1)]
+
+    def _windows(self, request: Chat, see: See | None, holds: Holds, must_fit: bool) -> Windows:
         formatter = self._formatter
         if isinstance(formatter, ModelError):
             raise InvalidRequestError(f"{formatter}. Give the engine a chat template.", "unsupported")
         variables = self._template_kwargs | request.chat_template_kwargs
-        request = msgspec.structs.replace(request, chat_template_kwargs=variables)
-        history = History(request.messages, self._vocabulary) if request.truncate else None
-        lead = history.lead if history else 0
         see_once = _remembering(see, request.messages) if see else None
         tokenize = partial(self._vocabulary.tokenize, parse_special=True)
         check = partial(self._checks.refuse_by_start, tokenize=tokenize) if must_fit else None
 
-        def kept(cut: int) -> list[JsonObject]:
-            return request.messages[:lead] + request.messages[cut:]
+        def write(messages: list[JsonObject]) -> ChatPrompt:
+            return formatter.format(
+                replace(request, messages=messages, chat_template_kwargs=variables), see_once, check
+            )
 
-        @cache
-        def prompt_from(cut: int) -> ChatPrompt:
-            return formatter.format(msgspec.structs.replace(request, messages=kept(cut)), see_once, check)
+        return Windows(request, write, holds, self._vocabulary, self._length, self._max_tokens)
 
-        def length_from(cut: int) -> int:
-            try:
-                tokens = prompt_from(cut).tokens
-            except ContextOverflowError:
-                return self._length + 1
-            # Too many images call for a later cut, as too many tokens do.
-            return len(tokens) if holds(tokens) else self._length + 1
 
-        cut = self._first_kept(request, history, length_from) if history else 0
-        if must_fit:
-            self._checks.refuse_by_characters(_characters(kept(cut)), len(kept(cut)))
-        return dataclasses.replace(prompt_from(cut), dropped_messages=cut - lead)
-
-    def _first_kept(self, request: Chat, history: History, length_from: Callable[[int], int]) -> int:
-        newest = history.newest_turn
-        if not history.may_fit(newest, self._length):
-            return newest
-        fixed = history.fixed_size(request.tools)
-        room = self._length - self._room_for_answer(request.max_tokens, fixed)
-        # A block does not follow `max_tokens` closely, since that may change from turn to turn.
-        usual_room = self._length - self._room_for_answer(None, fixed)
-        block = max((usual_room - fixed) * 2 // 3, self._length // 16, 1)
-        # A block as large as the room would take the turns just before the newest with it.
-        while block > max((room - fixed) * 3 // 4, 1):
-            block //= 2
-        return history.first_kept(room, block, lambda cut: length_from(cut) <= room)
-
-    def _room_for_answer(self, wanted: int | None, fixed: int) -> int:
-        usual = self._length // 4
-        if wanted is None:
-            return usual
-        # Clients often ask for all that a context holds, or more, which is no reason to forget everything.
-        most = max((self._length - fixed) // 2, usual)
-        return max(1, min(wanted, most, self._max_tokens or most))
+def _continuations(messages: list[JsonObject]) -> list[list[JsonObject]]:
+    """Two ways in which the conversation could go on, which differ from their first character."""
+    last = messages[-1] if messages else {}
+    if last.get("role") in ("user", "tool"):
+        return [[], [{"role": "assistant", "content": "Z"}, {"role": "user", "content": "Z"}]]
+    calls = last.get("tool_calls")
+    ids = [call.get("id") for call in calls if isinstance(call, dict)] if isinstance(calls, list) else []
+    speakers = [{"role": "tool", "tool_call_id": id} for id in ids] or [{"role": "user"}]
+    return [[speaker | {"content": text} for speaker in speakers] for text in "aZ"]
 
 
 def _remembering(see: See, messages: list[JsonObject]) -> See:

@@ -23,10 +23,11 @@ from callboard.protocols.requests import (
 )
 from callboard.protocols.sizes import PROMPT_TOKEN_BYTES, TASK_BYTES, event_bytes, logprob_bytes
 
+from ..cache.prefix_tree import common_length
 from ..chat import ChatPrompt
 from ..output.sampling import Samplers
 from ..preparation import Arrival, Cost, Preparation
-from ..tasks import Task
+from ..tasks import Overflow, Task, Window
 from ..vocabulary import Vocabulary
 from .checks import PromptChecks
 from .conversation import Conversations
@@ -39,6 +40,8 @@ from .writers import Writers
 Item = TypeVar("Item")
 
 _RESERVED_FROM_BYTES = 2**20
+# Fewer tokens than this add next to nothing to the step of the next message.
+_LEAST_GAIN = 16
 _PROMPT_FIELDS: dict[type, str] = {Complete: "prompt", Embed: "inputs", Rerank: "documents"}
 _CANNOT: dict[ModelTask, str] = {
     "generate": "generate text",
@@ -79,6 +82,9 @@ class Preparer:
                 return (
                     yield from self._generation(request, arrival, _prompts_of(request), self._prompts.plain)
                 )
+            case Chat() if request.pin or arrival.foresight:
+                self._require("generate")
+                return (yield from self._opening(request, arrival))
             case Chat():
                 self._require("generate")
                 prompt_images = PromptImages(self._images, truncates=request.truncate)
@@ -114,15 +120,7 @@ class Preparer:
         prompt_images: PromptImages | None = None,
     ) -> Preparation:
         info = self._info
-        if request.id_slot is not None and request.id_slot >= info.slots:
-            raise InvalidRequestError(
-                f"is {request.id_slot}, but the slots are 0 to {info.slots - 1}", path="id_slot"
-            )
-        if request.adapter is not None and request.adapter not in info.adapters:
-            known = ", ".join(map(repr, info.adapters)) or "none"
-            raise InvalidRequestError(
-                f"there is no adapter named {request.adapter!r:.80}. This engine has: {known}", "not_found"
-            )
+        self._check_placement(request)
         prompts = yield from self._tokenise(
             request, items, tokens_of, info.max_length - (request.max_tokens != 0)
         )
@@ -132,18 +130,27 @@ class Preparer:
         for number, tokens in enumerate(prompts):
             # Images are decoded only now that the prompt is known to fit.
             prompt, slices = prompt_images.fill(tokens) if prompt_images else (tokens, ())
-            writers = writers_for(prompt, number * request.n, min([info.max_length - len(prompt), *caps]))
-            task = _new_task(request, arrival, number)(
+            room, overflow, conversation = info.max_length - len(prompt), None, None
+            if isinstance(request, Chat) and chat and request.labels is None:
+                if chat.has_older_turns and min([info.max_length, *caps]) > room:
+                    room, overflow = (
+                        info.max_length,
+                        Overflow(info.max_length, partial(self._shorten, request)),
+                    )
+                if (
+                    request.cache_prompt
+                    and request.n == 1
+                    and request.messages[-1].get("role") != "assistant"
+                ):
+                    conversation = request
+            writers = writers_for(prompt, number * request.n, min([room, *caps]))
+            task = _cached_task(request, arrival, number)(
                 prompt=prompt,
                 first_index=writers.first_index,
                 n=request.n,
                 max_tokens=writers.max_tokens,
                 max_generation_time=request.max_generation_time,
                 slot=request.id_slot,
-                cache_prompt=request.cache_prompt,
-                cache_salt=request.cache_salt or request.tenant,
-                owner=arrival.owner,
-                adapter=request.adapter,
                 slices=slices,
                 boundaries=self._message_ends(prompt),
                 dropped_messages=chat.dropped_messages if chat else 0,
@@ -152,6 +159,8 @@ class Preparer:
                 new_writer=writers.new_writer,
                 prerequisites=writers.prerequisites,
                 choice_bytes=writers.choice_bytes,
+                overflow=overflow,
+                conversation=conversation,
             )
             tasks.append(task)
             scored_tokens = task.n * len(prompt) if task.scores_prompt else 0
@@ -159,6 +168,43 @@ class Preparer:
             if (results := scored_tokens * logprob_bytes(request.logprobs or 0)) > _RESERVED_FROM_BYTES:
                 yield Cost(results=results)
         return tasks
+
+    def _shorten(self, request: Chat, written: int) -> Window:
+        images = PromptImages(self._images, truncates=True)
+        chat = self._conversations.prompt(request, images.see, images.holds, written)
+        return Window(*images.fill(chat.tokens), chat.dropped_messages)
+
+    def _opening(self, request: Chat, arrival: Arrival) -> Preparation:
+        """A task that only computes what the conversation's next prompt will begin with."""
+        self._check_placement(request)
+        foresight, images = arrival.foresight, PromptImages(self._images, truncates=request.truncate)
+        tokens = self._conversations.opening(
+            request, images.see, images.holds, bool(foresight and foresight.after_cut)
+        )
+        if (
+            foresight
+            and len(tokens) - common_length(_masked(tokens), _masked(foresight.cached)) < _LEAST_GAIN
+        ):
+            return []
+        (tokens,) = yield from self._tokenise(request, [tokens], list, self._info.max_length - 1)
+        prompt, slices = images.fill(tokens)
+        return [
+            _cached_task(request, arrival, 0)(
+                prompt=prompt, slices=slices, ahead=bool(foresight), pin=request.pin
+            )
+        ]
+
+    def _check_placement(self, request: Generation) -> None:
+        info = self._info
+        if request.id_slot is not None and request.id_slot >= info.slots:
+            raise InvalidRequestError(
+                f"is {request.id_slot}, but the slots are 0 to {info.slots - 1}", path="id_slot"
+            )
+        if request.adapter is not None and request.adapter not in info.adapters:
+            known = ", ".join(map(repr, info.adapters)) or "none"
+            raise InvalidRequestError(
+                f"there is no adapter named {request.adapter!r:.80}. This engine has: {known}", "not_found"
+            )
 
     def _pooling(
         self,
@@ -200,8 +246,7 @@ class Preparer:
         elif isinstance(request.input, Chat):
             prompt_images = PromptImages(self._images, truncates=request.input.truncate)
             chat = self._conversations.render(request.input, prompt_images.see, prompt_images.holds)
-            # Every row of an image is shown as -1.
-            text, tokens = chat.text, [max(token, -1) for token in chat.tokens]
+            text, tokens = chat.text, _masked(chat.tokens)
         else:
             text = request.input
             tokens = vocabulary.tokenize(
@@ -229,6 +274,21 @@ def _prompts_of(request: Complete) -> list[Sequence[int | str | list[int]]]:
     if isinstance(prompt, str):
         return [[prompt]]
     return [prompt] if is_one_prompt(prompt) else [[item] for item in prompt]
+
+
+def _masked(tokens: Sequence[int]) -> list[int]:
+    """With -1 for every row of an image."""
+    return [max(token, -1) for token in tokens]
+
+
+def _cached_task(request: Generation, arrival: Arrival, number: int) -> partial[Task]:
+    return partial(
+        _new_task(request, arrival, number),
+        cache_prompt=request.cache_prompt,
+        cache_salt=request.cache_salt or request.tenant,
+        owner=arrival.owner,
+        adapter=request.adapter,
+    )
 
 
 def _new_task(request: Scheduled, arrival: Arrival, number: int) -> partial[Task]:

@@ -32,6 +32,8 @@ def count_parts(request: Request, limits: Limits) -> tuple[int, int]:
     n = request.n if isinstance(request, Generation) else 1
     if n > limits.max_choices:
         raise InvalidRequestError(f"must be a whole number from 1 to {limits.max_choices}, not {n}", path="n")
+    if isinstance(request, Chat) and request.pin and (n > 1 or request.truncate or not request.cache_prompt):
+        raise InvalidRequestError("cannot go with `n`, `truncate` or `cache_prompt=False`", path="pin")
     if not prompts:
         raise InvalidRequestError("the request has no inputs")
     if prompts > (most := min(limits.max_prompts, limits.max_queue)):

@@ -9,7 +9,7 @@ from collections import defaultdict
 
 from ..backend import Outcome, Row
 from ..fair import FairShares
-from .chunks import Situation, chunk_size
+from .chunks import Situation, chunk_size, chunk_size_ahead
 from .plan import Part, Plan
 from .residency import Following, Residency
 from .sequence import Sequence
@@ -135,6 +135,8 @@ class Batcher:
             outputs -= chunk.row.outputs
 
     def _chunk_size(self, prompt: Sequence, situation: Situation) -> int:
+        if prompt.parent.task.ahead:
+            return chunk_size_ahead(prompt.computed, self._times.ahead, self._traits, self._costs)
         size = chunk_size(situation._replace(start=prompt.computed), self._traits, self._costs)
         if not prompt.parent.was_outranked:
             return size
@@ -148,7 +150,7 @@ def _part(sequence: Sequence, count: int) -> Part:
     if sequence.unscored is not None:
         outputs = max(0, end - max(start, sequence.unscored))
     else:
-        outputs = int(end == len(sequence.tokens))
+        outputs = int(end == len(sequence.tokens) and sequence.parent.task.new_writer is not None)
     return Part(sequence, Row(sequence.slot, start, sequence.tokens[start:end], outputs))
 
 

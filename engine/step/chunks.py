@@ -54,3 +54,11 @@ def chunk_size(at: Situation, traits: Traits, costs: StepCosts) -> int:
             break
         size //= 2
     return size
+
+
+def chunk_size_ahead(start: int, seconds: float, traits: Traits, costs: StepCosts) -> int:
+    """Work ahead gives way at once. An abort loses the chunk, and where there is none, an arrival waits for it."""
+    size = min(traits.efficient_batch, traits.max_batch) if traits.abortable else 1
+    while 2 * size <= traits.max_batch and costs.seconds(2 * size, start + size) <= seconds:
+        size *= 2
+    return size

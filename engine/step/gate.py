@@ -15,8 +15,10 @@ from callboard.protocols.events import Phase
 
 from ..backend import Backend
 from ..costs import LONGEST_STEP_SECONDS
+from ..fair import IDLE_PRIORITY
 from ..messages import Admit, CancelTasks, Command, Reprioritise
 from ..policy import Job
+from ..tasks import Prefix
 
 # An arrival is short if the prompt that it would interrupt has this many times more left to compute.
 _SHORT_FACTOR = 4
@@ -55,6 +57,8 @@ class Gate:
         self.running: RunningStep | None = None
         self.phase: Phase = "idle"
         self.closed = False
+        self.pins: tuple[Prefix, ...] = ()
+        """The loop replaces it, and the decode thread reads it when it has to evict."""
         self.outranked = False
         """Whether the last step was aborted for more urgent work."""
 
@@ -81,7 +85,9 @@ class Gate:
     def make_way(self, outranked: bool) -> None:
         """Aborts a long step, because the cores are needed or have changed."""
         with self._lock:
-            if (step := self.running) and _may_lose_a_step(step.rows, outranked):
+            if (step := self.running) and outranked and step.rows[0].priority == IDLE_PRIORITY:
+                self._abort(outranked)
+            elif step and _may_lose_a_step(step.rows, outranked):
                 is_long = self._may_outlast_patience(step) if outranked else self._is_far_from_done(step)
                 if is_long:
                     self._abort(outranked)

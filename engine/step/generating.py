@@ -6,15 +6,17 @@ gap. `Residency` decides who has cells, `Planner` what goes into a step, and `Ou
 
 from collections import defaultdict
 
-from callboard.protocols.events import CacheStatus
+from callboard.protocols.events import CacheMiss, CacheStatus
 
 from ..backend import Adapters, Encoder, Outcome
 from ..cache.disk.tier import Store
+from ..cache.history import PromptHistory
 from ..cache.pool import Pool
-from ..tasks import Task
+from ..tasks import Prefix, Task
 from .deferrals import Deferrals
 from .encoding import Encodings
 from .outputs import Outputs
+from .overflows import Overflows
 from .plan import Part, Plan, mean_depth
 from .planner import Planner
 from .residency import Residency
@@ -40,7 +42,16 @@ class GeneratingRunner:
         self._adapters = adapters
         self.is_stalled = False
         self.roster = Roster(setup.slots, setup.policy, clock, self._leave_slot, self._forget_task)
-        self.memory = Pool(backend, setup.slots, host_cache_bytes, costs, clock, store, setup.gate.wake)
+        self.memory = Pool(
+            backend,
+            setup.slots,
+            host_cache_bytes,
+            costs,
+            clock,
+            store,
+            setup.gate.wake,
+            lambda: setup.gate.pins,
+        )
         self.residency = Residency(self.memory, traits, setup.policy, self._see_detached)
         self.deferrals = Deferrals(setup)
         self.encodings = Encodings(encoder) if encoder else None
@@ -48,7 +59,8 @@ class GeneratingRunner:
         self._speculator = Speculator(drafter, traits, costs) if drafter and traits.rewinds else None
         self.planner = Planner(setup, self.residency, self._speculator, self.encodings, adapters)
         self._sampling_seconds = defaultdict[int, float](float)
-        self._outputs = Outputs(self.roster, self.deferrals, clock, self._see_sampled)
+        self._overflows = Overflows(self.roster, self.residency, self.deferrals)
+        self._outputs = Outputs(self.roster, self.deferrals, clock, self._see_sampled, self._overflows.add)
 
     def catch_up(self) -> None:
         # What the sequences waited for may have come, so this step needs the cores.
@@ -56,17 +68,20 @@ class GeneratingRunner:
         for deferral in self.deferrals.collect():
             self.roster.serve(deferral.sequence.parent, deferral.seconds or 0.0)
         self._outputs.finish_checked()
+        self._overflows.settle()
 
     def plan(self) -> Plan | None:
         residency = self.residency
-        for sequence in residency.settle(self.roster.in_slots.values()):
+        for sequence in residency.settle(self._wanting_cells()):
+            if sequence.started_at is None and not (sequence.number or sequence.parent.task.ahead):
+                self._see_cache_used(sequence)
             self.planner.batcher.begin(sequence)
             self._outputs.begin(sequence)
         # Callers are told of one kind of pause, whether slots or cells ran out.
-        self.roster.pauses += residency.take_detachments()
+        self.roster.counts.pauses += residency.take_detachments()
         ready = [sequence for sequence in residency.runnable if sequence not in self.deferrals.open]
         if not ready:
-            self.is_stalled = bool(residency.attached)
+            self.is_stalled = bool(residency.attached or self._overflows.open)
             return None
         suspect = self._suspects.first_among(ready)
         plan = self.planner.plan([suspect] if suspect else ready, list(self.deferrals.open))
@@ -107,9 +122,30 @@ class GeneratingRunner:
     def close(self) -> None:
         """The parts refer to each other, so what is large is dropped here and not left to the collector."""
         self.deferrals.close()
+        self.residency.history = PromptHistory()
         self.memory.host.clear()
         if self.encodings:
             self.encodings.finished.clear()
+
+    def _wanting_cells(self) -> list[Sequence]:
+        waiting = []
+        for sequence in [each for each in self.roster.in_slots.values() if not each.attached]:
+            if sequence.parent.task.ahead and not self.residency.can_spare_cells_for(sequence):
+                self.roster.finish(sequence, "length")
+            elif sequence not in self._overflows.open:
+                waiting.append(sequence)
+        return waiting
+
+    def _see_cache_used(self, sequence: Sequence) -> None:
+        task, cached, history = sequence.parent.task, sequence.computed, self.residency.history
+        prompt = Prefix(task.cache_key, sequence.tokens)
+        self.roster.counts.cached_tokens += cached
+        self.roster.counts.ahead_tokens_used += history.take_ahead(prompt, cached)
+        if task.cache_prompt and not task.scores_prompt:
+            in_pool = self.memory.find(*prompt, len(prompt.tokens) - 1).seen
+            sequence.cache_miss = history.explain(prompt, cached, in_pool)
+        else:
+            sequence.cache_miss = CacheMiss(reason="off", token=0)
 
     def _advance(self, part: Part, right: int) -> None:
         """Records what the part has added to the pool, where `right` of its drafted tokens stay."""

@@ -18,11 +18,13 @@ class Outputs:
         deferrals: Deferrals,
         clock: Callable[[], float],
         on_sampled: Callable[[Sequence, list[int], float], None],
+        on_overflow: Callable[[Sequence], None],
     ) -> None:
         self._roster = roster
         self._deferrals = deferrals
         self._clock = clock
         self._on_sampled = on_sampled
+        self._on_overflow = on_overflow
         # Choices that have written their last token, and keep their slots until they are checked.
         self._complete: list[Sequence] = []
 
@@ -32,12 +34,12 @@ class Outputs:
         sequence.resume(self._clock())
         if sequence.started_at is None:
             sequence.started_at, sequence.cached = self._clock(), sequence.computed
-            if not sequence.number:
-                self._roster.cached_tokens += sequence.cached
             self._report_progress(sequence)
         elif not sequence.generated:
             # What it lost while it was paused has to be computed after all.
             sequence.cached = min(sequence.cached, sequence.computed)
+        if not sequence.gap:
+            self._roster.finish(sequence, "length")
 
     def take(self, parts: list[Part], advance: Callable[[Part, int], None]) -> list[int]:
         """Returns how many drafted tokens of each part were right, and tells `advance` too."""
@@ -63,6 +65,10 @@ class Outputs:
                 self._deferrals.add(sequence, check)
             elif sequence.attached and (reason := self._finish_reason(sequence)):
                 self._roster.finish(sequence, reason)
+            elif (
+                sequence.state == "generating" and sequence.tokens_left <= 0 and sequence.parent.task.overflow
+            ):
+                self._on_overflow(sequence)
             elif sequence.state == "generating":
                 self._deferrals.add_if_slow(sequence)
         return accepted

@@ -8,16 +8,18 @@ A prefix that is on the disk comes while its sequence is attached, so its cells 
 """
 
 from bisect import insort
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from ..backend import Traits
 from ..cache.disk.tier import PIECE_TOKENS
+from ..cache.history import PromptHistory
 from ..cache.pool import Pool
 from ..cache.prefix_tree import common_length
 from ..policy import QUANTUM_SECONDS, Job, Policy
+from ..tasks import Prefix
 from .sequence import Sequence
 
 HEADROOM_TOKENS = 32
@@ -44,10 +46,11 @@ class Residency:
         self._traits = traits
         self._policy = policy
         self._on_detach = on_detach
+        self.history = PromptHistory()
         self.attached: list[Sequence] = []
         self.followers: dict[Sequence, Following] = {}
         self.checkpoints: dict[Sequence, list[int]] = {}
-        """For memory that cannot be cut, the positions ahead at which each sequence's state is to be kept."""
+        """For memory that cannot be cut, the positions to come at which each sequence's state is to be kept."""
         self._detachments = 0
         self._restoring: list[Sequence] = []
         # How much the disk has been offered of each prompt that is being computed.
@@ -69,10 +72,9 @@ class Residency:
             else self.attached
         )
 
-    def settle(self, in_slots: Iterable[Sequence]) -> list[Sequence]:
+    def settle(self, waiting: list[Sequence]) -> list[Sequence]:
         """Makes the attached sequences fit, then attaches what else does. Returns those that can now begin."""
         self._reserved = None
-        waiting = [sequence for sequence in in_slots if not sequence.attached]
         self._offer_computed_prompts()
         self._memory.exchange_with_disk()
         newcomers = [sequence for sequence in self._restoring.copy() if self._continue_restore(sequence)]
@@ -83,6 +85,10 @@ class Residency:
         newcomers += self._attach_what_fits(waiting) if waiting else []
         return [sequence for sequence in newcomers if sequence.attached and sequence.state != "restoring"]
 
+    def can_spare_cells_for(self, sequence: Sequence) -> bool:
+        match = self._memory.find(sequence.parent.task.cache_key, sequence.tokens, len(sequence.tokens))
+        return self._memory.can_spare(len(sequence.tokens) - match.length)
+
     def take_detachments(self) -> int:
         count, self._detachments = self._detachments, 0
         return count
@@ -91,14 +97,15 @@ class Residency:
         """A step has computed these."""
         sequence.computed += len(tokens)
         self._memory.tree.extend(sequence.slot, sequence.parent.task.cache_key, tokens)
-        while (ahead := self.checkpoints.get(sequence)) and ahead[0] <= sequence.computed:
-            del ahead[0]
-            self._memory.checkpoint(sequence.slot, sequence.priority)
+        while (positions := self.checkpoints.get(sequence)) and positions[0] <= sequence.computed:
+            del positions[0]
+            self._memory.checkpoint(sequence.slot, _cache_priority(sequence))
 
     def detach(self, sequence: Sequence, resumes: bool = True) -> None:
         if sequence.attached:
             self._offer(sequence)
-            self._memory.release(sequence.slot, sequence.priority, resumes)
+            self._remember(sequence)
+            self._memory.release(sequence.slot, _cache_priority(sequence), resumes)
             self._mark_detached(sequence)
         self.followers.pop(sequence, None)
 
@@ -111,6 +118,14 @@ class Residency:
         """Before the engine closes."""
         for sequence in self.attached:
             self._offer(sequence)
+        self._memory.offer_pins()
+
+    def _remember(self, sequence: Sequence) -> None:
+        task = sequence.parent.task
+        if task.cache_prompt and sequence.computed:
+            self.history.add(prefix := Prefix(task.cache_key, sequence.tokens[: sequence.computed]))
+            if task.ahead and sequence.started_at is not None:
+                self.history.add_ahead(prefix, sequence.cached)
 
     def _attach_what_fits(self, waiting: list[Sequence]) -> list[Sequence]:
         waiting.sort(key=lambda each: (not each.parent.is_protected, each.parent.rank, each.number))
@@ -134,7 +149,7 @@ class Residency:
         """Piece by piece, so that no step has a long prompt to copy."""
         for sequence, offered in list(self._offered.items()):
             whole_pieces = sequence.computed // PIECE_TOKENS * PIECE_TOKENS
-            if sequence.computed >= len(sequence.parent.task.prompt):
+            if sequence.computed >= len(sequence.window.prompt):
                 del self._offered[sequence]
                 self._offer(sequence)
             elif whole_pieces > offered:
@@ -146,8 +161,8 @@ class Residency:
         if self._memory.disk and self._traits.trims:
             task, end = sequence.parent.task, end or sequence.computed
             # The next turn will begin with this answer, but a short one is not worth a file.
-            if end < len(task.prompt) + MIN_TOKENS_TO_SHARE:
-                end = min(end, len(task.prompt))
+            if end < len(sequence.window.prompt) + MIN_TOKENS_TO_SHARE:
+                end = min(end, len(sequence.window.prompt))
             self._memory.disk.offer(task.cache_key, sequence.tokens[:end])
 
     def _continue_restore(self, sequence: Sequence) -> bool:
@@ -158,7 +173,7 @@ class Residency:
         self._restoring.remove(sequence)
         sequence.change("restored")
         if not self._traits.trims:
-            self._memory.checkpoint(sequence.slot, sequence.priority)
+            self._memory.checkpoint(sequence.slot, _cache_priority(sequence))
             self.checkpoints[sequence] = [
                 each for each in self.checkpoints[sequence] if each > sequence.computed
             ]
@@ -193,10 +208,10 @@ class Residency:
             and other.parent.task.cache_key == task.cache_key
             and other.priority <= sequence.priority
         ]
-        ahead = [(length, other) for length, other in shared if length > other.computed]
-        if not ahead:
+        to_come = [(length, other) for length, other in shared if length > other.computed]
+        if not to_come:
             return False
-        length, leader = max(ahead, key=lambda pair: pair[0])
+        length, leader = max(to_come, key=lambda pair: pair[0])
         gain = length - self._memory.find(task.cache_key, tokens, limit).length
         if gain < (1 if leader.parent is sequence.parent else MIN_TOKENS_TO_SHARE):
             return False
@@ -265,7 +280,7 @@ class Residency:
         self._detachments += 1
 
     def _headroom(self, sequences: list[Sequence]) -> int:
-        return sum(min(HEADROOM_TOKENS, each.parent.task.max_tokens - each.generated) for each in sequences)
+        return sum(min(HEADROOM_TOKENS, each.tokens_left) for each in sequences)
 
 
 def _job(sequence: Sequence) -> Job:
@@ -274,17 +289,26 @@ def _job(sequence: Sequence) -> Job:
 
 def _reuse_limit(sequence: Sequence) -> int:
     """A token has to be decoded again if its logits are needed."""
-    return len(sequence.tokens) - 1 if sequence.unscored is None else sequence.unscored
+    if sequence.unscored is not None:
+        return sequence.unscored
+    return len(sequence.tokens) - (sequence.parent.task.new_writer is not None)
+
+
+def _cache_priority(sequence: Sequence) -> int:
+    return sequence.parent.task.priority if sequence.parent.task.ahead else sequence.priority
 
 
 def _checkpoints(sequence: Sequence, seen_before: int) -> list[int]:
     """Where memory that cannot be cut is worth keeping, because later prompts are likely to part there."""
-    task = sequence.parent.task
-    chosen = [sequence.computed]
+    task, prompt = sequence.parent.task, sequence.window.prompt
+    if task.new_writer is None:
+        # Its whole point is the state at its end.
+        return []
+    chosen, boundaries = [sequence.computed], task.boundaries if prompt is task.prompt else ()
     if task.cache_prompt:
-        for position in sorted({seen_before, *task.boundaries[:1], *task.boundaries[-2:]}):
-            if chosen[-1] + MIN_TOKENS_TO_SHARE <= position < len(task.prompt):
+        for position in sorted({seen_before, *boundaries[:1], *boundaries[-2:]}):
+            if chosen[-1] + MIN_TOKENS_TO_SHARE <= position < len(prompt):
                 chosen.append(position)
-    if (task.cache_prompt or task.n > 1) and chosen[-1] < len(task.prompt) - 1:
-        chosen.append(len(task.prompt) - 1)
+    if (task.cache_prompt or task.n > 1) and chosen[-1] < len(prompt) - 1:
+        chosen.append(len(prompt) - 1)
     return chosen[1:]

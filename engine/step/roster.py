@@ -1,6 +1,7 @@
 """The tasks that the decode thread knows, and the life of their choices: in a slot, paused and finished."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import assert_never
 
 from msgspec.structs import replace
@@ -25,7 +26,7 @@ from ..messages import (
     StepReport,
 )
 from ..policy import QUANTUM_SECONDS, Job, Policy
-from ..tasks import Task, Writer
+from ..tasks import Task, Window, Writer
 from .sequence import Change, RunningTask, Sequence
 
 log = get_logger(__name__)
@@ -34,6 +35,15 @@ log = get_logger(__name__)
 # How old the count of a job's generated tokens may be.
 REPORT_SECONDS = 0.5
 _RECOMPUTE_FACTOR = 2
+
+
+@dataclass(slots=True)
+class Counts:
+    """What has happened since the last step."""
+
+    cached_tokens: int = 0
+    ahead_tokens_used: int = 0
+    pauses: int = 0
 
 
 class Roster:
@@ -54,7 +64,7 @@ class Roster:
         self.in_slots: dict[int, Sequence] = {}
         self.results = Results([])
         self.report = StepReport([], [], [], {})
-        self.cached_tokens = self.pauses = 0
+        self.counts = Counts()
         self._served: dict[int, RunningTask] = {}
         self._report_due = 0.0
 
@@ -126,11 +136,6 @@ class Roster:
         if _service(running) != before:
             self._report_due = 0.0
 
-    def take_counts(self) -> tuple[int, int]:
-        """The tokens that came from the cache, and the pauses, since the last call."""
-        counts, self.cached_tokens, self.pauses = (self.cached_tokens, self.pauses), 0, 0
-        return counts
-
     def post(self, step: Step | None, cache: CacheStatus, threads: int) -> Posted:
         """Hands over all that has happened since the last call."""
         results, self.results = self.results, Results([])
@@ -161,7 +166,7 @@ class Roster:
         running = self.tasks.get(task)
         if running and running.in_slots:
             self._requeue(running)
-            self.pauses += 1
+            self.counts.pauses += 1
             for sequence in reversed(running.in_slots.copy()):
                 self._vacate(sequence, "pause")
                 running.paused.appendleft(sequence)
@@ -173,8 +178,10 @@ class Roster:
         if running.paused:
             sequence = running.paused.popleft()
         else:
-            sequence = Sequence(running, running.begun, running.task.prompt)
-            sequence.unscored = 0 if running.task.scores_prompt else None
+            task = running.task
+            window = Window(task.prompt, task.slices, task.dropped_messages)
+            sequence = Sequence(running, running.begun, window, task.prompt)
+            sequence.unscored = 0 if task.scores_prompt else None
             running.begun += 1
         sequence.slot = slot
         sequence.change("assign")
@@ -206,6 +213,7 @@ class Roster:
             usage=self._usage(sequence),
             stop_string=writer.stop_string if writer else None,
             constraint_failed=bool(writer and writer.constraint_failed),
+            dropped_messages=sequence.window.dropped_messages,
             embedding=pooled if isinstance(pooled, list) else None,
             score=None if isinstance(pooled, list) else pooled,
         )
@@ -234,6 +242,7 @@ class Roster:
             paused_seconds=sequence.paused_seconds,
             prompt_seconds=first_token - started,
             generation_seconds=now - first_token,
+            cache_miss=sequence.cache_miss,
         )
 
 
@@ -249,7 +258,8 @@ def _describe(sequence: Sequence) -> SlotStatus:
         state=sequence.state,
         job=job.serial,
         priority=job.priority,
-        prompt_tokens=job.prompt_tokens,
+        prompt_tokens=len(sequence.window.prompt),
         computed_tokens=sequence.computed,
-        generated_tokens=len(sequence.tokens) - job.prompt_tokens,
+        generated_tokens=sequence.generated,
+        ahead=sequence.parent.task.ahead,
     )

@@ -9,10 +9,12 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Literal
 
+from callboard.protocols.events import CacheMiss
+
 from ..fair import Flow
 from ..heap import Rank
 from ..policy import Job
-from ..tasks import Slice, Task, Writer
+from ..tasks import Slice, Task, Window, Writer
 
 State = Literal["slotless", "waiting", "restoring", "encoding", "prefill", "generating", "ended"]
 Change = Literal[
@@ -78,8 +80,10 @@ class Sequence:
 
     parent: RunningTask
     number: int
+    window: Window
+    """The task's prompt, or a shorter one after an overflow."""
     tokens: list[int]
-    """The task's own prompt, until the choice has written something."""
+    """The prompt itself, until the choice has written something."""
     state: State = "slotless"
     """Only `change` sets it."""
     slot: int = -1
@@ -95,6 +99,7 @@ class Sequence:
     """How often others have gone ahead of it: for cells while it has none, and for prefill or the encoder after."""
     # For its usage.
     cached: int = 0
+    cache_miss: CacheMiss | None = None
     started_at: float | None = None
     first_token_at: float | None = None
     """Both move on by the length of each later pause."""
@@ -137,18 +142,23 @@ class Sequence:
     @property
     def current_slice(self) -> Slice | None:
         """The slice that its next cell is in."""
-        return next(
-            (part for part in self.parent.task.slices if part.start <= self.computed < part.end), None
-        )
+        return next((part for part in self.window.slices if part.start <= self.computed < part.end), None)
 
     @property
     def stretch(self) -> int:
         """The part of the gap that is all text or all one slice, which is the most that one step can take."""
-        for part in self.parent.task.slices:
+        for part in self.window.slices:
             if self.computed < part.end:
                 return (part.start if self.computed < part.start else part.end) - self.computed
         return self.gap
 
     @property
     def generated(self) -> int:
-        return len(self.tokens) - len(self.parent.task.prompt)
+        return len(self.tokens) - len(self.window.prompt)
+
+    @property
+    def tokens_left(self) -> int:
+        """How many more it can write before it ends or overflows."""
+        task = self.parent.task
+        left = task.max_tokens - self.generated
+        return min(left, task.overflow.length - len(self.tokens)) if task.overflow else left

@@ -124,7 +124,7 @@ class Speculator:
         if sequence.slot not in self._rates:
             self._rates[sequence.slot] = _Rates(self._shared_rates)
         rates, chance = self._rates[sequence.slot], 1.0
-        for offset in range(min(guess.length, sequence.parent.task.max_tokens - sequence.generated - 1)):
+        for offset in range(min(guess.length, sequence.tokens_left - 1)):
             chance *= rates.chance(guess.evidence + offset)
             if chance < _MIN_CHANCE:
                 return

@@ -13,7 +13,7 @@ from ..backend import Outcome
 from ..messages import Posted
 from .gate import RunningRow
 from .plan import Part, Plan, mean_depth
-from .roster import Roster
+from .roster import Counts, Roster
 from .sequence import RunningTask
 from .setup import StepSetup
 
@@ -104,15 +104,16 @@ class Stepper:
             self._learn(parts, outcome, seconds)
         accepted = self.runner.apply(plan, outcome, seconds)
         self._steps += 1
-        cached_tokens, pauses = self.roster.take_counts()
+        counts, self.roster.counts = self.roster.counts, Counts()
         return Step(
             number=self._steps,
             started=started,
             seconds=seconds,
             outcome=outcome,
             parts=list(map(_describe, parts, kinds, accepted)),
-            cached_tokens=cached_tokens,
-            pauses=pauses,
+            cached_tokens=counts.cached_tokens,
+            ahead_tokens_used=counts.ahead_tokens_used,
+            pauses=counts.pauses,
         )
 
     @property
@@ -170,4 +171,5 @@ def _describe(part: Part, kind: _Kind, accepted: int) -> StepPart:
         tokens=len(part.row.tokens),
         drafted=part.drafted,
         accepted=accepted,
+        ahead=part.sequence.parent.task.ahead,
     )

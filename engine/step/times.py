@@ -20,6 +20,8 @@ class StepTimes(NamedTuple):
     """One step of the image encoder. It cannot be aborted, so this bounds the delay of a cancel."""
     arrival: float
     """What an arrival waits for the running step. A step that would take longer is aborted."""
+    ahead: float
+    """A step of work ahead, where it cannot be aborted."""
     delivery: float
     """The longest that a stream's tokens wait to share a wake-up of the loop."""
 
@@ -33,5 +35,6 @@ class StepTimes(NamedTuple):
             slow_mask=max(0.02, step_budget / 2),
             encoding=min(step_budget, 0.1),
             arrival=step_budget,
+            ahead=step_budget / 2,
             delivery=step_budget,
         )

@@ -77,7 +77,11 @@ class AnthropicMessage(PartsTranslation):
         if end.constraint_failed:
             return "schema_enforcement_failed"
         length = end.usage.prompt_tokens + end.usage.completion_tokens
-        if end.finish_reason == "length" and length >= self.context.model.max_length:
+        # An answer for which old turns were dropped may pass the context's length, and then meet its own limit.
+        met_its_limit = (
+            isinstance(self.request, Chat) and end.usage.completion_tokens == self.request.max_tokens
+        )
+        if end.finish_reason == "length" and length >= self.context.model.max_length and not met_its_limit:
             return "model_context_window_exceeded"
         # The SDKs make an object of half the arguments, and under `tool_use` a client would run that.
         if any(part.is_broken_call for part in self.parts):
@@ -125,4 +129,5 @@ def _usage(usage: Usage) -> JsonObject:
         "cache_creation_input_tokens": 0,
         "output_tokens": usage.completion_tokens,
         "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
+        "cache_miss": usage.cache_miss and usage.cache_miss.to_dict(),
     }

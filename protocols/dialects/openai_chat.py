@@ -51,6 +51,11 @@ class ChatCompletion(OpenAIChoices):
         builder = RequestBuilder(Chat, self.context.id)
         read_conversation(body, builder, self.context.model)
         self.read_options(body, builder)
+        builder.take(body, "pin")
+        if body.flag("pin") and not self.streaming:
+            raise InvalidRequestError(
+                "needs `stream`, since it lasts as long as the response is open", path="pin"
+            )
         alternatives = body.get("top_logprobs", int) or 0
         self._shows_logprobs = body.flag("logprobs")
         if self._shows_logprobs:

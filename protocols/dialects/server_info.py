@@ -74,7 +74,7 @@ def slots(model: ModelInfo, status: Status) -> list[JsonObject]:
             "id": slot.id,
             "id_task": -1 if slot.job is None else slot.job,
             "n_ctx": model.max_length,
-            "is_processing": slot.state != "idle",
+            "is_processing": slot.state != "idle" and not slot.ahead,
             "state": slot.state,
             "priority": slot.priority,
             "prompt_tokens": slot.prompt_tokens,

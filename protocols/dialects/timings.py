@@ -15,6 +15,7 @@ def timings(usage: Usage) -> JsonObject:
         **_rates("prompt", usage.prompt_tokens - usage.cached_tokens, usage.prompt_seconds),
         **_rates("predicted", usage.completion_tokens, usage.generation_seconds),
         "paused_ms": usage.paused_seconds * 1000,
+        "cache_miss": usage.cache_miss and usage.cache_miss.to_dict(),
     }
 
 

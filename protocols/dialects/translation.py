@@ -74,6 +74,9 @@ class ReplyTranslation(Translation):
         self.choices, self.prompt_tokens = accepted.choices, accepted.prompt_tokens
         self._dropped = accepted.dropped_messages
 
+    def see_end(self, end: Finished) -> None:
+        self._dropped = max(self._dropped, end.dropped_messages)
+
     @property
     def dropped(self) -> JsonObject:
         """The field that says how many of the client's messages `truncate` has dropped."""

@@ -208,6 +208,8 @@ class Relay:
                         channel.cancel(self._id)
                 elif isinstance(event, Accepted):
                     translation.accept(event)
+                elif isinstance(event, Finished):
+                    translation.see_end(event)
             assert isinstance(event, RequestEvent)
             self._values += _values_in(event)
             if streamed:

@@ -65,7 +65,7 @@ class Reports:
         model = self._chosen(query)
         status = model.engine.status()
         insists = query.parameters.get("fail_on_no_slot", "0") not in ("", "0", "false")
-        if insists and all(slot.state != "idle" for slot in status.slots):
+        if insists and all(slot.state != "idle" and not slot.ahead for slot in status.slots):
             raise OverloadedError("no slot is free")
         return encode(server_info.slots(model.info, status))
 

@@ -95,6 +95,8 @@ export class Board {
     this.#timeline.draw(this.#history, { slots: slots.length, span: Number(byId("span").value), selected });
     this.#drawFigures(phase);
     drawPool(cache);
+    const { computed, used } = this.#history.ahead;
+    setText(byId("ahead"), computed ? `Worked ahead on ${plural(computed, "token")}, and ${count(used)} were used.` : "");
     drawSlots(this.#connection.model.tasks.includes("generate") ? slots : slots.map(asReading));
     byId("step").setAttribute("aria-live", selected ? "polite" : "off");
     setText(byId("step"), describeStep(selected ?? this.#history.steps.at(-1)));
@@ -125,7 +127,7 @@ const asReading = (slot) => (slot.state === "waiting" ? { ...slot, state: "prefi
 function drawSlots(slots) {
   const busy = slots.filter((slot) => slot.state !== "idle");
   const cards = busy.slice(0, MAX_SLOTS_SHOWN).map((slot) => {
-    const priority = slot.priority ? ` · priority ${slot.priority}` : "";
+    const priority = slot.ahead ? " · working ahead" : slot.priority ? ` · priority ${slot.priority}` : "";
     const name = el("b", {}, `Slot ${slot.id} · job ${slot.job}`);
     return el("li", { "data-state": slot.state }, [name, el("span", {}, describeSlot(slot) + priority)]);
   });
@@ -162,9 +164,9 @@ function describeLostPart({ job, kind, tokens }) {
   return `job ${job} lost its work on ${kind === "encode" ? "a picture" : plural(tokens, "token")}`;
 }
 
-function describePart({ job, kind, tokens, drafted, accepted }) {
+function describePart({ job, kind, tokens, drafted, accepted, ahead }) {
   if (kind === "encode") return `job ${job} worked on a picture`;
-  if (kind === "prefill") return `job ${job} read ${count(tokens)}`;
+  if (kind === "prefill") return `job ${job} read ${count(tokens)}${ahead ? " ahead" : ""}`;
   const guesses = drafted ? ` (${accepted} of ${drafted} guesses right)` : "";
   return `job ${job} wrote ${tokens - drafted + accepted}${guesses}`;
 }

@@ -108,10 +108,11 @@ export class Chat extends EventTarget {
     const { exchange } = request;
     const answer = exchange.answers[event.index];
     const live = this.live.get(answer);
-    if (event.type === "accepted") {
-      // Whole turns are dropped, and each has two messages.
+    if (event.type === "accepted" || event.dropped_messages) {
+      // Whole turns are dropped, and each has two messages. A long answer may drop more.
       exchange.first_seen = request.sent[event.dropped_messages / 2].id;
-    } else if (event.type === "progress") {
+    }
+    if (event.type === "progress") {
       live.progress = event;
     } else if (event.type === "delta") {
       answer.text += event.text;

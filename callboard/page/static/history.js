@@ -8,6 +8,7 @@ const RATE_SECONDS = 2;
 export class History {
   steps = [];
   totals = { cached: 0, pauses: 0, aborts: 0 };
+  ahead = { computed: 0, used: 0 };
   #restoring = new Set();
 
   /** A restore is no step of its own, so it is remembered until its job's next one. */
@@ -30,6 +31,8 @@ export class History {
     const restored = step.parts.filter((part) => this.#restoring.delete(part.job)).length > 0;
     this.steps.push({ ...step, ...tokensOf(step), start, end: start + step.seconds, queue, restored });
     this.totals.cached += step.cached_tokens;
+    this.ahead.used += step.ahead_tokens_used;
+    for (const part of step.parts) if (part.ahead && step.outcome === "ok") this.ahead.computed += part.tokens;
     this.totals.pauses += step.pauses;
     this.totals.aborts += step.outcome === "aborted";
     if (this.steps.length > MAX_STEPS) this.steps = this.since(this.now - KEPT_SECONDS).slice(-MAX_STEPS / 2);

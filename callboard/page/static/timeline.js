@@ -68,8 +68,8 @@ export class Timeline {
     }
     for (const step of layered) {
       const [left, length] = this.#extent(step);
-      for (const { slot, kind, tokens } of step.parts) {
-        const color = step.outcome === "ok" ? kind : "abort";
+      for (const { slot, kind, tokens, ahead } of step.parts) {
+        const color = step.outcome === "ok" ? (ahead ? "ahead" : kind) : "abort";
         this.#box(color, left, top(slot), length, thickness);
         if (tokens > 1 && height > 14 && this.#pen.measureText(tokens).width + 3 < length) {
           this.#label("ink", tokens, left + length / 2, top(slot) + thickness / 2 + 0.5, "center");

@@ -51,6 +51,8 @@ class ChatPrompt:
     """The control tokens whose text the parser needs to see."""
     layout: OutputLayout
     dropped_messages: int = 0
+    has_older_turns: bool = False
+    """Whether `truncate` could drop more."""
 
 
 class ChatFormatter:

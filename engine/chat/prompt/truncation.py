@@ -40,10 +40,14 @@ class History:
     def newest_turn(self) -> int:
         return self._starts[-1]
 
+    @property
+    def previous_turn_size(self) -> int:
+        return self._offsets[self._starts[-1]] - self._offsets[self._starts[-2:][0]]
+
     def first_kept(self, room: int, block: int, fits: Callable[[int], bool]) -> int:
         """The earliest boundary from which the rest `fits` in `room` tokens, or else the newest turn."""
         while True:
-            cuts = [cut for cut in self._boundaries(block) if self.may_fit(cut, room)]
+            cuts = [cut for cut in self.boundaries(block) if self.may_fit(cut, room)]
             if (place := bisect_left(cuts, True, key=fits)) < len(cuts):
                 return cuts[place]
             if block <= 1 or self.newest_turn in cuts:
@@ -58,7 +62,7 @@ class History:
         """About how many tokens no cut can save."""
         return self._offsets[self.lead] + sum(self._tokens_in(json.dumps(tool)) for tool in tools)
 
-    def _boundaries(self, block: int) -> list[int]:
+    def boundaries(self, block: int) -> list[int]:
         firsts: dict[int, int] = {}
         for start in self._starts:
             firsts.setdefault((self._offsets[start] - self._offsets[self.lead]) // block, start)

@@ -1,0 +1,159 @@
+"""Why a prompt missed the cache, and prefixes that a caller keeps in it."""
+
+import logging
+from contextlib import AsyncExitStack
+
+import httpx
+import pytest
+
+from callboard import Client, InvalidRequestError, OverloadedError, SyncEngine
+from callboard.protocols import CacheMiss
+from callboard.testing import ScriptedEngine
+from tests.support.probes import PATIENCE, admission_of, exact_engine, letters, until
+from tests.support.serving import serving
+
+pytestmark = pytest.mark.anyio
+ASK = {"role": "user", "content": "Hi"}
+
+
+def system(length, seed=0):
+    return {"role": "system", "content": "".join(map(chr, letters(length, seed)))}
+
+
+async def miss(engine, prompt, **options):
+    found = (await engine.complete(prompt, max_tokens=1, **options)).usage.cache_miss
+    return found and (found.reason, found.token)
+
+
+async def flood(engine, length=200, count=12):
+    for number in range(count):
+        await engine.complete(letters(length, 100 + number), max_tokens=1, priority=-1)
+
+
+async def cached(engine, *messages):
+    return (await engine.chat([*messages, ASK], max_tokens=1)).usage.cached_tokens
+
+
+async def test_each_miss_has_its_reason(tiny):
+    prompt = [1, *letters(99)]
+    async with exact_engine(tiny(), ctx_size=512, cache_ram=0) as engine:
+        assert await miss(engine, prompt) == ("new", 0)
+        assert await miss(engine, prompt) is None
+        assert await miss(engine, prompt + letters(20, 1)) == ("new", 100)
+        assert await miss(engine, [*prompt[:60], 5, *prompt[61:]]) == ("diverged", 60)
+        assert await miss(engine, prompt, cache_prompt=False) == ("off", 0)
+        await flood(engine)
+        assert await miss(engine, [*prompt, 7]) == ("evicted", 100)
+
+
+async def test_memory_that_cannot_go_back_says_how_far_it_could_have_come(tiny):
+    async with exact_engine(tiny("mamba")) as engine:
+        await miss(engine, letters(100))
+        assert await miss(engine, [*letters(60), 5, 5]) == ("not_resumable", 60)
+
+
+@pytest.mark.parametrize("other", [{"tenant": "b"}, {"cache_salt": "b"}, {"cache_prompt": False}])
+async def test_a_miss_says_nothing_of_prompts_that_it_could_not_have_shared(tiny, other):
+    async with exact_engine(tiny(), ctx_size=512, cache_ram=0) as engine:
+        await miss(engine, letters(100), **other)
+        assert await miss(engine, [*letters(60), 5, 5]) == ("new", 0)
+
+
+async def test_a_miss_is_in_the_log_and_in_the_dialects(caplog):
+    async with (
+        ScriptedEngine("Yes") as engine,
+        serving(engine) as doors,
+        Client(doors.unix) as client,
+        httpx.AsyncClient(base_url=doors.url, trust_env=False, timeout=PATIENCE, verify=False) as http,
+    ):
+        await client.complete("The first prompt")
+        with caplog.at_level(logging.INFO, "callboard"):
+            found = (await client.complete("The second prompt")).usage.cache_miss
+        assert found == CacheMiss(reason="diverged", token=found.token) and found.token in (4, 5)
+        (record,) = [each for each in caplog.records if each.message == "request ended"]
+        assert (record.cache_miss, record.cache_miss_token) == ("diverged", found.token)
+        chat = await http.post("/v1/chat/completions", json={"messages": [ASK]})
+        message = await http.post("/v1/messages", json={"messages": [ASK | {"content": "Ho"}]})
+    assert chat.json()["timings"]["cache_miss"]["reason"] == "new"
+    assert message.json()["usage"]["cache_miss"]["reason"] == "diverged"
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mamba", "lfm2", "olmo3"])
+async def test_a_prefix_stays_for_as_long_as_it_is_pinned(tiny, architecture):
+    async with exact_engine(tiny(architecture), ctx_size=512, cache_ram=0, slots=1) as engine:
+        async with engine.pin([system(150)]) as usage:
+            assert usage.prompt_tokens > 150 and usage.completion_tokens == 0
+            for _ in range(2):
+                await flood(engine, count=24)
+                assert await cached(engine, system(150)) >= usage.prompt_tokens
+        await until(lambda: not admission_of(engine).requests)
+        await flood(engine, count=24)
+        assert await cached(engine, system(150)) < 50
+
+
+async def test_a_request_that_needs_the_whole_pool_moves_a_pin_to_host_memory(tiny):
+    async with exact_engine(tiny(), ctx_size=512) as engine, engine.pin([system(200)]):
+        assert (await engine.complete(letters(510, 3), max_tokens=1)).finish_reason == "length"
+        assert await cached(engine, system(200)) > 200
+
+
+async def test_a_pin_lets_the_model_unload_and_holds_again_afterwards(tiny, tmp_path):
+    async with (
+        exact_engine(tiny(), ctx_size=512, cache_ram=0, idle_unload=0.2, cache_dir=tmp_path) as engine,
+        engine.pin([system(150)]),
+    ):
+        await until(lambda: engine.status().model_state == "unloaded")
+        assert engine.status().queue == 0
+        assert await cached(engine, system(150)) > 150
+        assert engine._system.actors.slot_dispatcher.thread.runtime.stepper.gate.pins
+
+
+async def test_pins_have_a_bound_that_the_refusal_names():
+    async with ScriptedEngine("Yes", ctx_size=1024) as engine, AsyncExitStack() as pins:
+        with pytest.raises(InvalidRequestError, match="512, half of `ctx_size`"):
+            await pins.enter_async_context(engine.pin([system(600)]))
+        for _ in range(2):
+            await pins.enter_async_context(engine.pin([system(300)]))
+        with pytest.raises(OverloadedError, match="512, half of `ctx_size`"):
+            await pins.enter_async_context(engine.pin([system(300, 1)]))
+        await pins.aclose()
+        await until(lambda: not admission_of(engine).requests)
+        for number in range(16):
+            await pins.enter_async_context(engine.pin([system(5, number)]))
+        with pytest.raises(OverloadedError, match="16 pins"):
+            await pins.enter_async_context(engine.pin([system(5, 16)]))
+        await engine._system.drain()
+
+
+async def test_a_pin_covers_tools_and_a_users_document():
+    def weather(city: str):
+        """Tells the weather."""
+
+    document = {"role": "user", "content": "A document. " * 20}
+    async with ScriptedEngine(["First"]) as engine, engine.pin([document], tools=[weather]) as usage:
+        reply = await engine.chat([document], tools=[weather])
+    assert reply.text == "First" and reply.usage.cached_tokens == usage.prompt_tokens > 300
+
+
+async def test_a_pin_is_held_by_a_client_or_an_open_response():
+    async with (
+        ScriptedEngine("Yes") as engine,
+        serving(engine) as doors,
+        httpx.AsyncClient(base_url=doors.url, trust_env=False, timeout=PATIENCE, verify=False) as http,
+    ):
+        pins, body = admission_of(engine).pins, {"messages": [system(50)], "pin": True}
+        async with Client(doors.unix) as client, client.pin([system(50)]):
+            assert len(pins) == 1
+        await until(lambda: not pins)
+        assert (await http.post("/v1/chat/completions", json=body)).json()["error"]["param"] == "pin"
+        async with http.stream("POST", "/v1/chat/completions", json=body | {"stream": True}) as response:
+            lines = response.aiter_lines()
+            assert '"finish_reason":"length"' in await anext(lines)
+            assert len(pins) == 1
+            await lines.aclose()
+        await until(lambda: not pins)
+
+
+def test_a_blocking_engine_pins_too():
+    with SyncEngine(ScriptedEngine("Yes")) as engine, engine.pin([system(50)]) as usage:
+        assert engine.chat([system(50), ASK]).usage.cached_tokens == usage.prompt_tokens
