@@ -19,11 +19,10 @@ from callboard.protocols.errors import UnavailableError
 from callboard.protocols.loop import HostLoop
 
 from .outbox import Outbox
+from .wake_ups import WakeUps
 
 log = get_logger(__name__)
 
-# An iteration of the loop costs in proportion to the streams that it serves.
-DELIVERY_SECONDS_PER_STREAM = 0.05
 STUCK_SECONDS = 60.0
 _STUCK_FACTOR = 20
 _EXIT_WAIT_SECONDS = 10.0
@@ -63,7 +62,6 @@ class DecodeThread:
         self._thread = threading.Thread(target=self._run, name="callboard-decode", daemon=True)
         self._stopping = False
         self._step_began: float | None = None
-        self._announced_at = 0.0
         self.outbox = Outbox()
         self.runtime: Runtime | None = None
         self.is_unloading = False
@@ -151,7 +149,7 @@ class DecodeThread:
         self._loop.call_from_thread(partial(self._to_slots, news))
 
     def _serve(self, runtime: Runtime) -> None:
-        stepper = runtime.stepper
+        stepper, wake_ups = runtime.stepper, WakeUps(runtime.stepper.times.delivery)
         while not self._stopping:
             if not stepper.busy:
                 stepper.gate.wait()
@@ -161,23 +159,10 @@ class DecodeThread:
             if self.outbox.is_full:
                 stepper.release_cores()
                 self.outbox.wait_until_taken()
-            elif not (self.outbox.is_announced or self._can_wait_a_step(runtime, posted)):
+            elif not (self.outbox.is_announced or _can_wait_a_step(runtime, posted, wake_ups)):
                 self.outbox.announce()
-                self._announced_at = time.monotonic()
+                wake_ups.take(time.monotonic(), len(posted.step.parts) if posted.step else 0)
                 self._tell(ThreadPosted())
-
-    def _can_wait_a_step(self, runtime: Runtime, posted: Posted) -> bool:
-        """With no core to spare, every iteration of the loop stalls all compute threads, so quick steps share one."""
-        if not runtime.stepper.core_lock.takes_every_core or (step := posted.step) is None:
-            return False
-        interval = min(runtime.stepper.times.delivery, DELIVERY_SECONDS_PER_STREAM * len(step.parts))
-        return (
-            time.monotonic() + step.seconds < self._announced_at + interval
-            and not (posted.report and posted.report.changes_slots)
-            and not runtime.stepper.gate.has_mail
-            and all(slot.state in ("idle", "generating") for slot in posted.slots)
-            and all(part.kind == "generate" for part in step.parts)
-        )
 
     def _stop_and_join(self) -> None:
         self.stop()
@@ -192,3 +177,15 @@ class DecodeThread:
                     callback(stage, done, total)
             except Exception:
                 log.exception("on_progress failed")
+
+
+def _can_wait_a_step(runtime: Runtime, posted: Posted, wake_ups: WakeUps) -> bool:
+    if not runtime.stepper.core_lock.takes_every_core or (step := posted.step) is None:
+        return False
+    return (
+        wake_ups.can_wait_until(time.monotonic() + step.seconds)
+        and not (posted.report and posted.report.changes_slots)
+        and not runtime.stepper.gate.has_mail
+        and all(slot.state in ("idle", "generating") for slot in posted.slots)
+        and all(part.kind == "generate" for part in step.parts)
+    )

@@ -14,7 +14,7 @@ from callboard.engine.machine import processor
 from .client import BenchError
 
 Side = Literal["subject", "peer", "tuned", "ngram", "reuse"]
-"""The server under test; then llama-server at its defaults, tuned for latency, with speculation, and shifting its cache."""
+"""The server under test; then llama-server at its defaults, tuned for latency, guessing, and shifting its cache."""
 
 
 class Run(Struct, kw_only=True):

@@ -97,12 +97,15 @@ class Pool:
     def can_spare(self, cells: int) -> bool:
         """Whether this many can be had while all that was used lately stays in the pool or in host memory."""
         recent = [seq for seq, entry in self.idle.items() if entry.claim.is_recent(self._clock())]
-        missing, to_save = cells + self.cells_held_by({*recent, *self._pinned()}) - self._traits.cells, 0
-        for seq in sorted(recent, key=self._staleness, reverse=True):
-            if missing > 0 and len((leaf := self.tree.leaves[seq]).holders) == 1:
-                missing -= len(leaf.tokens)
-                to_save += self._backend.state_size(seq)
-        return missing <= 0 and to_save <= self.host.spare_bytes
+        pinned = self._pinned()
+        if (missing := cells + self.cells_held_by({*recent, *pinned}) - self._traits.cells) <= 0:
+            return True
+        if cells + self.cells_held_by(pinned) > self._traits.cells:
+            return False
+        # An entry is saved whole, even if it loses only its end.
+        longest = max(recent, key=self.tree.length)
+        to_save = self._backend.state_size(longest) * (1 + missing / self.tree.length(longest))
+        return to_save <= self.host.spare_bytes
 
     def find(self, cache_key: CacheKey, tokens: list[int], limit: int) -> Match:
         return self.tree.match(cache_key, tokens, limit, self._backend.can_resume)

@@ -2,10 +2,12 @@
 
 import threading
 from contextlib import nullcontext
+from itertools import pairwise
 
 import pytest
 
 from callboard.actors.slot_dispatcher import decode_thread, outbox
+from callboard.actors.slot_dispatcher.wake_ups import WakeUps
 from callboard.protocols import Complete, Delta, Done
 from callboard.testing import ScriptedEngine
 from tests.support.probes import PATIENCE, Stop, events_until_ended, exact_engine, record_decodes, stepper_of
@@ -33,15 +35,30 @@ def patient(monkeypatch):
     monkeypatch.setattr("callboard.engine.step.roster.REPORT_SECONDS", 1e9)
 
 
-async def test_steps_that_only_continue_a_stream_share_a_wake_up(patient):
+async def test_steps_that_only_continue_a_long_stream_share_a_wake_up(patient):
     async with CrowdedEngine(TEXT) as engine, engine.stream(prompt="a") as stream:
         deltas = [delta async for delta in stream]
     assert "".join(delta.text for delta in deltas) == TEXT
-    assert len(deltas) < 10
+    assert len(deltas) < 50
 
 
-@pytest.mark.parametrize(("kind", "tokens"), [(CrowdedEngine, 1), (ScriptedEngine, 50)])
-async def test_a_first_token_never_waits_and_with_a_spare_core_none_does(patient, kind, tokens):
+def test_wake_ups_are_rationed_only_under_sustained_load():
+    def gaps(start, steps):
+        times = []
+        for now in (start + step / 100 for step in range(steps)):
+            if not wake_ups.can_wait_until(now + 0.01):
+                wake_ups.take(now, streams=1)
+                times.append(now)
+        return [round(later - earlier, 2) for earlier, later in pairwise(times)]
+
+    wake_ups = WakeUps(longest_wait=0.1)
+    sustained, after_a_pause = gaps(0, 1000), gaps(12, 30)
+    assert set(sustained[:30]) == set(after_a_pause) == {0.01}
+    assert sum(sustained[-100:]) == pytest.approx(5, abs=0.02) and max(sustained) <= 0.06
+
+
+@pytest.mark.parametrize(("kind", "tokens"), [(CrowdedEngine, 20), (ScriptedEngine, 150)])
+async def test_a_short_answer_never_waits_and_with_a_spare_core_none_does(patient, kind, tokens):
     async with kind(TEXT) as engine:
         stop = Stop(stepper_of(engine).backend, "decode", lambda rows: rows[0].start == tokens)
         async with engine.stream(prompt="a") as stream:
