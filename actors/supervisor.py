@@ -102,9 +102,7 @@ class Supervisor:
                 model_state="unloaded",
             )
         queue, paused = (
-            self.task_queue.counts
-            if state == "loaded"
-            else (self.ingress.admission.prompts.held - len(self.ingress.admission.pins), 0)
+            self.task_queue.counts if state == "loaded" else (self.ingress.admission.prompts.held, 0)
         )
         occupants = dict(enumerate(self.task_dispatcher.occupants))
         return Status(

@@ -148,7 +148,7 @@ class Calls(ABC):
             **options: Give the `tools`, `tenant`, `cache_salt`, `adapter` and `chat_template_kwargs` of those chats.
 
         Raises:
-            OverloadedError: Pins would hold over half of the context, or there are 16.
+            OverloadedError: Pins would hold over half of the context, or there are too many.
             InvalidRequestError: This one alone is too long, or a value is bad.
         """
         async with self._pinning(messages, options) as stream:

@@ -118,8 +118,12 @@ class CoreLock:
         """Whether an engine that is at least as urgent is waiting."""
         return False
 
-    def acquire(self, priority: int, make_way: MakeWay, seconds: float = 0.0) -> None:
-        """Called before each step, with the least that it will take. Until the next, any thread may call `make_way`."""
+    def acquire(self, priority: int, make_way: MakeWay, seconds: float = 0.0) -> bool:
+        """Called before each step, with the least that it will take. Until the next, any thread may call `make_way`.
+
+        It waits for the cores, except at the idle priority, which might wait for ever and gets False instead.
+        """
+        return True
 
     def is_helped_by(self, thread: int, threads: int) -> None:
         """Says that this step is computed by the thread with this native id, in a team of `threads`."""

@@ -40,7 +40,7 @@ class LoadFailed(Internal, frozen=True):
 
 
 class Unload(Internal, frozen=True):
-    """No request is open, and the model is to be freed."""
+    """No request needs the model, and it is to be freed."""
 
 
 class KeepCached(Internal, frozen=True):

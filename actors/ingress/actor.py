@@ -176,7 +176,8 @@ class Ingress(Actor[IngressMessage]):
             "model loaded", model=info.name, slots=info.slots, ctx_size=info.ctx_size, devices=info.devices
         )
         self.loading.see_success()
-        self.admission.pins.most_tokens, self._pins_sent = info.ctx_size // 2, ()
+        self.admission.pins.resize(info.ctx_size, runtime.stepper.backend.traits.sequence_ids - info.slots)
+        self._pins_sent = ()
         self._to_queue(Resize(info.slots))
         self._use(runtime)
 

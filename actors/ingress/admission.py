@@ -162,6 +162,8 @@ class Admission:
             return refusal
         arrival = Arrival(self._next_serial, self._clock(), callbacks, sender.owner, foresight)
         self._next_serial += prompts
+        # Work ahead is cancelled by the next request, and must not take its place.
+        prompts = 0 if foresight else prompts
         self.prompts.add(holding.flow, prompts)
         opened = OpenRequest(
             request.id,
@@ -362,7 +364,8 @@ class Admission:
             if opened.serial in self.pins and not (
                 end or opened.failure or opened.cancelled_at or self.refusal
             ):
-                opened.only_holds_a_pin = True
+                self.prompts.add(opened.holding.flow, -opened.prompts)
+                opened.only_holds_a_pin, opened.prompts = True, 0
                 self._silent_until.discard(opened.serial)
                 self.to_prepare.discard(opened.serial)
             else:

@@ -44,16 +44,19 @@ class WorkAhead:
     def add(self, answer: Answer, size: int) -> None:
         task, asked = answer.task, answer.task.conversation
         assert asked
+        if size > (most := self._admission.limits.max_held_bytes / 8):
+            return
         request = Chat(
             id="ahead",
             messages=[*asked.messages, answer.choice.message],
             **{name: getattr(asked, name) for name in _SHAPES_THE_PROMPT},
         )
-        to_do = [Foresight(after_cut=False, cached=task.prompt + answer.choice.tokens)]
+        # The last token was written, but never computed.
+        to_do = [Foresight(after_cut=False, cached=task.prompt + answer.choice.tokens[:-1])]
         to_do += [Foresight(after_cut=True)] * asked.truncate
         kept = [each for each in self._conversations if not _leads_to(each, task.cache_key, asked)]
         kept = [*kept, _Conversation(request, task.cache_key, size, to_do)][-MOST_CONVERSATIONS:]
-        while sum(each.size for each in kept) > self._admission.limits.max_held_bytes / 8:
+        while sum(each.size for each in kept) > most:
             del kept[0]
         self._conversations = kept
 
@@ -88,7 +91,7 @@ class WorkAhead:
     def _see_end(self, opened: OpenRequest, conversation: _Conversation) -> None:
         self._open = None
         self._admission.release(opened)
-        if opened.is_cut_short:
+        if opened.is_cut_short and not opened.failure:
             return
         if conversation.to_do.pop(0).after_cut and opened.usages:
             # In a small pool, the next window may have pushed the present one out to host memory.

@@ -30,6 +30,7 @@ class OpenRequest:
     arrival: Arrival
     sender: Sender
     prompts: int
+    """The places that it takes in the queue."""
     choices: int
     holding: Holding
     request: Request | None

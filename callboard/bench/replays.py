@@ -29,13 +29,15 @@ class Arrival(NamedTuple):
 
 class Message(msgspec.Struct):
     role: str
-    content: str | None = None
+    content: str | list[dict[str, Any]] | None = None
     tool_calls: list[Any] | None = None
 
     def as_text(self) -> dict[str, str]:
         """Servers write calls and results in different ways, and both have to get the same prompt."""
+        parts = self.content if isinstance(self.content, list) else [{"text": self.content}]
+        text = "".join(str(part.get("text") or "") for part in parts)
         calls = msgspec.json.encode(self.tool_calls).decode() if self.tool_calls else ""
-        return {"role": "user" if self.role == "tool" else self.role, "content": (self.content or "") + calls}
+        return {"role": "user" if self.role == "tool" else self.role, "content": text + calls}
 
 
 class _Recording(msgspec.Struct):

@@ -94,18 +94,27 @@ class Pool:
             disk_bytes=self.disk.size if self.disk else 0,
         )
 
-    def can_spare(self, cells: int) -> bool:
-        """Whether this many can be had while all that was used lately stays in the pool or in host memory."""
-        recent = [seq for seq, entry in self.idle.items() if entry.claim.is_recent(self._clock())]
-        pinned = self._pinned()
-        if (missing := cells + self.cells_held_by({*recent, *pinned}) - self._traits.cells) <= 0:
+    def clear_room(self, cells: int) -> bool:
+        """Evicts what has long been unused. Says whether a new entry then at most moves others to the host."""
+
+        def is_short() -> bool:
+            return self.tree.cells + cells > self._traits.cells or len(self.free_ids) <= self._ids_kept_free
+
+        pinned, now = self._pinned(), self._clock()
+        for seq in sorted(self.idle, key=self._staleness, reverse=True):
+            if is_short() and not (seq in pinned or self.idle[seq].claim.is_recent(now)):
+                self._evict(seq, None)
+        if not is_short():
             return True
-        if cells + self.cells_held_by(pinned) > self._traits.cells:
+        if not self.idle or cells + self.cells_held_by(pinned) > self._traits.cells:
             return False
         # An entry is saved whole, even if it loses only its end.
-        longest = max(recent, key=self.tree.length)
-        to_save = self._backend.state_size(longest) * (1 + missing / self.tree.length(longest))
-        return to_save <= self.host.spare_bytes
+        longest = max(self.idle, key=self.tree.length)
+        missing = max(0, self.tree.cells + cells - self._traits.cells)
+        return (
+            self._backend.state_size(longest) * (1 + missing / self.tree.length(longest))
+            <= self.host.spare_bytes
+        )
 
     def find(self, cache_key: CacheKey, tokens: list[int], limit: int) -> Match:
         return self.tree.match(cache_key, tokens, limit, self._backend.can_resume)

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from itertools import count
 
 from ..backend import CoreLock, MakeWay, OtherWork
-from ..fair import FairShares, Flow
+from ..fair import IDLE_PRIORITY, FairShares, Flow
 from ..machine import available_cores
 from ..user_calls import call_on
 from .watch import Watch
@@ -68,12 +68,12 @@ class SharedCoreLock(CoreLock):
     def is_wanted(self) -> bool:
         return any(other.flow.priority <= self.flow.priority for other in self._cores.line)
 
-    def acquire(self, priority: int, make_way: MakeWay, seconds: float = 0.0) -> None:
+    def acquire(self, priority: int, make_way: MakeWay, seconds: float = 0.0) -> bool:
         self.make_way, cores = make_way, self._cores
         threads = min(self.ceiling, cores.watch.limit)
         is_unchanged = threads == self.threads and priority == self.flow.priority
         if self._holding and is_unchanged and not (cores.line or self._on_credit):
-            return
+            return True
         with cores.changed:
             cores.charge()
             if not is_unchanged:
@@ -87,6 +87,7 @@ class SharedCoreLock(CoreLock):
             if not (self._holding and cores.first_of([self, *cores.line]) is self):
                 self._wait_in_line()
             self._on_credit = priority != cores.shares.most_urgent
+            return self._holding
 
     def is_helped_by(self, thread: int, threads: int) -> None:
         self._cores.watch.count(thread, threads)
@@ -115,6 +116,10 @@ class SharedCoreLock(CoreLock):
             self._let_go()
         cores.line.append(self)
         while not self._may_go():
+            if self.flow.priority == IDLE_PRIORITY:
+                cores.line.remove(self)
+                cores.shares.leave(self.flow)
+                return
             for holder in cores.holders:
                 if holder.flow.priority >= self.flow.priority and not holder._on_credit:
                     holder.make_way(holder.flow.priority > self.flow.priority)

@@ -14,6 +14,9 @@ from ..vocabulary import Vocabulary
 from .checks import PromptChecks
 from .windows import Holds, Windows
 
+# The tokens from the end of one message to the text of the next.
+_LONGEST_HEADER = 16
+
 
 def _always(prompt: list[int]) -> bool:
     return True
@@ -77,8 +80,11 @@ class Conversations:
         kept = one.kept(cut)
         self._checks.refuse_by_characters(_characters(kept), len(kept))
         tokens = one.prompt(cut).tokens
-        # The last token in common might merge with the text that really follows.
-        return tokens[: max(0, common_length(tokens, other.prompt(cut).tokens) - 1)]
+        length = common_length(tokens, other.prompt(cut).tokens)
+        # Anyone may speak after a pin, so the header goes. A last token might merge with what really follows.
+        header = range(max(0, length - _LONGEST_HEADER), length) if request.pin else ()
+        ends = [at for at in header if tokens[at] in self._vocabulary.end_of_generation]
+        return tokens[: ends[-1] if ends else max(0, length - 1)]
 
     def _windows(self, request: Chat, see: See | None, holds: Holds, must_fit: bool) -> Windows:
         formatter = self._formatter

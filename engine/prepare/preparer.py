@@ -181,10 +181,7 @@ class Preparer:
         tokens = self._conversations.opening(
             request, images.see, images.holds, bool(foresight and foresight.after_cut)
         )
-        if (
-            foresight
-            and len(tokens) - common_length(_masked(tokens), _masked(foresight.cached)) < _LEAST_GAIN
-        ):
+        if foresight and len(tokens) - self._reusable(foresight.cached, tokens) < _LEAST_GAIN:
             return []
         (tokens,) = yield from self._tokenise(request, [tokens], list, self._info.max_length - 1)
         prompt, slices = images.fill(tokens)
@@ -193,6 +190,11 @@ class Preparer:
                 prompt=prompt, slices=slices, ahead=bool(foresight), pin=request.pin
             )
         ]
+
+    def _reusable(self, cached: Sequence[int], tokens: list[int]) -> int:
+        """Only plain attention can go on from the middle of what it has computed."""
+        common = common_length(_masked(cached), _masked(tokens))
+        return common if self._info.memory == "attention" or common == len(cached) else 0
 
     def _check_placement(self, request: Generation) -> None:
         info = self._info

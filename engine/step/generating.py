@@ -130,7 +130,7 @@ class GeneratingRunner:
     def _wanting_cells(self) -> list[Sequence]:
         waiting = []
         for sequence in [each for each in self.roster.in_slots.values() if not each.attached]:
-            if sequence.parent.task.ahead and not self.residency.can_spare_cells_for(sequence):
+            if sequence.parent.task.ahead and not self.residency.clear_room_for(sequence):
                 self.roster.finish(sequence, "length")
             elif sequence not in self._overflows.open:
                 waiting.append(sequence)

@@ -85,9 +85,9 @@ class Residency:
         newcomers += self._attach_what_fits(waiting) if waiting else []
         return [sequence for sequence in newcomers if sequence.attached and sequence.state != "restoring"]
 
-    def can_spare_cells_for(self, sequence: Sequence) -> bool:
+    def clear_room_for(self, sequence: Sequence) -> bool:
         match = self._memory.find(sequence.parent.task.cache_key, sequence.tokens, len(sequence.tokens))
-        return self._memory.can_spare(len(sequence.tokens) - match.length)
+        return self._memory.clear_room(len(sequence.tokens) - match.length)
 
     def take_detachments(self) -> int:
         count, self._detachments = self._detachments, 0
@@ -97,6 +97,8 @@ class Residency:
         """A step has computed these."""
         sequence.computed += len(tokens)
         self._memory.tree.extend(sequence.slot, sequence.parent.task.cache_key, tokens)
+        if sequence.computed - len(tokens) < len(sequence.window.prompt) <= sequence.computed:
+            self._remember(sequence)
         while (positions := self.checkpoints.get(sequence)) and positions[0] <= sequence.computed:
             del positions[0]
             self._memory.checkpoint(sequence.slot, _cache_priority(sequence))
@@ -105,6 +107,8 @@ class Residency:
         if sequence.attached:
             self._offer(sequence)
             self._remember(sequence)
+            if sequence.parent.task.ahead and sequence.started_at is not None:
+                self.history.add_ahead(_computed(sequence), sequence.cached)
             self._memory.release(sequence.slot, _cache_priority(sequence), resumes)
             self._mark_detached(sequence)
         self.followers.pop(sequence, None)
@@ -121,11 +125,8 @@ class Residency:
         self._memory.offer_pins()
 
     def _remember(self, sequence: Sequence) -> None:
-        task = sequence.parent.task
-        if task.cache_prompt and sequence.computed:
-            self.history.add(prefix := Prefix(task.cache_key, sequence.tokens[: sequence.computed]))
-            if task.ahead and sequence.started_at is not None:
-                self.history.add_ahead(prefix, sequence.cached)
+        if sequence.parent.task.cache_prompt and sequence.computed:
+            self.history.add(_computed(sequence))
 
     def _attach_what_fits(self, waiting: list[Sequence]) -> list[Sequence]:
         waiting.sort(key=lambda each: (not each.parent.is_protected, each.parent.rank, each.number))
@@ -203,7 +204,7 @@ class Residency:
             (min(limit, common_length(other.tokens, tokens)), other)
             for other in self.attached
             if other.state != "generating"
-            and other.computed < limit
+            and other.computed < min(limit, len(other.tokens))
             and other.tokens[other.computed] == tokens[other.computed]
             and other.parent.task.cache_key == task.cache_key
             and other.priority <= sequence.priority
@@ -292,6 +293,10 @@ def _reuse_limit(sequence: Sequence) -> int:
     if sequence.unscored is not None:
         return sequence.unscored
     return len(sequence.tokens) - (sequence.parent.task.new_writer is not None)
+
+
+def _computed(sequence: Sequence) -> Prefix:
+    return Prefix(sequence.parent.task.cache_key, sequence.tokens[: sequence.computed])
 
 
 def _cache_priority(sequence: Sequence) -> int:

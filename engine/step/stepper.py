@@ -19,6 +19,7 @@ from .setup import StepSetup
 
 # Or a flood of cancels could keep the others from being decoded.
 MAX_EARLY_POSTS = 4
+_ASK_AGAIN_SECONDS = 0.25
 _Kind = Literal["encode", "prefill", "generate"]
 _KINDS: dict[str, _Kind] = {"encoding": "encode", "generating": "generate"}
 
@@ -54,18 +55,25 @@ class Stepper:
         self._clock = setup.clock
         self._steps = 0
         self._early_posts = 0
+        self._lacks_cores = False
+        """Only work ahead is left, and another engine has the cores."""
         self._unused_priority: int | None = None
         """We hold the cores at this priority and have not decoded yet. Asking again would give them away."""
 
     @property
     def busy(self) -> bool:
         """Otherwise the thread sleeps until the gate is woken."""
-        return bool(self.roster.in_slots) and not self.runner.is_stalled
+        return bool(self.roster.in_slots) and not (self.runner.is_stalled or self._lacks_cores)
 
     def step(self) -> Posted:
+        self._lacks_cores = False
         self._read_inbox()
         if self.busy and not self._should_post_early:
             self._acquire_cores()
+        if self._lacks_cores:
+            self.gate.rest()
+            self.gate.wake(_ASK_AGAIN_SECONDS)
+            return self._post(None)
         if self._should_post_early:
             self._early_posts += 1
             return self._post(None)
@@ -126,10 +134,12 @@ class Stepper:
         priority = min([sequence.priority for sequence in sequences])
         if priority != self._unused_priority:
             tokens = min(self.backend.traits.efficient_batch, sum([sequence.gap for sequence in sequences]))
-            self.core_lock.acquire(priority, self.gate.make_way, self.costs.seconds(max(1, tokens), 0))
-            self._unused_priority = priority
-            # The wait may have been long.
-            self._read_inbox()
+            if self.core_lock.acquire(priority, self.gate.make_way, self.costs.seconds(max(1, tokens), 0)):
+                self._unused_priority = priority
+                # The wait may have been long.
+                self._read_inbox()
+            else:
+                self._lacks_cores = True
 
     def _post(self, step: Step | None) -> Posted:
         return self.roster.post(step, self.runner.cache_status(), self.core_lock.threads)

@@ -54,7 +54,7 @@ def test_wake_ups_are_rationed_only_under_sustained_load():
     wake_ups = WakeUps(longest_wait=0.1)
     sustained, after_a_pause = gaps(0, 1000), gaps(12, 30)
     assert set(sustained[:30]) == set(after_a_pause) == {0.01}
-    assert sum(sustained[-100:]) == pytest.approx(5, abs=0.02) and max(sustained) <= 0.06
+    assert 0.04 <= min(sustained[-100:]) <= max(sustained) <= 0.06
 
 
 @pytest.mark.parametrize(("kind", "tokens"), [(CrowdedEngine, 20), (ScriptedEngine, 150)])

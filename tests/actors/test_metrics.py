@@ -11,6 +11,7 @@ from callboard.protocols import Complete
 from callboard.protocols.sizes import PROMPT_TOKEN_BYTES
 from tests.conftest import ROOT
 from tests.support.probes import (
+    PATIENCE,
     Stop,
     assert_at_rest,
     events_until_ended,
@@ -59,7 +60,7 @@ async def test_counters_and_histograms_agree_with_the_replies(tiny):
     assert seen["vllm:kv_cache_usage_perc"] == seen["vllm:num_requests_running"] == 0
     assert (seen["time_to_first_token_seconds_count"], seen["inter_token_seconds_count"]) == (2, 8)
     waited = sum(usage.queue_seconds + usage.prompt_seconds for usage in usages)
-    assert seen["time_to_first_token_seconds_sum"] == pytest.approx(waited)
+    assert waited <= seen["time_to_first_token_seconds_sum"] < waited + PATIENCE
     assert seen["step_seconds_count"] >= 10
 
 

@@ -1,10 +1,13 @@
 """What the engine computes unasked, on each kind of memory, and what it must leave alone."""
 
 import logging
+from types import SimpleNamespace
 
 import pytest
 
 from callboard import Engine, Hooks, Policy
+from callboard.engine.machine import available_cores
+from callboard.engine.step.chunks import chunk_size_ahead
 from callboard.testing import ScriptedEngine
 from tests.conftest import CHAT_MODEL
 from tests.support.probes import Stop, admission_of, exact_engine, letters, record_decodes, stepper_of, until
@@ -122,7 +125,73 @@ async def test_without_host_memory_it_displaces_no_recent_prompt(tiny):
     async with exact_engine(tiny(), chat_template=REWRITING, ctx_size=512, cache_ram=0) as engine:
         await engine.complete(letters(330, 9), max_tokens=1)
         await converse(engine, 1)
+        assert metric(engine, "ahead_tokens") == 0
         assert (await engine.complete(letters(330, 9), max_tokens=1)).usage.cached_tokens == 329
+
+
+async def test_it_takes_the_cells_of_an_old_prompt_and_not_of_a_recent_one(tiny):
+    async with exact_engine(tiny(), chat_template=REWRITING, ctx_size=1024, cache_ram=0) as engine:
+        await engine.complete(letters(720, 8), max_tokens=1)
+        (old,) = stepper_of(engine).runner.memory.idle.values()
+        old.claim = old.claim._replace(time=old.claim.time - 400)
+        await engine.complete(letters(100, 9), max_tokens=1)
+        await converse(engine, 1)
+        assert metric(engine, "ahead_tokens") > 100
+        assert (await engine.complete(letters(100, 9), max_tokens=1)).usage.cached_tokens == 99
+
+
+async def test_memory_that_cannot_go_back_gets_an_answer_of_which_only_the_end_differs(tiny):
+    async with exact_engine(tiny("mamba")) as engine:
+        text = (await engine.chat([said(20)], max_tokens=100, cache_prompt=False, **PRINTABLE)).text
+        stop = next(text[at:][:length] for length in range(4, 90) for at in range(90 - length, 0, -1)
+                    if text.find(text[at:][:length]) == at)  # fmt: skip
+        reply = await engine.chat([said(20)], max_tokens=100, stop=stop, **PRINTABLE)
+        await at_rest(engine)
+        assert reply.finish_reason == "stop" and metric(engine, "ahead_tokens") >= len(reply.text) > 16
+
+
+async def test_work_that_fails_is_not_tried_again(tiny, monkeypatch):
+    async with exact_engine(tiny(), chat_template=REWRITING) as engine:
+        stepper = stepper_of(engine)
+
+        def decode(rows, decode=stepper.backend.decode):
+            return (
+                ("failed", 0.0)
+                if any(each.task.ahead for each in stepper.roster.tasks.values())
+                else decode(rows)
+            )
+
+        monkeypatch.setattr(stepper.backend, "decode", decode)
+        await converse(engine, 1)
+        assert metric(engine, "decode_failures") == 2
+
+
+async def test_it_neither_takes_the_cores_from_another_engine_nor_waits_for_them(tiny):
+    threads = available_cores()
+    async with (
+        exact_engine(tiny(), chat_template=REWRITING, threads=threads) as engine,
+        exact_engine(tiny(), threads=threads) as other,
+    ):
+        ahead, stepper = engine._system.actors.ingress._ahead, stepper_of(engine)
+        ahead.update, update = lambda: None, ahead.update
+        await engine.chat([said(20)], max_tokens=100, **PRINTABLE)
+        stop = Stop(stepper_of(other).backend, "decode")
+        async with other.stream(prompt="a", max_tokens=1, priority=10):
+            await stop.reached()
+            ahead.update = update
+            await engine.tokenize("a")
+            await until(lambda: stepper._lacks_cores)
+            await engine._system.drain()
+            stop.resume()
+        assert metric(engine, "ahead_tokens") == 0
+
+
+@pytest.mark.parametrize(("abortable", "size"), [(True, 64), (False, 4)])
+def test_its_steps_are_short_where_they_cannot_be_aborted(abortable, size):
+    traits = SimpleNamespace(abortable=abortable, efficient_batch=64, max_batch=512)
+    assert (
+        chunk_size_ahead(0, 0.05, traits, SimpleNamespace(seconds=lambda tokens, depth: tokens / 100)) == size
+    )
 
 
 async def test_a_request_aborts_it_and_it_goes_on_afterwards(tiny):

@@ -18,7 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from callboard.bench import servers, texts
-from callboard.bench.catalog import GROUPS, NAMES
+from callboard.bench.catalog import GROUPS, NAMES, REPLAYS
 from callboard.bench.chart import render_chart
 from callboard.bench.client import BenchError, Client, Trace
 from callboard.bench.natural import fidelity
@@ -179,7 +179,7 @@ def test_the_peers_other_settings_run_less_often():
 
 
 def test_every_workload_has_a_row_and_every_row_a_workload():
-    assert {row.workload for row in ROWS} == {*NAMES, "clients"}
+    assert {row.workload for row in ROWS} == {*NAMES, *REPLAYS, "clients"}
 
 
 def test_both_sides_get_the_same_model_threads_slots_and_pool():

@@ -3,13 +3,14 @@
 import logging
 from contextlib import AsyncExitStack
 
+import anyio
 import httpx
 import pytest
 
-from callboard import Client, InvalidRequestError, OverloadedError, SyncEngine
+from callboard import Client, InvalidRequestError, Limits, OverloadedError, SyncEngine
 from callboard.protocols import CacheMiss
 from callboard.testing import ScriptedEngine
-from tests.support.probes import PATIENCE, admission_of, exact_engine, letters, until
+from tests.support.probes import PATIENCE, Stop, admission_of, exact_engine, letters, stepper_of, until
 from tests.support.serving import serving
 
 pytestmark = pytest.mark.anyio
@@ -44,6 +45,15 @@ async def test_each_miss_has_its_reason(tiny):
         assert await miss(engine, prompt, cache_prompt=False) == ("off", 0)
         await flood(engine)
         assert await miss(engine, [*prompt, 7]) == ("evicted", 100)
+
+
+async def test_a_prompt_may_part_from_one_that_is_still_being_answered():
+    async with (
+        ScriptedEngine("a" * 1000, token_delay=0.01) as engine,
+        engine.stream(prompt=letters(50)) as stream,
+    ):
+        await anext(stream)
+        assert await miss(engine, [*letters(30), 65, 65]) == ("diverged", 30)
 
 
 async def test_memory_that_cannot_go_back_says_how_far_it_could_have_come(tiny):
@@ -92,8 +102,8 @@ async def test_a_prefix_stays_for_as_long_as_it_is_pinned(tiny, architecture):
 
 
 async def test_a_request_that_needs_the_whole_pool_moves_a_pin_to_host_memory(tiny):
-    async with exact_engine(tiny(), ctx_size=512) as engine, engine.pin([system(200)]):
-        assert (await engine.complete(letters(510, 3), max_tokens=1)).finish_reason == "length"
+    async with exact_engine(tiny(), ctx_size=512, cache_ram=1) as engine, engine.pin([system(200)]):
+        await flood(engine, length=510)
         assert await cached(engine, system(200)) > 200
 
 
@@ -102,19 +112,51 @@ async def test_a_pin_lets_the_model_unload_and_holds_again_afterwards(tiny, tmp_
         exact_engine(tiny(), ctx_size=512, cache_ram=0, idle_unload=0.2, cache_dir=tmp_path) as engine,
         engine.pin([system(150)]),
     ):
+        async with engine.stream(prompt="Keeps it loaded", ignore_eos=True) as stream:
+            stream.pause()
+            await until(lambda: list(tmp_path.rglob("*.state")))
+            for file in tmp_path.rglob("*.state"):
+                file.unlink()
         await until(lambda: engine.status().model_state == "unloaded")
         assert engine.status().queue == 0
         assert await cached(engine, system(150)) > 150
         assert engine._system.actors.slot_dispatcher.thread.runtime.stepper.gate.pins
 
 
+@pytest.mark.parametrize("architecture", ["mamba", "lfm2"])
+async def test_a_pin_serves_whoever_speaks_next(tiny, architecture):
+    document = system(200) | {"role": "user"}
+    async with exact_engine(tiny(architecture)) as engine, engine.pin([document]):
+        assert await cached(engine, document) > 200
+
+
+async def test_a_cached_prefix_is_pinned_in_the_same_step_as_a_longer_prompt_begins():
+    async with ScriptedEngine("Yes") as engine, anyio.create_task_group() as tasks:
+        await cached(engine, system(60))
+        stop = Stop(stepper_of(engine).backend, "decode")
+        async with engine.stream(prompt="Another"), AsyncExitStack() as pins:
+            await stop.reached()
+            pin = await pins.enter_async_context(engine._pinning([system(60)], {}))
+            tasks.start_soon(cached, engine, system(60))
+            await until(lambda: sum(slot.state != "idle" for slot in engine.status().slots) == 3)
+            stop.resume()
+            assert (await pin._until_finished()).cached_tokens > 60
+
+
+async def test_pins_take_no_place_in_the_queue():
+    async with ScriptedEngine("Yes", limits=Limits(max_queue=2)) as engine, AsyncExitStack() as pins:
+        for _ in range(8):
+            await pins.enter_async_context(engine.pin([system(50)]))
+        assert await cached(engine, system(50)) > 50
+
+
 async def test_pins_have_a_bound_that_the_refusal_names():
     async with ScriptedEngine("Yes", ctx_size=1024) as engine, AsyncExitStack() as pins:
-        with pytest.raises(InvalidRequestError, match="512, half of `ctx_size`"):
+        with pytest.raises(InvalidRequestError, match="512 tokens, half of `ctx_size`"):
             await pins.enter_async_context(engine.pin([system(600)]))
         for _ in range(2):
             await pins.enter_async_context(engine.pin([system(300)]))
-        with pytest.raises(OverloadedError, match="512, half of `ctx_size`"):
+        with pytest.raises(OverloadedError, match="512 tokens, half of `ctx_size`"):
             await pins.enter_async_context(engine.pin([system(300, 1)]))
         await pins.aclose()
         await until(lambda: not admission_of(engine).requests)
@@ -146,11 +188,18 @@ async def test_a_pin_is_held_by_a_client_or_an_open_response():
             assert len(pins) == 1
         await until(lambda: not pins)
         assert (await http.post("/v1/chat/completions", json=body)).json()["error"]["param"] == "pin"
-        async with http.stream("POST", "/v1/chat/completions", json=body | {"stream": True}) as response:
-            lines = response.aiter_lines()
-            assert '"finish_reason":"length"' in await anext(lines)
-            assert len(pins) == 1
-            await lines.aclose()
+        lines = []
+
+        async def hold():
+            async with http.stream("POST", "/v1/chat/completions", json=body | {"stream": True}) as response:
+                async for line in response.aiter_lines():
+                    lines.append(line)
+
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(hold)
+            await until(lambda: lines)
+            assert '"finish_reason":"length"' in lines[0] and len(pins) == 1
+            tasks.cancel_scope.cancel()
         await until(lambda: not pins)
 
 

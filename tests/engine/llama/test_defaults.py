@@ -105,6 +105,6 @@ async def test_the_context_is_sized_to_the_model_and_to_memory(monkeypatch, free
     ],
 )
 def test_every_field_of_a_request_is_a_typed_keyword(keywords, message, positional):
-    fields = set(message.__struct_fields__) - positional - {"id", "progress", "labels"}
+    fields = set(message.__struct_fields__) - positional - {"id", "progress", "labels", "pin"}
     not_sent = {"request_id", "response_format", "logits_processor", "stop_when"}
     assert set(keywords.__annotations__) == fields | not_sent

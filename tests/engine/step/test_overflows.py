@@ -1,10 +1,12 @@
 """An answer that reaches the end of the context, under `truncate`."""
 
+import httpx
 import pytest
 
 from callboard.engine.prepare.preparer import Preparer
 from callboard.testing import ScriptedEngine
-from tests.support.probes import Stop, assert_at_rest, exact_engine, letters, until
+from tests.support.probes import PATIENCE, Stop, assert_at_rest, exact_engine, letters, until
+from tests.support.serving import serving
 
 pytestmark = pytest.mark.anyio
 HISTORY = [
@@ -63,3 +65,17 @@ async def test_it_may_be_paused_or_cancelled_while_the_prompt_is_shortened(meanw
     assert (reply.text == LONG, reply.finish_reason) == (
         (True, "stop") if meanwhile == "pause" else (False, "cancelled")
     )
+
+
+@pytest.mark.parametrize(
+    ("max_tokens", "reason"), [(400, "max_tokens"), (500, "model_context_window_exceeded")]
+)
+async def test_a_dialect_reports_the_later_cut_and_the_limit_that_was_met(max_tokens, reason):
+    async with (
+        ScriptedEngine(LONG * 2, ctx_size=512) as engine,
+        serving(engine) as doors,
+        httpx.AsyncClient(base_url=doors.url, trust_env=False, timeout=PATIENCE, verify=False) as http,
+    ):
+        body = {"messages": HISTORY, "truncate": True, "max_tokens": max_tokens}
+        reply = (await http.post("/v1/messages", json=body)).json()
+    assert (reply["stop_reason"], reply["dropped_messages"]) == (reason, 8)

@@ -146,6 +146,7 @@ class SharedCores(CoreLock):
     def acquire(self, priority, make_way, seconds):
         self.priorities.append(priority)
         self._world.pass_time(self._world.now + 1)
+        return True
 
 
 def test_an_ending_costs_no_place_at_the_cores():
