@@ -80,6 +80,9 @@ class Batcher:
                 situation = self._beside_others(ordered[0], parts, 1 if beside else len(ordered), sampling)
             else:
                 situation = self._by_itself(ordered[0])
+            if beside:
+                # A more urgent stream's smoothness counts for more than this prompt's speed.
+                situation = situation._replace(stall_seconds=self._times.longest_step)
             self._add_prompts(parts, ordered, situation)
         return parts
 

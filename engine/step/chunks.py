@@ -25,6 +25,8 @@ class Situation(NamedTuple):
     """A chunk of this size is allowed however long it takes."""
     beside: int = 0
     """The streams' tokens in the same step."""
+    stall_seconds: float = _STALL_SECONDS
+    """An efficient chunk that takes longer is made smaller all the same."""
 
 
 def chunk_size(at: Situation, traits: Traits, costs: StepCosts) -> int:
@@ -50,7 +52,7 @@ def chunk_size(at: Situation, traits: Traits, costs: StepCosts) -> int:
         return 2 * size
     # The half is asked too, since it is what gets measured from here on. So one stall does not keep chunks small.
     while max(at.tokens, _SMALLEST_SIZE) < size <= traits.efficient_batch:
-        if min(seconds(size), 2 * seconds(size // 2)) <= max(at.seconds, _STALL_SECONDS):
+        if min(seconds(size), 2 * seconds(size // 2)) <= max(at.seconds, at.stall_seconds):
             break
         size //= 2
     return size

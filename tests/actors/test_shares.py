@@ -77,6 +77,15 @@ def test_a_stream_keeps_four_fifths_of_its_pace_and_the_rest_advances(background
     assert 0.8 <= kept < 0.9 and all(tokens), (kept, tokens)
 
 
+def test_on_a_slow_machine_a_less_urgent_prompt_comes_in_small_chunks():
+    world = World(slowness=10)
+    long = world.submit(text(2000), max_tokens=1, priority=10, at=1)
+    stream = world.submit(text(10), max_tokens=300, then=lambda: world.cancel(long))
+    world.run()
+    beside = [each for each in world.decodes if {long, stream} <= set(each.calls)]
+    assert len(beside) > 3 and max(each.ended - each.started for each in beside[2:]) < 1.2
+
+
 def test_that_holds_beside_another_adapter():
     kept, tokens = stream_beside([(10, {"max_tokens": 3000, "priority": 10, "adapter": "a"})] * 7, KeyedWorld)
     assert 0.8 <= kept < 0.9 and all(tokens), (kept, tokens)
