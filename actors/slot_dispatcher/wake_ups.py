@@ -8,7 +8,7 @@ out at once. Under sustained load it runs dry, and a few steps share each wake-u
 import math
 
 # What the bucket holds, and what a wake-up takes from it for each stream that it serves.
-_CAPACITY_SECONDS = 2.0
+_CAPACITY_SECONDS = 4.0
 _SECONDS_PER_STREAM = 0.025
 
 

@@ -39,7 +39,7 @@ async def test_steps_that_only_continue_a_long_stream_share_a_wake_up(patient):
     async with CrowdedEngine(TEXT) as engine, engine.stream(prompt="a") as stream:
         deltas = [delta async for delta in stream]
     assert "".join(delta.text for delta in deltas) == TEXT
-    assert len(deltas) < 50
+    assert len(deltas) < 90
 
 
 def test_wake_ups_are_rationed_only_under_sustained_load():

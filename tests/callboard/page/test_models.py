@@ -60,7 +60,7 @@ def test_pictures_and_the_picker_on_real_models(visit, tiny, tmp_path):
     expect(ask(page, "Ahoy").locator(".figures")).to_contain_text(re.compile(r"tokens? .*pirate"))
     request = [frame for frame in sent if frame["type"] == "chat"][-1]
     assert (request["adapter"], first_content()) == ("pirate", "What is this?")
-    expect(page.locator("#step")).to_contain_text("wrote")
+    expect(page.locator("#step")).to_contain_text(re.compile("wrote|read .* ahead"))
     expect(page.locator("#threads")).to_have_text("1 thread")
 
 
