@@ -23,13 +23,20 @@ def output_of(name):
     [
         ("with_asyncio", "What is the capital of Italy? The capital of Italy is Rome."),
         ("with_trio", "The capital of Italy is Rome."),
-        ("custom_policy", "finished the reply\nfinished the summary\nthe report was paused"),
         ("retrieval", "Where is the spare key?\n  note: The spare key is under the blue flowerpot."),
     ],
 )
 @pytest.mark.slow
 def test_example(name, expected):
     assert expected in output_of(name)
+
+
+@pytest.mark.slow
+def test_requests_that_are_due_sooner_pause_the_report():
+    """Either may finish first, since the one that is prepared first keeps the slot for a quantum."""
+    output = output_of("custom_policy")
+    assert set(re.findall(r"finished the (\w+)", output)) == {"reply", "summary"}
+    assert float(re.search(r"paused for (\S+) s", output)[1]) > 0
 
 
 @pytest.mark.slow
