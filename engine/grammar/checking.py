@@ -1,6 +1,7 @@
 """Checks a finished answer against the parts of its schema that no grammar holds."""
 
 import json
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -18,6 +19,8 @@ from .patterns import Pattern
 
 # A pattern can backtrack, and nested alternatives can multiply, without end.
 _MAX_SECONDS = 0.5
+# A collection of the host's garbage runs on whichever thread allocates, and in a large heap takes all of that time.
+_MAX_SECONDS_BETWEEN_KEYWORDS = 0.05
 _FIRST_TRY_SECONDS = 0.02
 _MARGIN = 2
 _MAX_GROWTH = 4
@@ -50,7 +53,8 @@ class _Check:
     """jsonschema's validator with a deadline. Its own patterns cannot be interrupted, so these replace them."""
 
     def __init__(self) -> None:
-        self._deadline = time.thread_time() + _MAX_SECONDS
+        self._left = _MAX_SECONDS
+        self._counted_until = time.thread_time()
         self._patterns: dict[str, regex.Pattern[str]] = {}
 
     def passes(self, value: object, schema: JsonObject) -> bool:
@@ -73,10 +77,13 @@ class _Check:
 
         return timed
 
-    def _seconds_left(self) -> float:
-        if (left := self._deadline - time.thread_time()) <= 0:
+    def _seconds_left(self, most_used: float = _MAX_SECONDS_BETWEEN_KEYWORDS) -> float:
+        """Counts this thread's time since the last call, up to `most_used`."""
+        before, self._counted_until = self._counted_until, time.thread_time()
+        self._left -= min(self._counted_until - before, most_used)
+        if self._left <= 0:
             raise TimeoutError
-        return left
+        return self._left
 
     def _matches(self, source: str, text: str) -> bool:
         if source not in self._patterns:
@@ -86,7 +93,7 @@ class _Check:
         while True:
             with suppress(TimeoutError):
                 return bool(self._patterns[source].search(text, concurrent=True, timeout=timeout))
-            before, left = left, self._seconds_left()
+            before, left = left, self._seconds_left(most_used=math.inf)
             our_share = max((before - left) / timeout, 1 / (_MARGIN * available_cores()))
             # The other threads may stop, which leaves the whole timeout to us.
             timeout = min(_MARGIN * left / our_share, _MAX_GROWTH * max(left, timeout))

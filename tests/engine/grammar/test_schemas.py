@@ -2,7 +2,9 @@
 
 import json
 from datetime import date, datetime, time
+from itertools import chain, count
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Annotated, Literal
 
 import pydantic
@@ -123,6 +125,12 @@ def test_a_check_that_would_take_for_ever_is_given_up(schema, monkeypatch):
     monkeypatch.setattr(checking, "_MAX_SECONDS", 0.02)
     with pytest.raises(CallboardError, match="too long"):
         compiled(json_schema=schema).grammar.checks.passed_by(json.dumps("a" * 80 + "!"), [])
+
+
+def test_a_collection_of_the_hosts_garbage_does_not_count_against_a_check(monkeypatch):
+    moments = chain([0.0], count(60.0, 1e-6))
+    monkeypatch.setattr(checking, "time", SimpleNamespace(thread_time=moments.__next__))
+    assert checking.fits('"ab"', {"const": "ab", "not": {"pattern": "c"}})
 
 
 KEYWORDS = [
