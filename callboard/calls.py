@@ -298,9 +298,7 @@ class Calls(ABC):
         return (await self._translate(await self._tokenizing(messages, options)))[1].usage.prompt_tokens
 
     def _pinning(self, messages: Messages, options: Mapping[str, Any]) -> Stream:
-        if unknown := options.keys() - PinOptions.__optional_keys__:
-            raise TypeError(f"Unexpected keyword argument {min(unknown)!r}")
-        return self._stream(Chat, options, messages=messages, pin=True)
+        return self._stream(Chat, _given(options, PinOptions.__optional_keys__), messages=messages, pin=True)
 
     def _quota(self) -> bulk.QueueQuota:
         """That of the `map` whose work is calling, else a new one."""
@@ -402,9 +400,11 @@ def _finished(reply: Reply) -> list[Choice]:
     return reply.choices
 
 
-def _given(options: Mapping[str, Any]) -> dict[str, Any]:
+def _given(
+    options: Mapping[str, Any], known: frozenset[str] = StreamOptions.__optional_keys__
+) -> dict[str, Any]:
     """`None` means the default, as `null` does on the wire."""
-    if unknown := options.keys() - StreamOptions.__optional_keys__:
+    if unknown := options.keys() - known:
         raise TypeError(f"Unexpected keyword argument {min(unknown)!r}")
     return {name: value for name, value in options.items() if value is not None}
 

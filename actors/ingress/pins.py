@@ -21,9 +21,6 @@ class Pins:
     def __contains__(self, task: int) -> bool:
         return task in self._by_task
 
-    def __len__(self) -> int:
-        return len(self._by_task)
-
     def add(self, task: Task) -> None:
         """Raises if there is no room. A prefix that is pinned twice counts once."""
         prefix = Prefix(task.cache_key, task.prompt)

@@ -31,13 +31,9 @@ class PromptHistory:
         self._ahead: deque[_Ahead] = deque(maxlen=_MOST_AHEAD)
 
     def add(self, prefix: Prefix) -> None:
-        tree, (cache_key, tokens), number = self._tree, prefix, next(self._numbers)
-        known = tree.match(cache_key, tokens, len(tokens), lambda holder, length: True)
-        superseded = tree.match(cache_key, tokens, len(tokens), self._ends_at).holder
-        if known.holder is not None:
-            tree.share(known.holder, number, known.length)
-        if known.length < len(tokens):
-            tree.extend(number, cache_key, tokens[known.length :])
+        tree = self._tree
+        superseded = tree.match(*prefix, len(prefix.tokens), tree.ends_at).holder
+        tree.insert(next(self._numbers), *prefix)
         if superseded is not None:
             tree.truncate(superseded, 0)
         while len(tree.leaves) > _MOST_PROMPTS or tree.cells > _MOST_TOKENS:
@@ -63,12 +59,9 @@ class PromptHistory:
             return None
         if in_pool > cached:
             return CacheMiss(reason="not_resumable", token=in_pool)
-        earlier = self._tree.match(*prompt, limit, self._ends_at)
+        earlier = self._tree.match(*prompt, limit, self._tree.ends_at)
         if earlier.seen > cached:
             return CacheMiss(reason="evicted", token=earlier.seen)
         # One token in common is only the mark that every prompt begins with.
         has_parted = 1 < cached == earlier.seen > earlier.length
         return CacheMiss(reason="diverged" if has_parted else "new", token=cached)
-
-    def _ends_at(self, holder: int, length: int) -> bool:
-        return self._tree.length(holder) == length

@@ -9,7 +9,7 @@ from ..tasks import CacheKey, Prefix
 from .prefix_tree import PrefixTree
 from .tier import Claim, Piece, Read, Span, least_urgent
 
-Pins = Callable[[], Iterable[Prefix]]
+PinnedPrefixes = Callable[[], Iterable[Prefix]]
 
 # Until a copy has been timed.
 _ASSUMED_BYTES_PER_SECOND = 1e9
@@ -24,7 +24,9 @@ class Snapshot(Piece):
 class HostCache:
     """Drops the least urgent, and among equals the least recently used. A hit leaves the snapshot in place."""
 
-    def __init__(self, backend: Backend, limit: int, clock: Callable[[], float], pins: Pins) -> None:
+    def __init__(
+        self, backend: Backend, limit: int, clock: Callable[[], float], pins: PinnedPrefixes
+    ) -> None:
         self._pins = pins
         self._backend = backend
         self._limit = limit
@@ -74,7 +76,7 @@ class HostCache:
         staying = sum(
             each.size
             for key, each in self._snapshots.items()
-            if key in pinned or (each.claim.holds_against(claim.priority, now) and not claim.resumes)
+            if key in pinned or (each.claim.holds_against(claim.priority, now) and not claim.is_needed)
         )
         if size > self._limit - staying or 2 * self.copy_seconds(size) > recompute_seconds:
             return
@@ -90,11 +92,7 @@ class HostCache:
         key = next(self._keys)
         self._snapshots[key] = Snapshot(0, len(tokens), size, state, claim)
         self.size += size
-        known = self._index.match(cache_key, tokens, len(tokens), lambda key, length: True)
-        if known.holder is not None:
-            self._index.share(known.holder, key, known.length)
-        if known.length < len(tokens):
-            self._index.extend(key, cache_key, tokens[known.length :])
+        self._index.insert(key, cache_key, tokens)
 
     def clear(self) -> None:
         for key in list(self._snapshots):
@@ -116,14 +114,11 @@ class HostCache:
         ) / 4
 
     def _usable(self, key: int, length: int) -> bool:
-        return self._backend.traits.trims or self._ends_at(key, length)
-
-    def _ends_at(self, key: int, length: int) -> bool:
-        return self._index.length(key) == length
+        return self._backend.traits.trims or self._index.ends_at(key, length)
 
     def _drop_superseded(self, cache_key: CacheKey, tokens: list[int]) -> None:
         if self._backend.traits.trims:
-            shorter = self._index.match(cache_key, tokens, len(tokens), self._ends_at).holder
+            shorter = self._index.match(cache_key, tokens, len(tokens), self._index.ends_at).holder
             if shorter is not None:
                 self._drop(shorter)
 

@@ -20,7 +20,7 @@ from ..backend import Backend
 from ..costs import StepCosts
 from ..tasks import CacheKey
 from .disk.tier import DiskCache, Store
-from .host import HostCache, Pins
+from .host import HostCache, PinnedPrefixes
 from .prefix_tree import Match, PrefixTree
 from .restore import Restore
 from .tier import Claim, Span, Tier, least_urgent
@@ -48,7 +48,7 @@ class Pool:
         clock: Callable[[], float],
         store: Store | None = None,
         wake: Callable[..., None] = lambda after=0.0: None,
-        pins: Pins = tuple,
+        pins: PinnedPrefixes = tuple,
     ) -> None:
         """`wake` asks for a step, at once or after some seconds."""
         self._backend = backend
@@ -307,7 +307,7 @@ class Pool:
                 leaf.cache_key,
                 self.tree.tokens(seq),
                 self._costs.prefill_seconds(own, leaf.end),
-                entry.claim._replace(resumes=True) if seq in self._pinned() else entry.claim,
+                entry.claim._replace(is_needed=True) if seq in self._pinned() else entry.claim,
             )
         if (
             self._traits.trims

@@ -97,6 +97,17 @@ class PrefixTree:
         self.cells += len(tokens)
         self.active += users * len(tokens)
 
+    def insert(self, holder: int, cache_key: CacheKey, tokens: list[int]) -> None:
+        """Adds a holder that shares all that it can. This is for a tree that indexes tokens, and mirrors no cells."""
+        known = self.match(cache_key, tokens, len(tokens), lambda holder, length: True)
+        if known.holder is not None:
+            self.share(known.holder, holder, known.length)
+        if known.length < len(tokens):
+            self.extend(holder, cache_key, tokens[known.length :])
+
+    def ends_at(self, holder: int, length: int) -> bool:
+        return self.length(holder) == length
+
     def share(self, source: int, target: int, length: int) -> None:
         self.leaves[target] = self._cut(source, length)
         for node in self.path(target):

@@ -15,8 +15,8 @@ class Claim(NamedTuple):
 
     priority: int
     time: float
-    resumes: bool = False
-    """It is sure to be used, as when its request is only paused, so it ranks with the most urgent."""
+    is_needed: bool = False
+    """The entry is pinned, or its request is only paused, so it ranks with the most urgent."""
 
     def holds_against(self, priority: int, now: float) -> bool:
         return self.priority < priority and self.is_recent(now)
@@ -26,7 +26,9 @@ class Claim(NamedTuple):
 
     def joined(self, newer: "Claim") -> "Claim":
         return (
-            self._replace(resumes=newer.resumes) if self.holds_against(newer.priority, newer.time) else newer
+            self._replace(is_needed=newer.is_needed)
+            if self.holds_against(newer.priority, newer.time)
+            else newer
         )
 
 
@@ -34,7 +36,7 @@ def least_urgent(claims: Mapping[int, Claim], now: float) -> list[int]:
     """The entries that may be evicted first."""
     first = min(claim.priority for claim in claims.values())
     ranked = {
-        entry: each._replace(priority=first) if each.resumes else each for entry, each in claims.items()
+        entry: each._replace(priority=first) if each.is_needed else each for entry, each in claims.items()
     }
     last = max(claim.priority for claim in ranked.values())
     return [entry for entry, claim in ranked.items() if not claim.holds_against(last, now)]

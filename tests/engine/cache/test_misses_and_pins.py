@@ -185,8 +185,8 @@ async def test_a_pin_is_held_by_a_client_or_an_open_response():
     ):
         pins, body = admission_of(engine).pins, {"messages": [system(50)], "pin": True}
         async with Client(doors.unix) as client, client.pin([system(50)]):
-            assert len(pins) == 1
-        await until(lambda: not pins)
+            assert len(pins.prefixes) == 1
+        await until(lambda: not pins.prefixes)
         assert (await http.post("/v1/chat/completions", json=body)).json()["error"]["param"] == "pin"
         lines = []
 
@@ -198,9 +198,9 @@ async def test_a_pin_is_held_by_a_client_or_an_open_response():
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(hold)
             await until(lambda: lines)
-            assert '"finish_reason":"length"' in lines[0] and len(pins) == 1
+            assert '"finish_reason":"length"' in lines[0] and len(pins.prefixes) == 1
             tasks.cancel_scope.cancel()
-        await until(lambda: not pins)
+        await until(lambda: not pins.prefixes)
 
 
 def test_a_blocking_engine_pins_too():
