@@ -31,10 +31,13 @@ class Engine(Calls):
 
     Args:
         model: A GGUF file, a safetensors folder, or a Hugging Face repo as `org/repo[:quant]`.
-        slots: How many choices run at once. By default 8, or 128 inputs for a model that embeds or reranks.
+        slots: How many choices run at once. By default 8, or fewer where each takes much memory. A model that
+            embeds or reranks takes 128 inputs.
         ctx_size: The tokens in the pool that all slots share. By default sized to the model and to memory.
         threads: The most compute threads to use. By default the physical cores that this process may use.
-        gpu_layers: Layers to offload, if the build has a GPU backend. By default all.
+        gpu_layers: Layers to offload to GPUs, or -1 for all. By default as many as fit.
+        rpc: llama.cpp's RPC workers, each as `host:port`, whose devices join this machine's GPUs. The protocol has
+            no authentication, and losing a worker ends the process.
         cache_type: The number format of the pool.
         cache_ram: MiB of host memory for evicted sequences. By default an eighth of what is free, up to 2048.
         step_budget: Seconds that a step may spend on prompts while streams wait. More gives throughput.
@@ -51,6 +54,7 @@ class Engine(Calls):
         cache_dir: A folder in which computed prompts outlive the process. Its files reveal the prompts.
         cache_disk: MiB that `cache_dir` may hold.
         projector: The GGUF file that lets the model see images. By default the one that comes with the model.
+            With `False` there is none, and none is downloaded.
         adapters: LoRA adapters by name, for requests to choose with `adapter=`.
         idle_unload: Seconds without a request after which the model is freed. The next request loads it again.
         hooks: Sees every request, and can refuse or change it.

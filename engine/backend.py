@@ -28,6 +28,10 @@ class Traits(Struct, frozen=True, kw_only=True):
     """Tokens of the latest decode can be taken back."""
     trims: bool
     """Any prefix of a sequence is as good as one that was computed by itself."""
+    rollback: int = 0
+    """Without `rewinds`: so many tokens can be taken back, if the latest decode was one row of at most one more."""
+    attends_to_idle_cells: bool = False
+    """Attention spans all that the pool holds, so idle entries slow every step."""
     fill_limit: int = 0
     """A row may be filled up as far as this position."""
 
@@ -65,7 +69,8 @@ class Backend(Protocol):
 
     def truncate(self, seq: int, length: int) -> None: ...
 
-    def clear(self) -> None: ...
+    def clear(self) -> None:
+        """Empties every sequence, and recovers from a failure. Raises if the backend can never run again."""
 
     def state_size(self, seq: int) -> int: ...
 

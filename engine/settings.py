@@ -3,7 +3,8 @@
 import inspect
 import math
 import os
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Concatenate, Literal, NamedTuple, ParamSpec, Self, get_args, get_origin
 
 from msgspec import Struct, field
@@ -45,6 +46,7 @@ class EngineArguments(_Model, frozen=True, kw_only=True):
     ctx_size: Annotated[int | None, Range(8, 2**24)] = None
     threads: Annotated[int | None, Range(1, 512)] = None
     gpu_layers: Annotated[int | None, Range(-1, 2**16)] = None
+    rpc: Sequence[str] | None = None
     cache_type: CacheType = "f16"
     cache_ram: Annotated[int | None, Range(0, 2**30)] = None
     step_budget: float = DEFAULT_STEP_BUDGET
@@ -59,7 +61,7 @@ class EngineArguments(_Model, frozen=True, kw_only=True):
     mmap: bool | None = None
     cache_dir: str | os.PathLike[str] | None = None
     cache_disk: Annotated[int | None, Range(1, 2**30)] = None
-    projector: ModelSource | None = None
+    projector: ModelSource | Literal[False] | None = None
     adapters: Mapping[str, ModelSource] | None = None
     idle_unload: float | None = None
     hooks: Hooks | None = None
@@ -80,6 +82,7 @@ class Settings(EngineArguments, frozen=True, kw_only=True):
 
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     adapters: Mapping[str, ModelSource] = field(default_factory=dict)
+    rpc: Sequence[str] = ()
     limits: Limits = field(default_factory=Limits)
     memory_share: float = 1.0
     """The part of the machine's memory that defaults may count on, where several engines are served together."""
@@ -92,7 +95,8 @@ class Settings(EngineArguments, frozen=True, kw_only=True):
         except (TypeError, ValueError) as error:
             raise ValueError(f"chat_template_kwargs must map names to JSON values: {error}") from None
         copies: dict[str, Any] = {"adapters": dict(given.adapters or {}), "limits": given.limits or Limits()}
-        return cls(**asdict(given) | copies | {"chat_template_kwargs": variables})
+        copies |= {"chat_template_kwargs": variables, "rpc": _workers(given.rpc)}
+        return cls(**asdict(given) | copies)
 
     def __post_init__(self) -> None:
         for name, (low, high) in RANGES.items():
@@ -107,6 +111,8 @@ class Settings(EngineArguments, frozen=True, kw_only=True):
             raise ValueError(f"cache_type must be one of {get_args(CacheType)}, not {self.cache_type!r}")
         if not isinstance(self.chat_template, str | None):
             raise TypeError("chat_template is the template's text, and not its file")
+        if self.projector is not None and not (self.projector is False or _is_source(self.projector)):
+            raise ValueError(f"projector must be a file, a repository, False or None, not {self.projector!r}")
         if self.draft_model is not None and not self.speculation:
             raise ValueError("draft_model needs speculation to be on")
         if self.progress and self.on_progress:
@@ -114,6 +120,22 @@ class Settings(EngineArguments, frozen=True, kw_only=True):
 
     def scheduling_policy(self) -> Policy:
         return GuardedPolicy(self.policy) if self.policy else Policy()
+
+
+def _is_source(value: object) -> bool:
+    return isinstance(value, str | os.PathLike) and bool(os.fspath(value))
+
+
+def _workers(addresses: Sequence[str] | None) -> list[str]:
+    if isinstance(addresses, str):
+        raise TypeError(f"rpc must be a list, such as [{addresses!r}]")
+    for address in addresses or ():
+        found = isinstance(address, str) and re.fullmatch(r"[\w.-]+:(\d{1,5})", address, re.ASCII)
+        if not (found and 0 < int(found[1]) < 2**16):
+            raise ValueError(
+                f"each of rpc must be HOST:PORT, with a name or an IPv4 address, not {address!r}"
+            )
+    return list(dict.fromkeys(addresses or ()))
 
 
 def takes_arguments_of(

@@ -46,7 +46,8 @@ class Record(Struct, frozen=True, kw_only=True):
 class ModelInfo(Record, frozen=True, kw_only=True):
     """The loaded model. `ctx_size` is the shared pool, and `max_length` the most that one choice may span.
 
-    `devices` says what it runs on, such as "CUDA0: NVIDIA GeForce RTX 4090" or "CPU: Apple M2".
+    `devices` says what it runs on, such as "CUDA0: NVIDIA GeForce RTX 4090" or "CPU: Apple M2". `gpu_layers` of
+    its layers are on GPUs, counting the output as one, and the first `cpu_expert_layers` have their experts on the CPU.
     """
 
     name: str
@@ -64,6 +65,8 @@ class ModelInfo(Record, frozen=True, kw_only=True):
     vision: bool = False
     adapters: list[str] = field(default_factory=list)
     devices: list[str] = field(default_factory=list)
+    gpu_layers: int = 0
+    cpu_expert_layers: int = 0
 
 
 class CacheMiss(Record, frozen=True, kw_only=True):

@@ -36,11 +36,13 @@ async def engine(anyio_backend):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """Returns the path of a tiny float32 model, written once for each set of arguments."""
+    from tests.support.small_shapes import SMALL_SHAPES, write_small_model
     from tests.support.tiny_models import write_tiny_model
 
     @functools.cache
     def path(architecture="llama", **options):
-        return write_tiny_model(tmp_path_factory.mktemp("tiny") / "tiny.gguf", architecture, **options)
+        write = write_small_model if architecture in SMALL_SHAPES else write_tiny_model
+        return write(tmp_path_factory.mktemp("tiny") / "tiny.gguf", architecture, **options)
 
     return path
 

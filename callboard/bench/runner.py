@@ -28,7 +28,8 @@ Announce = Callable[[Job, Workload], None]
 class Runner:
     """Finds the models and checks the URL and the peer at once, so that a mistake costs no time."""
 
-    def __init__(self, options: Options, jobs: list[Job]) -> None:
+    def __init__(self, options: Options, jobs: list[Job], folder: Path) -> None:
+        """`folder` takes a model with random weights."""
         self._options = options
         self._remote = Client(options.url, options.api_key) if options.url else None
         # A server behind a URL remembers earlier benchmarks, so it must get prompts that it has not seen.
@@ -39,7 +40,8 @@ class Runner:
             versions["llama-server"] = servers.peer_version(options.peer)
         name = options.model or DEFAULT_MODEL
         models = {job.group.name: job.group.model(name) for job in jobs if not self._is_remote(job)}
-        self._files = {group: _resolve(model) for group, model in models.items()}
+        found = {model: _resolve(model, folder) for model in dict.fromkeys(models.values())}
+        self._files = {group: found[model] for group, model in models.items()}
         self._model = asyncio.run(self._remote_model(self._remote)) if self._remote else name
         self.results = Results(
             started=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -171,10 +173,14 @@ async def bounded(seconds: float) -> AsyncIterator[None]:
         raise first from None
 
 
-def _resolve(name: str) -> Path:
+def _resolve(name: str, folder: Path) -> Path:
     # Imported late: a benchmark of a URL needs none of the engine.
     from callboard.engine.llama.files import find_model
 
+    from . import random_models
+
+    if name.startswith(random_models.PREFIX):
+        return random_models.write_named(name, folder)
     return find_model(name, lambda *progress: None)
 
 

@@ -17,7 +17,8 @@ from .catalog import Group
 from .client import BenchError, Client
 from .results import Side
 
-_START_SECONDS = 120
+# A first start of a large model includes its trial.
+_START_SECONDS = 900
 _STOP_SECONDS = 5
 _SIDE_FLAGS = {
     "peer": [],

@@ -3,6 +3,7 @@
 import signal
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import click
@@ -14,6 +15,7 @@ from callboard.bench.client import BenchError
 from callboard.bench.plan import DEFAULT_MODEL, Job, Options, plan
 from callboard.bench.results import Results, load, save
 from callboard.bench.runner import Runner
+from callboard.bench.shapes import SHAPES
 from callboard.bench.table import render_table
 from callboard.protocols.errors import CallboardError
 
@@ -24,8 +26,12 @@ _INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
 _POSITIVE = click.IntRange(min=1)
 
 
-@click.command(epilog=f"Workloads: {', '.join([*NAMES, *REPLAYS])}.")
-@click.option("--model", "-m", help=f"The model. [default: {DEFAULT_MODEL}, or the first that --url lists]")
+@click.command(epilog=f"Workloads: {', '.join([*NAMES, *REPLAYS])}.\n\nShapes: {', '.join(SHAPES)}.")
+@click.option(
+    "--model",
+    "-m",
+    help=f"The model, or random:SHAPE for random weights. [default: {DEFAULT_MODEL}, or the first that --url lists]",
+)
 @click.option("--url", help="Measure this OpenAI-compatible server instead of starting Callboard.")
 @click.option("--api-key", help="The key for --url.")
 @click.option("--peer", type=_INPUT, help="A llama-server program to compare with.")
@@ -81,11 +87,12 @@ def bench(
 
 def _measure(options: Options, json_path: Path | None) -> Results:
     jobs = plan(options)
-    runner = Runner(options, jobs)
     # Being terminated must unwind as Ctrl-C does, or the server under test would be left running.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        _run_jobs(runner, jobs, json_path)
+        with TemporaryDirectory() as folder:
+            runner = Runner(options, jobs, Path(folder))
+            _run_jobs(runner, jobs, json_path)
     finally:
         signal.signal(signal.SIGTERM, previous)
     return runner.results

@@ -32,7 +32,7 @@ _POSITIVE = click.IntRange(min=1)
 _SECONDS = Seconds(min=0, min_open=True)
 
 # Each of these belongs to the model that it follows. The other flags apply to all models.
-_OF_ONE_MODEL = ("chat_template", "draft_model", "projector", "adapters")
+_OF_ONE_MODEL = ("chat_template", "draft_model", "projector", "no_projector", "adapters", "rpc")
 _ORDER = "callboard.flag_order"
 # Arguments that are Python objects, or that a command sets itself.
 _WITHOUT_FLAG = ("policy", "hooks", "limits", "progress", "on_progress")
@@ -52,6 +52,7 @@ _SPELLINGS = {
     "repack": "--repack/--no-repack /-nr",
     "mmap": "--mmap/--no-mmap",
     "projector": "--mmproj -mm",
+    "no_projector": "--no-mmproj",
     "adapters": "--adapter",
     "idle_unload": "--idle-unload --sleep-idle-seconds",
     "max_tokens": "--max-tokens --n-predict --predict -n",
@@ -82,6 +83,7 @@ _READINGS: dict[str, dict[str, Any]] = {
     "draft_model": {"metavar": "MODEL"},
     "projector": {"metavar": "FILE"},
     "adapters": {"metavar": "NAME=SOURCE"},
+    "rpc": {"metavar": "HOST:PORT,..."},
 }
 
 
@@ -102,6 +104,7 @@ def _engine_flags() -> Iterator[tuple[str, Callable[[Command], Command]]]:
                 "help": meanings.get(name),
             }
             yield name, _flag(name, **reading | _READINGS.get(name, {}))
+    yield "no_projector", _flag("no_projector", is_flag=True, multiple=True, help="Serve only text.")
 
 
 ENGINE_FLAGS = dict(_engine_flags())
@@ -123,13 +126,17 @@ def engine_options(command: Command) -> Command:
 
 def _for_each_model(model: Sequence[str], **values: Any) -> list[dict[str, Any]]:
     given = {name: iter(values.pop(name)) for name in _OF_ONE_MODEL}
-    by_source: dict[str, dict[str, Any]] = {source: {"adapters": []} for source in model}
+    by_source: dict[str, dict[str, Any]] = {source: {"adapters": [], "rpc": []} for source in model}
     sources, own = iter(model), by_source[model[0]]
     for name in click.get_current_context().meta[_ORDER]:
         if name == "model":
             own = by_source[next(sources)]
         elif name == "adapters":
             own[name].append(next(given[name]))
+        elif name == "rpc":
+            own[name] += filter(None, map(str.strip, next(given[name]).split(",")))
+        elif name == "no_projector":
+            own["projector"] = False
         elif name in given:
             own[name] = next(given[name])
     if values["cache_ram"]:

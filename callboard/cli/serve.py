@@ -21,6 +21,7 @@ from callboard.cli.server import Server
 from callboard.local import Engine
 from callboard.page import page_routes
 from callboard.protocols.errors import CallboardError
+from callboard.protocols.events import ModelInfo
 from callboard.protocols.limits import Limits
 
 from .engine_options import EngineCommand, Seconds, engine_options, limit_options
@@ -126,9 +127,7 @@ def serve(
         def announce() -> None:
             progress.close()
             loaded = [model.known for model in service.models() if model.known]
-            names = ", ".join(model.name for model in loaded)
-            devices = " and ".join(dict.fromkeys(device for model in loaded for device in model.devices))
-            click.echo(f"Serving {names} on {devices} at {' and '.join(addresses)}")
+            click.echo(f"Serving {', '.join(map(_chosen_for, loaded))} at {' and '.join(addresses)}")
 
         try:
             with progress:
@@ -187,3 +186,10 @@ def _allow_open_files(wanted: int) -> None:
         with suppress(ValueError, OSError, OverflowError):
             most = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
+
+
+def _chosen_for(model: ModelInfo) -> str:
+    sizes = [f"{model.slots} slots", f"{model.ctx_size:,} tokens"]
+    sizes += [f"{model.gpu_layers} GPU layers"] * bool(model.gpu_layers)
+    sizes += [f"the experts of {model.cpu_expert_layers} on the CPU"] * bool(model.cpu_expert_layers)
+    return f"{model.name} on {' and '.join(model.devices)} ({', '.join(sizes)})"

@@ -29,7 +29,7 @@ class HostCache:
     ) -> None:
         self._pins = pins
         self._backend = backend
-        self._limit = limit
+        self.limit = limit
         self._clock = clock
         self._index = PrefixTree()
         self._snapshots: dict[int, Snapshot] = {}
@@ -44,7 +44,7 @@ class HostCache:
     def spare_bytes(self) -> int:
         """What can be saved without dropping a snapshot that was used lately."""
         now = self._clock()
-        return self._limit - sum(each.size for each in self._snapshots.values() if each.claim.is_recent(now))
+        return self.limit - sum(each.size for each in self._snapshots.values() if each.claim.is_recent(now))
 
     def find(self, cache_key: CacheKey, tokens: list[int], have: int, limit: int) -> list[Span[Snapshot]]:
         match = self._index.match(cache_key, tokens, limit, self._usable)
@@ -67,7 +67,7 @@ class HostCache:
         self, seq: int, cache_key: CacheKey, tokens: list[int], recompute_seconds: float, claim: Claim
     ) -> None:
         """Saves `seq` if writing it and reading it back beats `recompute_seconds`."""
-        if not self._limit or self._index.match(cache_key, tokens, len(tokens), self._usable).length == len(
+        if not self.limit or self._index.match(cache_key, tokens, len(tokens), self._usable).length == len(
             tokens
         ):
             return
@@ -78,10 +78,10 @@ class HostCache:
             for key, each in self._snapshots.items()
             if key in pinned or (each.claim.holds_against(claim.priority, now) and not claim.is_needed)
         )
-        if size > self._limit - staying or 2 * self.copy_seconds(size) > recompute_seconds:
+        if size > self.limit - staying or 2 * self.copy_seconds(size) > recompute_seconds:
             return
         self._drop_superseded(cache_key, tokens)
-        while self.size + size > self._limit:
+        while self.size + size > self.limit:
             claims = {key: each.claim for key, each in self._snapshots.items() if key not in pinned}
             self._drop(least_urgent(claims, now)[0])
         started = self._clock()

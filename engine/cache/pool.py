@@ -62,7 +62,7 @@ class Pool:
         self.disk = DiskCache(store, backend, clock, wake) if store else None
         self._tiers: list[Tier[Any]] = [self.host, self.disk] if self.disk else [self.host]
         # Pieces pass through a sequence of their own on their way to and from the disk.
-        self._ids_kept_free = int(self.disk is not None)
+        self._ids_kept_free = int(self.disk is not None and self._traits.trims)
         self.restores: dict[int, Restore] = {}
         """The restores that still wait for their tier, by slot."""
         self._uses = 0
@@ -199,6 +199,14 @@ class Pool:
                 self._being_trimmed, self._trim_floor = self._choose_victim()
             self._evict(self._being_trimmed, missing, self._trim_floor)
 
+    def move_idle_to_host(self) -> None:
+        """Evicts the entries that no running sequence builds on, unless they are needed or too large for the host."""
+        pinned = self._pinned()
+        for seq in sorted(self.idle, key=self.tree.length, reverse=True):
+            is_needed = seq in pinned or self.idle[seq].claim.is_needed or self.tree.leaves[seq].users
+            if not is_needed and self._backend.state_size(seq) <= self.host.limit:
+                self._evict(seq, None)
+
     def reset(self) -> None:
         for slot in list(self.restores):
             self._stop_restore(slot)
@@ -213,7 +221,7 @@ class Pool:
     def exchange_with_disk(self) -> None:
         if self.disk:
             self.disk.update()
-            self.disk.save(self.tree, self.free_ids[-1])
+            self.disk.save(self.tree, self.free_ids[-1] if self._ids_kept_free else -1)
 
     def _put_in(self, slot: int, restore: Restore, span: Span[Any], state: object) -> bool:
         piece, cache_key, tokens = span.piece, restore.cache_key, restore.tokens

@@ -4,6 +4,11 @@
 # The binding would override a -D option.
 set(LLAMA_BUILD_COMMON OFF)
 
+# The RPC backend lets a model use other hosts' devices. It opens no connection unless an engine names a worker.
+if(NOT DEFINED GGML_RPC)
+    set(GGML_RPC ON)
+endif()
+
 # GCC 12's `_tile_loadconfig` does not say that it reads all 64 bytes of the AMX tile configuration. So GCC drops the
 # stores that fill it, and the first batch of several tokens dies of SIGILL. These flags keep the stores.
 function(callboard_keep_amx_stores)

@@ -4,127 +4,119 @@ import ctypes
 import math
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
-from msgspec import Struct
+from msgspec.structs import replace
 
 from callboard.protocols.errors import ModelError
 
-from ..backend import Outcome, Row, Traits, Vectors
+from ..backend import Outcome, Row, Vectors
+from ..log import get_logger
 from ..machine import can_start_threads
 from ..output.sampling import Logits
-from ..settings import CacheType
 from . import library
+from .batch import Batch
+from .context_plan import ContextPlan
 from .library import llama
-from .log import capture_log, compute_bytes, flush_log
+from .log import capture_log, flush_log, reservations
 from .model import Model
+from .positions import Grid, continues_an_image
 from .repacking import WeightLayouts
+from .sequences import Sequences
 
-_GGML_TYPES: dict[CacheType, int] = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}
-_FLASH_ATTENTION = {None: -1, False: 0, True: 1}
+log = get_logger(__name__)
+
 _OUTCOMES: dict[int, Outcome] = {0: "ok", 2: "aborted"}
 
 
-class ContextPlan(Struct, frozen=True, kw_only=True):
-    traits: Traits
-    ctx_size: int
-    threads: int
-    cache_type: CacheType
-    flash_attention: bool | None = None
-    pooling: int | None = None
-    """The library's pooling type, for a context that embeds."""
-
-
-class _Batch:
-    """Arrays that the library reads in place, so that a step is one call whatever its size."""
-
-    def __init__(self, traits: Traits) -> None:
-        size, sequence_ids = traits.max_batch, traits.sequence_ids
-        self._max_outputs = traits.max_outputs
-        self._tokens: Any = (ctypes.c_int32 * size)()
-        self._positions: Any = (ctypes.c_int32 * size)()
-        self._id_counts = (ctypes.c_int32 * size)(*[1] * size)
-        self._ids = (ctypes.c_int32 * sequence_ids)(*range(sequence_ids))
-        self._id_addresses = [ctypes.addressof(self._ids) + 4 * seq for seq in range(sequence_ids)]
-        self._id_pointers = (ctypes.c_void_p * size)()
-        self._outputs: Any = (ctypes.c_int8 * size)()
-        self.native = llama.llama_batch(
-            token=self._tokens,
-            pos=self._positions,
-            n_seq_id=self._id_counts,
-            seq_id=ctypes.cast(self._id_pointers, ctypes.POINTER(ctypes.POINTER(ctypes.c_int32))),
-            logits=self._outputs,
-        )
-
-    def fill(self, rows: Sequence[Row]) -> None:
-        """Raises if the rows do not fit, where the library would end the process."""
-        if sum([row.outputs for row in rows]) > self._max_outputs:
-            raise ValueError(f"a batch can have at most {self._max_outputs} outputs")
-        end = 0
-        for seq, position, tokens, outputs, filler in rows:
-            count = len(tokens) + filler
-            start, end = end, end + count
-            self._tokens[start:end] = tokens + [0] * filler
-            self._positions[start:end] = range(position, position + count)
-            self._id_pointers[start:end] = [self._id_addresses[seq]] * count
-            self._outputs[start:end] = [0] * (len(tokens) - outputs) + [1] * outputs + [0] * filler
-        self.native.n_tokens = end
-
-    def with_vectors(self, vectors: Vectors) -> Any:
-        """The batch as filled, but with these in place of its tokens."""
-        assert len(vectors) == self.native.n_tokens and vectors.flags.c_contiguous
-        native = llama.llama_batch.from_buffer_copy(self.native)
-        native.token, native.embd = None, vectors.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
-        return native
-
-
-class LlamaContext:
-    def __init__(
-        self, model: Model, plan: ContextPlan, pointer: int, abort_flag: int, compute_bytes: int
-    ) -> None:
-        self.traits = plan.traits
-        self.pointer = pointer
-        self.compute_bytes = compute_bytes
-        """The host memory that is reserved for a full batch."""
+class LlamaContext(Sequences):
+    def __init__(self, model: Model, plan: ContextPlan, abort_flag: int, threadpool: int | None) -> None:
+        super().__init__(model, plan)
         self.last_error = ""
         self.checks_chunks = False
         """Whether a chunk that needs no logits gets them all the same, to show that its cells are finite."""
         self.layouts = WeightLayouts([], 0)
-        self.model = model
         self._has_logits = plan.pooling is None
         self._poisoned = False
+        self._device_failed = False
         self._team = plan.threads
         self._abort_flag = abort_flag
-        self._memory = llama.llama_get_memory(pointer)
-        self._compute = llama.llama_decode if self._memory else llama.llama_encode
-        self._batch = _Batch(plan.traits)
+        self._threadpool = threadpool
+        self._batch = Batch(plan.traits)
         self._logits_type: Any = ctypes.c_float * model.vocab_size
         self._moved: dict[int, int | Logits] | None = None
         self._ranks = plan.pooling == llama.LLAMA_POOLING_TYPE_RANK
         self._pooled_type: Any = ctypes.c_float * llama.llama_model_n_embd_out(model.pointer)
+        self._create()
+        self._compute = llama.llama_decode if self._memory else llama.llama_encode
+        self.traits = replace(plan.traits, attends_to_idle_cells=self.reserved.attends_to_idle_cells)
 
-    def decode(self, rows: Sequence[Row], vectors: Vectors | None = None) -> tuple[Outcome, float]:
+    def _create(self) -> None:
+        capture_log()
+        self.pointer = llama.llama_init_from_model(self.model.pointer, self._plan.parameters())
+        reason, self.reserved = flush_log(expected=True), reservations()
+        if not self.pointer:
+            size, path = self._plan.ctx_size, self.model.path
+            raise ModelError(f"cannot create a context of {size} tokens for {path}: {reason}")
+        self._memory = llama.llama_get_memory(self.pointer)
+        library.set_abort_callback(self.pointer, library.ABORT_CALLBACK, self._abort_flag)
+        if self._threadpool:
+            library.attach_threadpool(self.pointer, self._threadpool, self._threadpool)
+
+    def close(self) -> None:
+        if self.pointer:
+            llama.llama_free(self.pointer)
+            self.pointer = self._memory = 0
+
+    def decode(
+        self, rows: Sequence[Row], vectors: Vectors | None = None, grids: Sequence[Grid] = ()
+    ) -> tuple[Outcome, float]:
+        """`vectors` stand in for the tokens. Under M-RoPE they come with a grid for each row."""
         self._moved = None
         if self.checks_chunks:
             rows = _with_last_logits(rows, self.traits.max_outputs)
-        capture_log()
         started = time.perf_counter()
+        self._stop_sharing_a_window()
+        if self._damage:
+            self.last_error, self._device_failed = self._damage, self.model.on_gpu
+            return "failed", time.perf_counter() - started
+        capture_log()
         split = vectors is None and self._should_split(rows)
-        code = self._two_passes(rows) if split else self._pass(rows, vectors)
+        code = self._two_passes(rows) if split else self._pass(rows, vectors, grids)
         seconds = time.perf_counter() - started
-        outcome = _OUTCOMES.get(code, "failed")
-        reason = flush_log(expected=outcome == "aborted")
+        reason = flush_log(expected=code == 2)
+        # Metal only logs the failure of a command buffer, and the decode returns 0.
+        outcome = "failed" if reason and not code else _OUTCOMES.get(code, "failed")
         self.model.check_whole()
         if outcome == "failed":
-            self.last_error = reason or f"llama.cpp returned {code}"
+            self.last_error, self._device_failed = reason or f"llama.cpp returned {code}", self.model.on_gpu
         elif outcome == "ok" and self._has_logits and self._any_nan(rows):
             outcome, self._poisoned = "failed", True
             self.last_error = (
                 "the logits are not finite, so the model's weights or the adapter may be damaged"
             )
         return outcome, seconds
+
+    def clear(self) -> None:
+        """Empties every sequence. After a device's failure this makes the context again, or raises `ModelError`."""
+        if self._device_failed:
+            self._rebuild()
+        if self._memory:
+            # Attention reads free cells too, so a NaN in one has to be wiped.
+            llama.llama_memory_clear(self._memory, self._poisoned)
+        self._poisoned = False
+        self._forget_sequences()
+
+    def _rebuild(self) -> None:
+        """A backend that has failed once can fail for ever, and a new context has a new backend."""
+        log.warning("the device has failed, so the context is made again", reason=self.last_error)
+        self._device_failed = False
+        self._forget_sequences()
+        self.close()
+        self._create()
+        self.try_decoding([Row(0, 0, [0], 1)], "no longer runs, because its device has failed")
 
     def try_decoding(self, rows: Sequence[Row], problem: str = "does not run") -> float:
         """Decodes while the model loads, when a failure is a `ModelError`. Returns the seconds taken."""
@@ -142,18 +134,39 @@ class LlamaContext:
                 return True
         return False
 
-    def _pass(self, rows: Sequence[Row], vectors: Vectors | None = None) -> int:
-        self._batch.fill(rows)
-        batch = self._batch.native if vectors is None else self._batch.with_vectors(vectors)
+    def _pass(self, rows: Sequence[Row], vectors: Vectors | None = None, grids: Sequence[Grid] = ()) -> int:
+        positions = self._positions
+        self._batch.fill(
+            [row._replace(start=positions.of(row.seq, row.start)) for row in rows]
+            if positions.images
+            else rows
+        )
+        batch = self._batch.native
+        if vectors is not None:
+            batch = self._batch.with_vectors(vectors, positions.of_rows(rows, grids) if grids else None)
         self.layouts.select_for(batch.n_tokens)
-        code: int = self._compute(self.pointer, batch)
+        # An abort takes back whole positions, and so all that earlier steps computed of the image.
+        with self._without_aborts() if any(map(continues_an_image, grids)) else nullcontext():
+            code: int = self._compute(self.pointer, batch)
         if self.model.on_gpu:
             # Otherwise the first getter would wait for the GPU, holding the GIL.
             llama.llama_synchronize(self.pointer)
-        for row in rows:
-            if row.filler and not code:
-                self.truncate(row.seq, row.start + len(row.tokens))
+        if not code:
+            for row, grid in zip(rows, grids, strict=False):
+                positions.add(row, grid)
+            for row in rows:
+                self._rolled_back.discard(row.seq)
+                if row.filler:
+                    self.truncate(row.seq, row.start + len(row.tokens))
         return code
+
+    @contextmanager
+    def _without_aborts(self) -> Iterator[None]:
+        library.set_abort_callback(self.pointer, None, None)
+        try:
+            yield
+        finally:
+            library.set_abort_callback(self.pointer, library.ABORT_CALLBACK, self._abort_flag)
 
     def _should_split(self, rows: Sequence[Row]) -> bool:
         """Whether chunks and single tokens are quicker in two passes than in one.
@@ -181,11 +194,8 @@ class LlamaContext:
             else:
                 moved |= {at: self.logits(at - len(singles)).copy() for at in range(end - row.outputs, end)}
         self._moved = moved
-        library.set_abort_callback(self.pointer, None, None)
-        try:
+        with self._without_aborts():
             return self._pass(singles)
-        finally:
-            library.set_abort_callback(self.pointer, library.ABORT_CALLBACK, self._abort_flag)
 
     def set_threads(self, threads: int) -> None:
         """Sets the number of compute threads, which must not exceed the plan's: the library's pool has no more."""
@@ -227,59 +237,10 @@ class LlamaContext:
         ).tolist()
         return values
 
-    def can_resume(self, seq: int, length: int) -> bool:
-        if self.traits.trims or library.seq_last_position(self._memory, seq) == length - 1:
-            return True
-        # A sliding window's cells are recycled once they fall out of it. Recurrent state exists only at the end.
-        window_start = max(0, length - self.model.window)
-        return self.traits.rewinds and 0 <= library.seq_first_position(self._memory, seq) <= window_start
-
-    def copy(self, source: int, target: int, length: int) -> None:
-        library.seq_copy(self._memory, source, target, 0, length)
-
-    def copy_range(self, source: int, target: int, start: int, end: int) -> None:
-        library.seq_copy(self._memory, source, target, start, end)
-
-    def truncate(self, seq: int, length: int) -> None:
-        if not self.try_truncate(seq, length):
-            raise RuntimeError(f"sequence {seq} cannot be cut to {length} tokens")
-
-    def try_truncate(self, seq: int, length: int) -> bool:
-        return bool(library.seq_remove(self._memory, seq, length or -1, -1))
-
-    def clear(self) -> None:
-        if self._memory:
-            # Attention reads free cells too, so a NaN in one has to be wiped.
-            llama.llama_memory_clear(self._memory, self._poisoned)
-            self._poisoned = False
-
-    def state_size(self, seq: int) -> int:
-        return int(llama.llama_state_seq_get_size(self.pointer, seq))
-
-    def save(self, seq: int) -> object | None:
-        try:
-            # Unlike a ctypes array, this is not filled with zeros first, under the GIL.
-            state = np.empty(self.state_size(seq), np.uint8)
-        except MemoryError:
-            return None
-        return (
-            state if llama.llama_state_seq_get_data(self.pointer, _bytes_of(state), state.size, seq) else None
-        )
-
-    def restore(self, seq: int, state: Any) -> bool:
-        if llama.llama_state_seq_set_data(self.pointer, _bytes_of(state), state.size, seq):
-            return True
-        self.truncate(seq, 0)
-        return False
-
 
 def _with_last_logits(rows: Sequence[Row], max_outputs: int) -> Sequence[Row]:
     checked = [row if row.outputs else row._replace(outputs=1) for row in rows]
     return checked if sum([row.outputs for row in checked]) <= max_outputs else rows
-
-
-def _bytes_of(state: Any) -> Any:
-    return ctypes.cast(state.ctypes.data, ctypes.POINTER(ctypes.c_uint8))
 
 
 @contextmanager
@@ -289,32 +250,5 @@ def open_context(model: Model, plan: ContextPlan) -> Iterator[LlamaContext]:
         cleanup.callback(library.ggml_free, abort_flag)
         if threadpool := library.new_threadpool(plan.threads):
             cleanup.callback(threadpool[1])
-        capture_log()
-        pointer = llama.llama_init_from_model(model.pointer, _parameters(plan, abort_flag))
-        reason = flush_log(expected=True)
-        if not pointer:
-            raise ModelError(f"cannot create a context of {plan.ctx_size} tokens for {model.path}: {reason}")
-        cleanup.callback(llama.llama_free, pointer)
-        if threadpool:
-            library.attach_threadpool(pointer, threadpool[0], threadpool[0])
-        yield LlamaContext(model, plan, pointer, abort_flag, compute_bytes())
-
-
-def _parameters(plan: ContextPlan, abort_flag: int) -> Any:
-    traits, params = plan.traits, llama.llama_context_default_params()
-    params.n_ctx = max(plan.ctx_size, traits.max_batch)
-    # With one micro-batch a decode, an abort is all or nothing, and pooling sees whole inputs.
-    params.n_batch = params.n_ubatch = traits.max_batch
-    params.n_seq_max = traits.sequence_ids
-    params.n_outputs_max = traits.max_outputs
-    params.n_threads = params.n_threads_batch = plan.threads
-    params.type_k = params.type_v = _GGML_TYPES[plan.cache_type]
-    params.flash_attn_type = _FLASH_ATTENTION[plan.flash_attention]
-    params.kv_unified = params.no_perf = True
-    # A reduced window cache can be pinned whole by forks, and then fails decodes that our count says fit.
-    params.swa_full = True
-    params.abort_callback = ctypes.cast(library.ABORT_CALLBACK, llama.ggml_abort_callback)
-    params.abort_callback_data = abort_flag
-    if plan.pooling is not None:
-        params.embeddings, params.pooling_type = True, plan.pooling
-    return params
+        context = LlamaContext(model, plan, abort_flag, threadpool[0] if threadpool else None)
+        yield cleanup.enter_context(closing(context))

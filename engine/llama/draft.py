@@ -7,6 +7,7 @@ from ..cache.prefix_tree import common_length
 from ..step.speculation import Guess
 from ..vocabulary import Vocabulary
 from .context import LlamaContext
+from .sizing import Examined
 
 MAX_DRAFT = 8
 # A long prompt is read over several steps, so that no stream stalls for it.
@@ -15,7 +16,16 @@ _CATCH_UP_TOKENS = 64
 _MAX_PADDING = 1024
 
 
-def check_vocabularies(target: Vocabulary, draft: Vocabulary) -> None:
+def check_draft(target: Vocabulary, examined: Examined, draft: Vocabulary) -> None:
+    """Raises unless the `examined` model, with the vocabulary `draft`, can draft for the vocabulary `target`."""
+    _check_vocabularies(target, draft)
+    if examined.kind.pooling is not None:
+        raise ModelError(f"{examined.model.path} does not generate text, so it cannot be a draft model")
+    if examined.kind.memory not in ("attention", "sliding_window"):
+        raise ModelError("a draft model has to take tokens back, which recurrent state cannot")
+
+
+def _check_vocabularies(target: Vocabulary, draft: Vocabulary) -> None:
     sizes = len(target.pieces), len(draft.pieces)
     if abs(sizes[0] - sizes[1]) > _MAX_PADDING:
         raise ModelError(
@@ -72,7 +82,10 @@ class ModelDrafter:
 
     def _feed(self, slot: int, tokens: list[int]) -> bool:
         outcome, seconds = self.context.decode([Row(slot, len(self._held[slot]), tokens, 1)])
-        if outcome != "ok":
+        if outcome == "failed":
+            self.context.clear()
+            self._held.clear()
+        elif outcome == "aborted":
             self.forget(slot)
         elif len(tokens) <= 2:
             self.seconds_per_token += (seconds - self.seconds_per_token) / 4

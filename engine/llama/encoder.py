@@ -2,6 +2,7 @@
 
 The library encodes in one call that takes seconds. So that call has a thread of its own, which waits between two
 operations whenever its time is up. The decode thread waits while it works, so the two never compete for the cores.
+A GPU encodes a slice without a pause.
 
 Each slice gets a new thread. OpenMP keeps a team for as long as its thread lives, and stops spinning at barriers
 while its threads outnumber the cores, which would slow every decode.
@@ -116,7 +117,10 @@ class LlamaEncoder:
     def decode(self, rows: Sequence[Row], vectors: list[Vectors]) -> tuple[Outcome, float]:
         llama.llama_set_causal_attn(self._context.pointer, not self._projector.whole_slices)
         try:
-            return self._context.decode(rows, np.concatenate(vectors))
+            if not self._projector.has_grids:
+                return self._context.decode(rows, np.concatenate(vectors))
+            grids = [each[:, -2:].astype(np.int32) for each in vectors]
+            return self._context.decode(rows, np.concatenate([each[:, :-2] for each in vectors]), grids)
         finally:
             llama.llama_set_causal_attn(self._context.pointer, True)
 

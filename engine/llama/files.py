@@ -54,7 +54,7 @@ def find_files(settings: Settings, progress: ProgressCallback) -> ModelFiles:
     draft = None if settings.draft_model is None else files_of(find_model(settings.draft_model, progress))
     adapters = {name: _find_adapter(each, weights.path, progress) for name, each in settings.adapters.items()}
     # The model's own projector is not downloaded if the model could not use it.
-    is_wanted = settings.projector is not None or not (weights.outline.pools or weights.outline.uses_mrope)
+    is_wanted = settings.projector is not False and not weights.outline.pools
     projector = _find_projector(settings, progress) if is_wanted else None
     return ModelFiles(weights, draft, files_of(projector) if projector else None, adapters)
 
@@ -65,14 +65,14 @@ def files_of(path: Path) -> GgufFiles:
 
 def refuse_additions(model: Path, settings: Settings) -> None:
     """Raises if the settings give a draft model, projector or adapter to a model that embeds or reranks."""
-    if settings.draft_model is not None or settings.projector is not None or settings.adapters:
+    if settings.draft_model is not None or settings.projector or settings.adapters:
         unused = "a projector or an adapter" if settings.draft_model is None else "a draft model"
         raise ModelError(f"{model} does not generate text, so it has no use for {unused}")
 
 
 def do_without_projector(error: ModelError, settings: Settings) -> None:
     """Raises `error` if the user named the projector. Otherwise only warns, so that the model still serves text."""
-    if settings.projector is not None:
+    if settings.projector:
         raise error
     log.warning("the model will take no images", reason=str(error))
 
@@ -86,7 +86,7 @@ def _find_adapter(source: ModelSource, model: Path, progress: ProgressCallback) 
 
 def _find_projector(settings: Settings, progress: ProgressCallback) -> Path | None:
     try:
-        return resolve_projector(settings.model, settings.projector, progress)
+        return resolve_projector(settings.model, settings.projector or None, progress)
     except ModelError as error:
         do_without_projector(error, settings)
         return None

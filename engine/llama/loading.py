@@ -51,7 +51,9 @@ def load(files: ModelFiles, settings: Settings, progress: ProgressCallback, clea
         if model.on_gpu
         else SharedCoreLock(parts.plan.threads, partial(_set_threads, parts.contexts))
     )
-    setup = StepSetup.of(settings, context, parts.slots, workers := new_workers(), core_lock, time.monotonic)
+    setup = StepSetup.of(
+        settings, context, parts.plan.slots, workers := new_workers(), core_lock, time.monotonic
+    )
     generates = parts.kind.pooling is None
     runner = (
         _generating_runner(setup, parts, files, settings, info.name, cleanup)
@@ -123,13 +125,15 @@ def _describe(parts: Parts, settings: Settings) -> ModelInfo:
     names = {
         role: vocabulary.pieces[token].decode(errors="replace") for role, token in vocabulary.roles.items()
     }
-    used = (devices.gpus() if model.on_gpu else []) + (devices.cpus() if model.host_share else [])
+    placement = model.placement
+    uses_cpu = placement.host_share or placement.offload.cpu_expert_layers
+    used = [part.device for part in placement.devices] + (devices.cpus() if uses_cpu else [])
     return ModelInfo(
         # A local path is the operator's business.
         name=source.resolve().name if source.exists() else os.fspath(settings.model),
         tasks=tasks,
         memory=kind.memory,
-        slots=parts.slots,
+        slots=parts.plan.slots,
         ctx_size=plan.ctx_size,
         # A position past a learned table would end the process.
         max_length=min(plan.ctx_size, model.trained_length),
@@ -144,4 +148,6 @@ def _describe(parts: Parts, settings: Settings) -> ModelInfo:
         vision=parts.projector is not None,
         adapters=list(settings.adapters),
         devices=[device.name for device in used],
+        gpu_layers=placement.offload.gpu_layers,
+        cpu_expert_layers=placement.offload.cpu_expert_layers,
     )

@@ -7,6 +7,7 @@ import re
 import threading
 from contextlib import suppress
 from functools import cache
+from typing import NamedTuple
 
 from ..log import get_logger
 from .library import address_of, llama
@@ -17,7 +18,21 @@ _WARN, _ERROR, _CONTINUED = 3, 4, 5
 # The library's "info" is hundreds of lines for each load.
 _LEVELS = {_WARN: logging.WARNING, _ERROR: logging.ERROR}
 _MAX_HELD_LINES = 8
-_BUFFER = re.compile(r"(\w+) +(\w+) buffer size = +([\d.]+) MiB")
+_BUFFER = re.compile(r"(\S+) +(\w+) buffer size = +([\d.]+) MiB")
+_STATE = re.compile(r"(?:llama_kv_cache|llama_memory_recurrent): size = +([\d.]+) MiB")
+_GATHERS_CELLS = "Flash Attention over K/V rows enabled"
+
+
+class Reservations(NamedTuple):
+    """What a model, a context or a projector took when it was made. Only the log says."""
+
+    host_compute: int
+    device_compute: int
+    """The bytes for computing a full batch: in host memory, and on the device that needs the most."""
+    state: int
+    """The bytes for all sequences, wherever they are."""
+    has_repacked: bool
+    attends_to_idle_cells: bool
 
 
 class _ThreadLog(threading.local):
@@ -25,8 +40,8 @@ class _ThreadLog(threading.local):
         self.level = logging.DEBUG
         self.line = b""
         self.held: list[tuple[int, str]] | None = None
-        self.buffers: list[tuple[str, str, int]] = []
-        """The kind of memory, the use and the bytes of each."""
+        self.notes: list[str] = []
+        """The lines that `reservations` reads."""
 
 
 _thread = _ThreadLog()
@@ -34,19 +49,21 @@ _thread = _ThreadLog()
 
 def capture_log() -> None:
     """Keeps this thread's warnings and errors back until the call's outcome shows whether they matter."""
-    _thread.held, _thread.buffers = [], []
+    _thread.held, _thread.notes = [], []
 
 
-def compute_bytes() -> int:
-    """The compute buffers in host memory that this thread has reserved since `capture_log`. Only the log says."""
-    return sum(
-        size for kind, use, size in _thread.buffers if use == "compute" and kind.endswith(("CPU", "_Host"))
+def reservations() -> Reservations:
+    """What this thread has reserved since `capture_log`."""
+    text = "\n".join(_thread.notes)
+    buffers = [(kind, use, int(float(size) * 2**20)) for kind, use, size in _BUFFER.findall(text)]
+    compute = [(kind.endswith(("CPU", "_Host")), size) for kind, use, size in buffers if use == "compute"]
+    return Reservations(
+        host_compute=sum(size for on_host, size in compute if on_host),
+        device_compute=max((size for on_host, size in compute if not on_host), default=0),
+        state=int(sum(map(float, _STATE.findall(text))) * 2**20),
+        has_repacked=any(kind == "CPU_REPACK" for kind, _, _ in buffers),
+        attends_to_idle_cells="llama_kv_cache" in text and _GATHERS_CELLS not in text,
     )
-
-
-def has_repacked() -> bool:
-    """Whether this thread has repacked weights since `capture_log`."""
-    return any(kind == "CPU_REPACK" for kind, _, _ in _thread.buffers)
 
 
 def flush_log(expected: bool = False) -> str:
@@ -68,11 +85,14 @@ def _receive(level: int, text: bytes, _: object) -> None:
         if not text.endswith(b"\n"):
             return
         line, _thread.line = _thread.line.decode(errors="replace").strip(), b""
-        if _thread.held is not None and "buffer size" in line and (buffer := _BUFFER.search(line)):
-            _thread.buffers.append((buffer[1], buffer[2], int(float(buffer[3]) * 2**20)))
-        if _thread.held is not None and _thread.level > logging.DEBUG:
-            _thread.held.append((_thread.level, line))
-            del _thread.held[:-_MAX_HELD_LINES]
+        held = _thread.held
+        if held is not None and ("size = " in line or _GATHERS_CELLS in line):
+            _thread.notes.append(line)
+        if held is not None and _thread.level > logging.DEBUG:
+            held.append((_thread.level, line))
+            if len(held) > _MAX_HELD_LINES:
+                # The oldest of the mildest, since an error decides what becomes of a step.
+                held.remove(min(held, key=lambda each: each[0]))
         elif line:
             log.log(_thread.level, line)
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -18,12 +18,13 @@ from ..output.sampling import SamplingSettings
 from ..prepare.layouts import RerankLayout
 from ..settings import ProgressCallback
 from ..vocabulary import DOCUMENT_OFFSET_KEY
-from .devices import gpus
+from .devices import Device
 from .files import GgufFiles
-from .library import llama
-from .log import capture_log, flush_log, has_repacked, start_library
+from .library import bind, llama
+from .log import capture_log, flush_log, reservations, start_library
 from .mapping import Lease, lease_all
 from .memory import model_overhead, require_memory
+from .placement import EXPERTS, Offload
 
 _SAMPLING_KEYS = {
     "temp": "temperature",
@@ -46,19 +47,76 @@ _SAMPLING_KEYS = {
 # The vocabulary normalises WordPiece's input itself.
 _NORMALISER_KEYS = (b"tokenizer.ggml.normalizer.lowercase", b"tokenizer.ggml.normalizer.strip_accents")
 
+_MROPE_TYPES = (llama.LLAMA_ROPE_TYPE_MROPE, llama.LLAMA_ROPE_TYPE_IMROPE)
+
 # For each open model, its file and the bytes of it that the system still counts as available memory.
 _mapped: dict[int, tuple[Path, int]] = {}
 
 
+_cpu_buffer_type = bind("ggml_backend_cpu_buffer_type", ctypes.c_void_p)
+
+
+class OnDevice(NamedTuple):
+    device: Device
+    layers: int
+    share: float
+    """The part of a context's state that is on this device."""
+
+
+class Placement(NamedTuple):
+    """Where a model's layers are, and the bytes that were planned for it on devices."""
+
+    devices: tuple[OnDevice, ...] = ()
+    offload: Offload = Offload(0)
+    device_weights: int = 0
+    state_bytes: int = 0
+    compute_bytes: int = 0
+    """On each device, for the shortest default context."""
+    compute_bytes_per_token: float = 0.0
+
+    def on(self, device: Device) -> list[OnDevice]:
+        return [part for part in self.devices if part.device.pointer == device.pointer]
+
+    @property
+    def host_share(self) -> float:
+        """The part of a context's state that belongs to layers on the CPU."""
+        return round(1 - sum(part.share for part in self.devices), 6)
+
+    @property
+    def share_of_host_memory(self) -> float:
+        """The same, with the layers on devices whose memory is the host's."""
+        return self.host_share + sum(part.share for part in self.devices if part.device.shares_host_memory)
+
+
+ON_HOST = Placement()
+
+
+class _BufferOverride(ctypes.Structure):
+    """`llama_model_tensor_buft_override`."""
+
+    _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
+
+
 class Model:
     def __init__(
-        self, pointer: int, path: Path, host_share: float, is_repacked: bool, leases: list[Lease]
+        self,
+        pointer: int,
+        path: Path,
+        placement: Placement,
+        is_repacked: bool,
+        leases: list[Lease],
+        is_dry_run: bool,
     ) -> None:
         self.pointer = pointer
         self.path = path
-        self.host_share = host_share
-        """The part of the layers, and so of a context, that is in host memory."""
-        self.on_gpu = host_share < 1
+        self.placement = placement
+        self.on_gpu = bool(placement.devices)
+        self.is_dry_run = is_dry_run
+        """The model has no weights, and its contexts have no memory. They only say what they would take."""
+        self.is_stateful: bool = llama.llama_model_is_recurrent(pointer) or llama.llama_model_is_hybrid(
+            pointer
+        )
+        self.uses_mrope = llama.llama_model_rope_type(pointer) in _MROPE_TYPES
         self.is_repacked = is_repacked
         self._leases = leases
         self.trained_length: int = llama.llama_model_n_ctx_train(pointer)
@@ -106,22 +164,26 @@ def mapped_weights() -> int:
 @contextmanager
 def open_model(
     files: GgufFiles,
-    gpu_layers: int | None,
-    progress: ProgressCallback,
+    placement: Placement = ON_HOST,
+    progress: ProgressCallback = lambda *progress: None,
     *,
     mmap: bool | None = None,
     repack: bool = True,
+    is_dry_run: bool = False,
 ) -> Iterator[Model]:
     """Loads a model. By default its files are mapped only under a lease, so that overwriting them does no harm."""
     start_library()
-    path, host_share = files.path, _host_share(files, gpu_layers)
+    path, host_weights = files.path, 0 if is_dry_run else max(0, files.size - placement.device_weights)
     with ExitStack() as cleanup:
-        leases = [] if mmap is False else lease_all(files.stamps, cleanup)
+        leases = [] if mmap is False or is_dry_run else lease_all(files.stamps, cleanup)
         mapped = bool(mmap or leases)
-        _require_memory(files, host_share, mapped, repack)
-        free_before = available_memory()
+        _require_memory(files, host_weights, mapped, repack)
+        free_before, params = available_memory(), _parameters(path, mapped, repack)
+        params.no_alloc = is_dry_run
+        # The model keeps these pointers.
+        cleanup.callback(_place(params, placement).clear)
         with _all_of(lease.mapping() for lease in leases):
-            pointer = _load(path, _parameters(path, gpu_layers, mapped, repack), leases, progress)
+            pointer = _load(path, params, leases, progress)
             cleanup.callback(_free, pointer, leases)
         if llama.llama_model_is_diffusion(pointer) or (
             llama.llama_model_has_encoder(pointer) and llama.llama_model_has_decoder(pointer)
@@ -132,31 +194,24 @@ def open_model(
         if mapped:
             # Weights that were repacked are copies, which have left the available memory already.
             copied = max(0, free_before - available_memory())
-            _mapped[pointer] = path, max(0, int(llama.llama_model_size(pointer) * host_share) - copied)
-        yield Model(pointer, path, host_share, has_repacked(), leases)
+            _mapped[pointer] = (
+                path,
+                max(0, llama.llama_model_size(pointer) - placement.device_weights - copied),
+            )
+        yield Model(pointer, path, placement, reservations().has_repacked, leases, is_dry_run)
 
 
-def _host_share(files: GgufFiles, gpu_layers: int | None) -> float:
-    """The part of the layers that stays in host memory."""
-    if gpu_layers == 0 or not gpus():
-        return 1.0
-    if gpu_layers is None or gpu_layers < 0:
-        return 0.0
-    return max(0.0, 1 - gpu_layers / max(1, files.outline.layers))
-
-
-def _require_memory(files: GgufFiles, host_share: float, mapped: bool, repack: bool) -> None:
+def _require_memory(files: GgufFiles, host_weights: int, mapped: bool, repack: bool) -> None:
     """Raises unless the copied weights fit. The system can drop mapped weights and read them again."""
-    copied = int(files.size * host_share) if repack or not mapped else 0
+    copied = host_weights if repack or not mapped else 0
     advice = (
         ("set repack=False" if mapped else "set mmap=True, and never overwrite the file") if copied else ""
     )
     require_memory(model_overhead(files) + copied, f"loading {files.path}", advice)
 
 
-def _parameters(path: Path, gpu_layers: int | None, mapped: bool, repack: bool) -> Any:
+def _parameters(path: Path, mapped: bool, repack: bool) -> Any:
     params = llama.llama_model_default_params()
-    params.n_gpu_layers = -1 if gpu_layers is None else gpu_layers
     params.use_extra_bufts = repack
     if not mapped:
         # Tensors that are read lazily would be mapped all the same.
@@ -164,6 +219,20 @@ def _parameters(path: Path, gpu_layers: int | None, mapped: bool, repack: bool) 
     if read_value(path, "tokenizer.ggml.model") == "bert":
         params.kv_overrides = _switched_off(_NORMALISER_KEYS)
     return params
+
+
+def _place(params: Any, placement: Placement) -> list[object]:
+    """Returns the arrays that the parameters now point to. Each ends with a null."""
+    parts, (gpu_layers, cpu_expert_layers) = placement.devices, placement.offload
+    devices = (ctypes.c_void_p * (len(parts) + 1))(*(part.device.pointer for part in parts))
+    counts = (ctypes.c_float * max(len(parts), llama.llama_max_devices()))(*(part.layers for part in parts))
+    overrides = (_BufferOverride * 2)()
+    if cpu_expert_layers:
+        pattern = rf"blk\.({'|'.join(map(str, range(cpu_expert_layers)))})\.{EXPERTS}"
+        overrides[0].pattern, overrides[0].buffer_type = pattern.encode(), _cpu_buffer_type()
+        params.tensor_buft_overrides = ctypes.addressof(overrides)
+    params.devices, params.tensor_split, params.n_gpu_layers = ctypes.addressof(devices), counts, gpu_layers
+    return [devices, counts, overrides]
 
 
 def _load(path: Path, params: Any, leases: list[Lease], progress: ProgressCallback) -> int:

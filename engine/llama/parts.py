@@ -1,6 +1,7 @@
 """Opens all that llama.cpp holds for an engine: the model, its draft model, projector, contexts and adapters.
 
-The weights come first and the contexts last, so that a context is planned from the memory that all the rest has left.
+The models are fitted to the devices before anything is loaded. Then the weights come first and the contexts last, so
+that a context is planned from the memory that all the rest has left.
 """
 
 from collections.abc import Callable
@@ -12,27 +13,30 @@ from callboard.protocols.errors import ModelError
 from ..cache.disk.identity import Files
 from ..machine import can_start_threads
 from ..settings import ProgressCallback, Settings
-from . import sizing
+from . import devices, sizing
 from .adapters import LlamaAdapters
-from .context import ContextPlan, LlamaContext, open_context
-from .draft import check_vocabularies
+from .context import LlamaContext, open_context
+from .context_plan import ContextPlan, threads
+from .draft import check_draft
 from .files import GgufFiles, ModelFiles, do_without_projector, refuse_additions
-from .library import llama
+from .fitting import fit
+from .kinds import ModelKind, examine
 from .memory import require_memory
-from .model import Model, open_model
+from .model import ON_HOST, Model, Placement, open_model
 from .projector import Projector, open_projector
 from .repacking import weight_layouts
+from .sizing import Examined, Reserved
 from .vocabulary import LlamaVocabulary
 
-_POSITIONS_IN_TWO_DIMENSIONS = (llama.LLAMA_ROPE_TYPE_MROPE, llama.LLAMA_ROPE_TYPE_IMROPE)
 _SMALL_CONTEXT_BYTES = 32 * 2**20
 _SMALLER_CONTEXT = "set a smaller ctx_size, fewer slots or a quantised cache_type"
+# The library has no dry run for a projector, so its compute buffer is taken to be half the size of its weights.
+_PROJECTOR_FACTOR = 1.5
 
 
 class Parts(NamedTuple):
     vocabulary: LlamaVocabulary
-    kind: sizing.ModelKind
-    slots: int
+    kind: ModelKind
     plan: ContextPlan
     contexts: list[LlamaContext]
     """The model's, and then the draft model's if there is one."""
@@ -44,12 +48,6 @@ class Parts(NamedTuple):
         return _compute_bytes(self.contexts, self.projector)
 
 
-class _Examined(NamedTuple):
-    model: Model
-    vocabulary: LlamaVocabulary
-    kind: sizing.ModelKind
-
-
 def open_parts(
     files: ModelFiles,
     settings: Settings,
@@ -59,40 +57,48 @@ def open_parts(
 ) -> Parts:
     """Opens the parts, which `cleanup` frees. `announce` gets each stage's name before the stage begins."""
 
-    def open_weights(weights: GgufFiles) -> _Examined:
+    def open_weights(weights: GgufFiles, placement: Placement) -> tuple[Examined, LlamaVocabulary]:
         announce(f"loading {weights.path.name}")
         files.check_unchanged()
         repack = settings.repack is not False
         model = cleanup.enter_context(
-            open_model(weights, settings.gpu_layers, progress, mmap=settings.mmap, repack=repack)
+            open_model(weights, placement, progress, mmap=settings.mmap, repack=repack)
         )
         files.check_unchanged()
         # Under a limit on address space, even mapping the file may have taken what there was.
         require_memory(_SMALL_CONTEXT_BYTES, f"running {weights.path}")
         vocabulary = LlamaVocabulary(model)
-        if not can_start_threads((threads := sizing.threads(settings)) - 1):
+        if not can_start_threads((count := threads(settings)) - 1):
             raise ModelError(
-                f"{threads} compute threads cannot be started. Raise the limit, or set fewer threads."
+                f"{count} compute threads cannot be started. Raise the limit, or set fewer threads."
             )
         # Checked again, because the vocabulary has taken memory since.
         require_memory(_SMALL_CONTEXT_BYTES, f"running {weights.path}")
         announce(f"decoding a token with {weights.path.name}")
-        return _Examined(model, vocabulary, sizing.examine(model, settings))
+        return Examined(model, examine(model, settings)), vocabulary
 
-    main = open_weights(files.weights)
-    generates = main.kind.pooling is None
+    announce("fitting the model to the devices")
+    placement, draft_placement = _placements(files, settings)
+    main, vocabulary = open_weights(files.weights, placement)
+    models, generates = [main], main.kind.pooling is None
     if not generates:
         refuse_additions(main.model.path, settings)
-    draft = _checked_draft(main, open_weights(files.draft)) if files.draft else None
+    if files.draft:
+        draft, draft_vocabulary = open_weights(files.draft, draft_placement)
+        check_draft(vocabulary, draft, draft_vocabulary)
+        models.append(draft)
     projector = None
     if files.projector and generates:
         announce(f"loading the projector {files.projector.path}")
         files.check_unchanged()
-        projector = _open_projector(files.projector, main, settings, cleanup)
+        projector = _open_projector(files.projector, main.model, vocabulary, settings, cleanup)
     announce("creating a context")
-    slots = settings.slots or (sizing.DEFAULT_SLOTS if generates else sizing.DEFAULT_POOLING_SLOTS)
-    adapter_bytes = sum(each.size for each in files.adapters.values())
-    plan, contexts = _open_contexts(main, draft, projector, adapter_bytes, settings, slots, cleanup)
+    plan, contexts = _open_contexts(models, projector, _adapter_bytes(files), settings, cleanup)
+    if files.draft and not (plan.traits.rewinds or plan.traits.rollback):
+        reason = "there is no memory to spare for that" if main.kind.can_roll_back else "this one cannot"
+        raise ModelError(
+            f"a draft model needs the model to take tokens back out of its recurrent state, and {reason}"
+        )
     adapters = None
     if files.adapters:
         announce("loading the adapters")
@@ -102,32 +108,30 @@ def open_parts(
         announce("comparing the layouts of the weights")
         contexts[0].layouts = weight_layouts(main.model, sizing.EFFICIENT_BATCH)
     files.check_unchanged()
-    return Parts(main.vocabulary, main.kind, slots, plan, contexts, projector, adapters)
+    return Parts(vocabulary, main.kind, plan, contexts, projector, adapters)
 
 
-def _checked_draft(main: _Examined, draft: _Examined) -> _Examined:
-    check_vocabularies(main.vocabulary, draft.vocabulary)
-    if draft.kind.pooling is not None:
-        raise ModelError(f"{draft.model.path} does not generate text, so it cannot be a draft model")
-    if any(each.kind.memory not in ("attention", "sliding_window") for each in (main, draft)):
-        raise ModelError("a draft model needs both models to take tokens back, which recurrent state cannot")
-    return draft
+def _placements(files: ModelFiles, settings: Settings) -> tuple[Placement, Placement]:
+    """The model's and the draft model's. The draft model is small and runs most often, so it has the first claim."""
+    # With the workers first, the output is on this machine, and no logits have to travel.
+    usable = [*devices.of_workers(settings.rpc), *(devices.gpus() if settings.gpu_layers != 0 else ())]
+    draft = fit(files.draft, settings, usable[-1:]) if files.draft else ON_HOST
+    reserved = draft.device_weights + draft.state_bytes + draft.compute_bytes + _adapter_bytes(files)
+    reserved += int(_PROJECTOR_FACTOR * files.projector.size) if files.projector else 0
+    return fit(files.weights, settings, usable, reserved), draft
+
+
+def _adapter_bytes(files: ModelFiles) -> int:
+    return sum(each.size for each in files.adapters.values())
 
 
 def _open_projector(
-    files: Files, main: _Examined, settings: Settings, cleanup: ExitStack
+    files: Files, model: Model, vocabulary: LlamaVocabulary, settings: Settings, cleanup: ExitStack
 ) -> Projector | None:
     try:
-        if llama.llama_model_rope_type(main.model.pointer) in _POSITIONS_IN_TWO_DIMENSIONS:
-            # The pool, the caches and the batches all take a cell's place for its position.
-            raise ModelError(
-                f"cannot serve images on {main.model.path}: it uses M-RoPE, which is not supported"
-            )
-        require_memory(0 if main.model.on_gpu else files.size, f"the projector {files.path}")
+        require_memory(0 if model.on_gpu else files.size, f"the projector {files.path}")
         return cleanup.enter_context(
-            open_projector(
-                files.path, main.model, main.vocabulary, sizing.threads(settings), sizing.MAX_BATCH
-            )
+            open_projector(files.path, model, vocabulary, threads(settings), sizing.MAX_BATCH)
         )
     except ModelError as error:
         do_without_projector(error, settings)
@@ -135,29 +139,23 @@ def _open_projector(
 
 
 def _open_contexts(
-    main: _Examined,
-    draft: _Examined | None,
+    models: list[Examined],
     projector: Projector | None,
     adapter_bytes: int,
     settings: Settings,
-    slots: int,
     cleanup: ExitStack,
 ) -> tuple[ContextPlan, list[LlamaContext]]:
-    """Opens the contexts by the first plan that fits. Only trying shows whether a plan is too much for a GPU."""
-    reserved = adapter_bytes + _compute_bytes([], projector)
-    both = main.kind._replace(
-        bytes_per_token=sum(each.kind.bytes_per_token for each in (main, draft) if each)
-    )
+    """Opens the contexts by the first plan that can be allocated."""
+    main, *drafts = models
+    reserved = Reserved(adapter_bytes + _compute_bytes([], projector), adapter_bytes)
     failure = ""
-    for plan in sizing.plans(main.model, both, settings, slots, reserved):
-        planned = [(main, plan)]
-        if draft:
-            planned.append((draft, sizing.plan_draft(draft.model, draft.kind, settings, plan, slots)))
+    for plan in sizing.plans(models, settings, reserved, sees_images=projector is not None):
+        planned = [(main, plan), *((draft, sizing.plan_draft(draft, settings, plan)) for draft in drafts)]
         what = f"a context of {plan.ctx_size:,} tokens for {main.model.path}"
         with ExitStack() as attempt:
             try:
-                size = sum(sizing.context_bytes(each.model, each.kind, its) for each, its in planned)
-                require_memory(reserved + size, what, _SMALLER_CONTEXT)
+                size = sum(sizing.host_bytes(each, its) for each, its in planned)
+                require_memory(reserved.host + size, what, _SMALLER_CONTEXT)
                 contexts = [attempt.enter_context(open_context(each.model, its)) for each, its in planned]
                 require_memory(
                     adapter_bytes + _compute_bytes(contexts, projector),
@@ -174,5 +172,7 @@ def _open_contexts(
 
 
 def _compute_bytes(contexts: list[LlamaContext], projector: Projector | None) -> int:
-    """The compute buffers' size. The system counts them as used only once a large batch has touched them."""
-    return sum(context.compute_bytes for context in contexts) + (projector.compute_bytes if projector else 0)
+    """The compute buffers in host memory. The system counts them as used only once a large batch has touched them."""
+    return sum(each.reserved.host_compute for each in contexts) + (
+        projector.compute_bytes if projector else 0
+    )

@@ -19,8 +19,9 @@ from ..prepare.images import Layout
 from ..tasks import Pixels
 from ..vocabulary import Vocabulary
 from .library import llama
-from .log import LOG_CALLBACK, capture_log, compute_bytes, flush_log
+from .log import LOG_CALLBACK, capture_log, flush_log, reservations
 from .model import Model
+from .positions import Grid
 
 # The encoder asks us whether to go on after this many operations. Each question needs the GIL.
 _OPERATIONS_AT_ONCE = 4
@@ -75,6 +76,25 @@ def _tokens(chunk: int) -> list[int]:
     return list(tokens[: count.value])
 
 
+def _grid(chunk: int) -> Grid:
+    count, image = (
+        _mtmd().mtmd_input_chunk_get_n_tokens(chunk),
+        _mtmd().mtmd_input_chunk_get_tokens_image(chunk),
+    )
+    columns = _mtmd().mtmd_image_tokens_get_decoder_pos(image, 0, count - 1).x + 1
+    return np.stack(np.divmod(np.arange(count, dtype=np.int32), columns), axis=1)
+
+
+def _is_a_plain_grid(chunk: int) -> bool:
+    """Whether the library would place the chunk's rows as `positions` does."""
+    mtmd, grid = _mtmd(), _grid(chunk)
+    places = (mtmd.mtmd_decoder_pos * len(grid))()
+    mtmd.mtmd_helper_image_get_decoder_pos(mtmd.mtmd_input_chunk_get_tokens_image(chunk), 1, places)
+    expected = [(1, 1 + line, 1 + column, 0) for line, column in grid.tolist()]
+    is_as_long = mtmd.mtmd_input_chunk_get_n_pos(chunk) == int(grid.max()) + 1
+    return bool(is_as_long) and [(each.t, each.y, each.x, each.z) for each in places] == expected
+
+
 class Projector:
     """Makes images into a model's input. Any thread may lay out and cut, and one thread at a time may encode."""
 
@@ -91,13 +111,19 @@ class Projector:
         self._callback = llama.ggml_backend_sched_eval_callback(self._between_operations)
         params = mtmd.mtmd_context_params_default()
         params.use_gpu, params.n_threads, params.print_timings = model.on_gpu, threads, False
-        params.cb_eval = self._callback
+        if model.on_gpu:
+            # Each call of a callback would wait for the GPU, which encodes a whole slice in a step's time anyway.
+            params.device = model.placement.devices[-1].device.pointer
+        else:
+            params.cb_eval = self._callback
+        self.has_grids = model.uses_mrope
+        """Whether each row of an image comes with two more columns: its line and column in the image's grid."""
         capture_log()
         self.pointer = mtmd.mtmd_init_from_file(os.fsencode(path), model.pointer, params)
         reason = flush_log(expected=True)
         if not self.pointer:
             raise ModelError(f"cannot load the projector {path}: {reason}")
-        self.compute_bytes = compute_bytes() + _IMAGE_BYTES
+        self.compute_bytes = reservations().host_compute + _IMAGE_BYTES
         """The host memory that cutting up and encoding an image takes."""
         self.whole_slices: bool = mtmd.mtmd_decode_use_non_causal(self.pointer, None)
         self.max_rows = max_batch if self.whole_slices else 2**31
@@ -118,17 +144,18 @@ class Projector:
         return self._cut(pixels.width, pixels.height, pixels.rgb)
 
     def encode(self, chunks: Chunks, number: int, go_on: Callable[[], bool]) -> Vectors:
-        """`go_on` is called every few operations, and may block. If it says no, the result is garbage."""
+        """On a CPU, `go_on` is called every few operations, and may block. If it says no, the result is garbage."""
         mtmd, chunk = _mtmd(), chunks.slices()[number]
         self._go_on, self._operations = go_on, 0
         capture_log()
         code = mtmd.mtmd_encode_chunk(self.pointer, chunk)
         reason = flush_log()
         self._go_on = lambda: True
-        if code:
+        if code or reason:
             raise RuntimeError(reason or f"llama.cpp returned {code}")
         shape = (mtmd.mtmd_input_chunk_get_n_tokens(chunk), self._width)
-        return np.array(np.ctypeslib.as_array(mtmd.mtmd_get_output_embd(self.pointer), shape), np.float32)
+        rows = np.ctypeslib.as_array(mtmd.mtmd_get_output_embd(self.pointer), shape)
+        return np.hstack([rows, _grid(chunk)] if self.has_grids else [rows], dtype=np.float32)
 
     def try_encoding(self, side: int) -> None:
         """Encodes one slice of a grey square. Some flaws end the process only then."""
@@ -138,7 +165,10 @@ class Projector:
         """Why images could not be served correctly, if that is so."""
         if not _mtmd().mtmd_support_vision(self.pointer):
             return "it takes no images"
-        layout = self.lay_out(*_TRIAL_SIZE)
+        chunks = self._cut(*_TRIAL_SIZE, None)
+        if self.has_grids and not all(map(_is_a_plain_grid, chunks.slices())):
+            return "it gives an image's rows other positions than Qwen-VL does, which is not supported"
+        layout = chunks.layout()
         if any(isinstance(tokens, list) and min(tokens) < 0 for tokens in layout):
             return "the model lacks the tokens that go around an image, so the two do not belong together"
         if _flat(self._cut(*_TRIAL_SIZE, None, copies=2).layout()) != 2 * _flat(layout):

@@ -1,109 +1,133 @@
-"""Finds out what kind of model this is, and plans a context that suits the model and the machine.
+"""Plans a context that suits the model and the memory that its weights have left.
 
-The state's size after one token and after two gives the bytes for each token and for each sequence. The first plan
-fits those to the spare memory. Each later plan halves the cache's sequence ids, and a context size that we chose.
+Each layer's state lies beside its weights, so the host and each device have a budget, and a plan has to fit them all.
+Sequence ids cost nothing with plain attention, but each takes a recurrent state or a window's cells. The budget is
+spent in this order:
+
+1. The fewest ids that can work, and then the longest context.
+2. Up to a sixth of that length is given back for the ids of the default slots, and then for speculation's rollback.
+3. What little more is left buys ids for the cache.
 """
 
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from callboard.protocols.events import MemoryKind
-
-from ..backend import Row, Traits
+from ..backend import Traits
 from ..log import get_logger
-from ..machine import available_cores, available_memory, obtainable_memory
+from ..machine import available_memory, obtainable_memory
 from ..settings import Settings
-from . import devices
-from .context import ContextPlan, LlamaContext, open_context
-from .library import llama
+from .context_plan import ContextPlan
+from .devices import Device
+from .kinds import ModelKind
 from .model import Model, mapped_weights
 
 log = get_logger("callboard.engine")
 
+MAX_LAYERS = 512
 DEFAULT_SLOTS = 8
+MIN_DEFAULT_SLOTS = 2
 DEFAULT_POOLING_SLOTS = 128
 MAX_SEQUENCE_IDS = 256
 # Each id reserves a row of logits. Entries beyond these go to host memory.
-CACHE_IDS = 56
-MIN_CACHE_IDS = 4
+MAX_CACHE_IDS = 56
+USUAL_CACHE_IDS = 4
+MIN_CACHE_IDS = 2
+MAX_ROLLBACK = 7
 MAX_BATCH = 512
 # The CPU's tiled attention kernel starts here: at depth, 63 tokens take far longer than 64.
 EFFICIENT_BATCH = 64
-POOLING_BATCH = 256
-DEFAULT_CONTEXT_RANGE = (4096, 32768)
+# On a CPU, attention over a larger batch of inputs costs more than the batch saves.
+CPU_POOLING_BATCH = 256
+GPU_POOLING_BATCH = 2048
+USABLE_CONTEXT = 4096
+MAX_DEFAULT_CPU_CONTEXT = 32768
+MAX_DEFAULT_GPU_CONTEXT = 131072
 MAX_DEFAULT_POOLING_LENGTH = 8192
 MAX_DEFAULT_HOST_CACHE = 2 * 2**30
+# CUDA takes scratch memory as it goes, and ends the process if there is none.
+_MAX_MARGIN = 2**30
+_CELL_STEP = 256
 _BOOKKEEPING_PER_CELL = 64
 
 
-class ModelKind(NamedTuple):
-    memory: MemoryKind
-    pooling: int | None = None
-    bytes_per_token: int = 0
-    bytes_per_sequence: int = 0
+class Examined(NamedTuple):
+    model: Model
+    kind: ModelKind
 
 
-def examine(model: Model, settings: Settings) -> ModelKind:
-    """Tries the model in a small context, which answers for architectures that we have never heard of."""
-    traits = _traits("recurrent", model, cells=256, sequence_ids=1, max_batch=8, max_outputs=8)
-    with open_context(model, _plan(traits, 256, settings)) as context:
-        pooling = llama.llama_pooling_type(context.pointer)
-        remembers = llama.llama_get_memory(context.pointer) and llama.llama_get_causal_attn(context.pointer)
-        if not remembers and pooling <= llama.LLAMA_POOLING_TYPE_NONE:
-            pooling = (
-                llama.LLAMA_POOLING_TYPE_RANK if model.has_classifier() else llama.LLAMA_POOLING_TYPE_MEAN
-            )
-        if not remembers:
-            return ModelKind("none", pooling)
-        pools = pooling > llama.LLAMA_POOLING_TYPE_NONE
-        one, two = (_state_after_token(context, position, outputs=int(not pools)) for position in range(2))
-        if pools:
-            return ModelKind("none", pooling, two - one, 2 * one - two)
-        return ModelKind(_memory_kind(model, context.try_truncate(0, 1)), None, two - one, 2 * one - two)
+class Reserved(NamedTuple):
+    """Memory that still looks free, but is not."""
+
+    host: int = 0
+    device: int = 0
+
+
+class _Sizes(NamedTuple):
+    ctx_size: int
+    ids: int
+    rollback: int = 0
+
+
+class _Memory(NamedTuple):
+    """The host's or one device's."""
+
+    cost: Callable[[_Sizes], float]
+    usual: float
+    most: float
+    """The bytes that may be taken to reach a usable context and the default slots."""
+
+
+def margin(device: Device) -> int:
+    return min(_MAX_MARGIN, device.total // 8)
+
+
+def free_bytes(device: Device) -> int:
+    return device.free if device.total else available_memory()
 
 
 def plans(
-    model: Model, kind: ModelKind, settings: Settings, slots: int, reserved: int = 0
+    models: Sequence[Examined], settings: Settings, reserved: Reserved, sees_images: bool = False
 ) -> Iterator[ContextPlan]:
-    """The plan that suits the free memory, then smaller ones, for when it cannot be allocated after all.
-
-    `reserved` is host memory that still looks free, but is not.
-    """
-    spare = int(_spare_memory(model, reserved) * settings.memory_share)
-    ctx_size = settings.ctx_size or _default_context(model, kind, spare)
-    # Recurrent state takes at most a sixteenth of what is spare.
-    cache_ids = min(CACHE_IDS, max(MIN_CACHE_IDS, spare // 16 // max(1, kind.bytes_per_sequence) - slots))
-    previous = None
-    while True:
-        if kind.pooling is None:
-            plan = _plan_generation(model, kind, settings, ctx_size, slots + cache_ids)
-        else:
-            plan = _plan_pooling(model, kind, settings, ctx_size, slots)
-        if plan == previous:
-            return
-        yield plan
-        previous = plan
-        ctx_size = settings.ctx_size or min(plan.ctx_size, max(MAX_BATCH, plan.ctx_size // 2))
-        cache_ids = max(MIN_CACHE_IDS, cache_ids // 2)
+    """The first model's plan, then smaller ones, for when it cannot be allocated after all."""
+    main, memories = models[0], _memories(models, settings, reserved)
+    if main.kind.pooling is not None:
+        yield from _pooling_plans(main, settings)
+        return
+    usable = _Sizes(settings.ctx_size or USABLE_CONTEXT, (settings.slots or DEFAULT_SLOTS) + USUAL_CACHE_IDS)
+    budgets = [max(each.usual, min(each.most, each.cost(usable))) for each in memories]
+    cache_ids, previous = MAX_CACHE_IDS, None
+    while (sizes := _spend(main, settings, memories, budgets, cache_ids)) != previous:
+        yield _generating_plan(main, settings, sizes, sees_images and main.model.uses_mrope)
+        budgets = [each.cost(sizes) / 2 for each in memories]
+        cache_ids, previous = max(USUAL_CACHE_IDS, cache_ids // 2), sizes
 
 
-def plan_draft(
-    model: Model, kind: ModelKind, settings: Settings, main: ContextPlan, slots: int
-) -> ContextPlan:
-    return _plan_generation(model, kind, settings, main.ctx_size, slots + MIN_CACHE_IDS)
+def extreme_plans(model: Model, kind: ModelKind, settings: Settings) -> list[ContextPlan]:
+    """With the fewest ids, the plans for the shortest context that we would choose and for the longest."""
+    examined = Examined(model, kind)
+    if kind.pooling is not None:
+        return [next(_pooling_plans(examined, settings))] * 2
+    lengths = settings.ctx_size or USABLE_CONTEXT, _longest(model, settings)
+    return [_generating_plan(examined, settings, _Sizes(each, _fewest_ids(settings))) for each in lengths]
 
 
-def context_bytes(model: Model, kind: ModelKind, plan: ContextPlan) -> int:
+def plan_draft(draft: Examined, settings: Settings, main: ContextPlan) -> ContextPlan:
+    return _generating_plan(draft, settings, _Sizes(main.ctx_size, main.slots + MIN_CACHE_IDS))
+
+
+def host_bytes(examined: Examined, plan: ContextPlan) -> int:
     """The host memory that creating this context takes. Its compute buffers come on top."""
-    traits = plan.traits
-    cells = 0 if kind.memory == "recurrent" else max(plan.ctx_size, traits.max_batch)
-    state = cells * kind.bytes_per_token + traits.sequence_ids * kind.bytes_per_sequence
+    traits, model = plan.traits, examined.model
+    sizes = _Sizes(max(plan.ctx_size, traits.max_batch), traits.sequence_ids, traits.rollback)
+    cells = 0 if examined.kind.memory == "recurrent" else sizes.ctx_size
     logits = 4 * model.vocab_size * traits.sequence_ids
-    return int(state * model.host_share) + cells * _BOOKKEEPING_PER_CELL + logits
+    state = _state_bytes(examined, sizes) * model.placement.host_share
+    return int(state) + cells * _BOOKKEEPING_PER_CELL + logits
 
 
 def warn_if_short(model: Model, plan: ContextPlan, settings: Settings) -> None:
-    if not settings.ctx_size and plan.ctx_size < min(DEFAULT_CONTEXT_RANGE[0], model.trained_length):
+    if not settings.ctx_size and plan.ctx_size < min(USABLE_CONTEXT, model.trained_length):
         log.warning(
             f"Memory is short, so the context holds only {plan.ctx_size} tokens. "
             "Free some memory, or set ctx_size or cache_type."
@@ -120,85 +144,148 @@ def host_cache(settings: Settings, reserved: int = 0) -> int:
     return min(asked, most)
 
 
-def threads(settings: Settings) -> int:
-    return settings.threads or available_cores()
-
-
 def _spare_host_memory(reserved: int) -> int:
     return max(0, available_memory() - mapped_weights() - reserved)
 
 
-def _spare_memory(model: Model, reserved: int) -> int:
-    """What the weights leave, where the context will be: each layer's cache lies beside its weights."""
-    device = devices.free_gpu_memory() if model.on_gpu else None
-    if device is None:
-        return _spare_host_memory(reserved)
-    return min(device, _spare_host_memory(reserved)) if model.host_share else device
+def _memories(models: Sequence[Examined], settings: Settings, reserved: Reserved) -> list[_Memory]:
+    def on_host(sizes: _Sizes) -> float:
+        return sum(_state_bytes(each, sizes) * each.model.placement.share_of_host_memory for each in models)
+
+    def on_device(device: Device) -> _Memory:
+        users = [(each, part) for each in models for part in each.model.placement.on(device)]
+        placements = [each.model.placement for each, _ in users]
+        per_token = sum(placement.compute_bytes_per_token for placement in placements)
+
+        def cost(sizes: _Sizes) -> float:
+            state = sum(_state_bytes(each, sizes) * part.share for each, part in users)
+            return state + per_token * max(0, sizes.ctx_size - (settings.ctx_size or USABLE_CONTEXT))
+
+        free: float = free_bytes(device.now()) - sum(placement.compute_bytes for placement in placements)
+        free -= reserved.device * sum(part.share for part in models[0].model.placement.on(device))
+        return _Memory(cost, share * (free - margin(device)), share * (free - min(free, margin(device)) / 2))
+
+    share, spare = settings.memory_share, _spare_host_memory(reserved.host)
+    devices = {part.device.pointer: part.device for each in models for part in each.model.placement.devices}
+    # The application needs the host's memory too.
+    return [_Memory(on_host, share * spare / 4, share * spare * 2 / 3), *map(on_device, devices.values())]
 
 
-def _default_context(model: Model, kind: ModelKind, spare: int) -> int:
-    if kind.pooling is not None:
-        return MAX_DEFAULT_POOLING_LENGTH
-    shortest, longest = DEFAULT_CONTEXT_RANGE
-    tokens = spare // max(1, kind.bytes_per_token)
-    # Take a quarter, because the application needs memory too, or up to two thirds to reach a usable length.
-    affordable = max(tokens // 4, min(tokens * 2 // 3, shortest), MAX_BATCH) // 256 * 256
-    return min(max(model.trained_length, shortest), longest, affordable)
+def _state_bytes(examined: Examined, sizes: _Sizes) -> int:
+    kind = examined.kind
+    window = kind.bytes_per_window_token * _window_cells(examined, sizes)
+    cells = (kind.bytes_per_token - kind.bytes_per_window_token) * sizes.ctx_size
+    # With plain attention a sequence's own bytes are only the header of a saved state.
+    states = (
+        kind.bytes_per_sequence * sizes.ids * (1 + sizes.rollback)
+        if kind.memory in ("hybrid", "recurrent")
+        else 0
+    )
+    return cells + window + states
 
 
-def _plan_generation(
-    model: Model, kind: ModelKind, settings: Settings, ctx_size: int, ids: int
+def _window_cells(examined: Examined, sizes: _Sizes) -> int:
+    model, kind = examined
+    # With M-RoPE a window is counted in positions, and one position can hold a whole image.
+    if kind.memory != "sliding_window" or model.uses_mrope:
+        return sizes.ctx_size
+    return min(sizes.ctx_size, -(-(model.window * sizes.ids + MAX_BATCH) // _CELL_STEP) * _CELL_STEP)
+
+
+def _longest(model: Model, settings: Settings) -> int:
+    cap = MAX_DEFAULT_GPU_CONTEXT if model.on_gpu else MAX_DEFAULT_CPU_CONTEXT
+    return settings.ctx_size or min(max(model.trained_length, USABLE_CONTEXT), cap)
+
+
+def _fewest_ids(settings: Settings) -> int:
+    return (settings.slots or MIN_DEFAULT_SLOTS) + MIN_CACHE_IDS
+
+
+def _spend(
+    main: Examined, settings: Settings, memories: list[_Memory], budgets: list[float], cache_ids: int
+) -> _Sizes:
+    cap, slots = _longest(main.model, settings), settings.slots or DEFAULT_SLOTS
+    lengths = [cap] if settings.ctx_size else [*range(MAX_BATCH, cap, _CELL_STEP), cap]
+    sizes = _Sizes(lengths[0], _fewest_ids(settings))
+
+    def grown(field: str, values: Sequence[int], limits: list[float]) -> _Sizes:
+        """The sizes with the last of these values that fits. What adds no cost always does."""
+
+        def is_too_much(value: int) -> bool:
+            larger = sizes._replace(**{field: value})
+            return any(
+                each.cost(larger) > max(limit, each.cost(sizes))
+                for each, limit in zip(memories, limits, strict=True)
+            )
+
+        return sizes._replace(**{field: values[max(0, bisect_left(values, True, key=is_too_much) - 1)]})
+
+    longest = grown("ctx_size", lengths, budgets).ctx_size
+    kept = min(
+        longest, max(settings.ctx_size or USABLE_CONTEXT, -(-longest * 5 // 6 // _CELL_STEP) * _CELL_STEP)
+    )
+    sizes = sizes._replace(ctx_size=kept)
+    sizes = grown("ids", range(sizes.ids, slots + USUAL_CACHE_IDS + 1), budgets)
+    if main.kind.can_roll_back and settings.speculation:
+        sizes = grown("rollback", range(MAX_ROLLBACK + 1), budgets)
+    sizes = grown("ctx_size", [each for each in lengths if each >= kept], budgets)
+    limits = [
+        min(budget, each.cost(sizes) + budget / 4) for each, budget in zip(memories, budgets, strict=True)
+    ]
+    return grown(
+        "ids", range(sizes.ids, max(sizes.ids, min(MAX_SEQUENCE_IDS, slots + cache_ids)) + 1), limits
+    )
+
+
+def _generating_plan(
+    examined: Examined, settings: Settings, sizes: _Sizes, grid_images: bool = False
 ) -> ContextPlan:
-    ids = min(MAX_SEQUENCE_IDS, ids)
-    # Recurrent state is the same size at any length, so only the ids run out.
-    cells = ctx_size * ids if kind.memory == "recurrent" else ctx_size
-    traits = _traits(kind.memory, model, cells=cells, sequence_ids=ids, max_batch=MAX_BATCH, max_outputs=ids)
-    return _plan(traits, ctx_size, settings)
-
-
-def _plan_pooling(
-    model: Model, kind: ModelKind, settings: Settings, ctx_size: int, slots: int
-) -> ContextPlan:
-    length = min(model.trained_length, ctx_size)
-    batch = max(length, MAX_BATCH)
-    traits = _traits("none", model, cells=length, sequence_ids=slots, max_batch=batch, max_outputs=batch)
-    return _plan(traits, length, settings, kind.pooling)
-
-
-def _traits(memory: MemoryKind, model: Model, **sizes: int) -> Traits:
-    rewinds = memory in ("attention", "sliding_window")
-    stateful = llama.llama_model_is_recurrent(model.pointer) or llama.llama_model_is_hybrid(model.pointer)
-    return Traits(
-        efficient_batch=POOLING_BATCH if memory == "none" else EFFICIENT_BATCH,
+    (model, kind), (ctx_size, ids, rollback) = examined, sizes
+    rewinds = kind.memory in ("attention", "sliding_window")
+    # The rows of a grid image share one position, so a sequence cannot be cut among them.
+    trims = kind.memory == "attention" and not grid_images
+    traits = Traits(
+        # Recurrent state is the same size at any length, so only the ids run out.
+        cells=ctx_size * ids if kind.memory == "recurrent" else ctx_size,
+        sequence_ids=ids,
+        max_batch=MAX_BATCH,
+        max_outputs=max(ids, DEFAULT_SLOTS + MAX_CACHE_IDS),
+        efficient_batch=EFFICIENT_BATCH,
         # An abort leaves recurrent state half updated, with no error. GPU backends ignore the flag.
-        abortable=(rewinds or memory == "none") and not stateful and not model.on_gpu,
+        abortable=rewinds and not model.on_gpu,
         rewinds=rewinds,
-        trims=memory == "attention",
+        trims=trims,
+        rollback=rollback,
         # A filled chunk beside streams relies on their having a pass of their own, which only a CPU gives them.
-        fill_limit=model.trained_length if memory == "attention" and not model.on_gpu else 0,
-        **sizes,
+        fill_limit=model.trained_length if trims and not model.on_gpu else 0,
+    )
+    return ContextPlan.of(
+        settings,
+        traits,
+        ctx_size,
+        slots=settings.slots or min(DEFAULT_SLOTS, max(ids // 2, ids - USUAL_CACHE_IDS)),
+        small_window_cache=_window_cells(examined, sizes) < ctx_size,
+        grid_images=grid_images,
     )
 
 
-def _plan(traits: Traits, ctx_size: int, settings: Settings, pooling: int | None = None) -> ContextPlan:
-    return ContextPlan(
-        traits=traits,
-        ctx_size=ctx_size,
-        threads=threads(settings),
-        cache_type=settings.cache_type,
-        flash_attention=settings.flash_attention,
-        pooling=pooling,
-    )
-
-
-def _state_after_token(context: LlamaContext, position: int, outputs: int) -> int:
-    context.try_decoding([Row(0, position, [0], outputs)])
-    return context.state_size(0)
-
-
-def _memory_kind(model: Model, rewinds: bool) -> MemoryKind:
-    if llama.llama_model_is_recurrent(model.pointer):
-        return "recurrent"
-    if llama.llama_model_is_hybrid(model.pointer) or not rewinds:
-        return "hybrid"
-    return "sliding_window" if model.window else "attention"
+def _pooling_plans(examined: Examined, settings: Settings) -> Iterator[ContextPlan]:
+    model, slots = examined.model, settings.slots or DEFAULT_POOLING_SLOTS
+    length = min(model.trained_length, settings.ctx_size or MAX_DEFAULT_POOLING_LENGTH)
+    batch = max(length, GPU_POOLING_BATCH if model.on_gpu else MAX_BATCH)
+    while True:
+        traits = Traits(
+            cells=length,
+            sequence_ids=slots,
+            max_batch=batch,
+            max_outputs=batch,
+            efficient_batch=min(batch, GPU_POOLING_BATCH if model.on_gpu else CPU_POOLING_BATCH),
+            abortable=not (model.is_stateful or model.on_gpu),
+            rewinds=False,
+            trims=False,
+        )
+        yield ContextPlan.of(settings, traits, length, slots=slots, pooling=examined.kind.pooling)
+        shortest = length if settings.ctx_size else min(length, MAX_BATCH)
+        if (smaller := max(shortest, batch // 2, MAX_BATCH)) == batch:
+            return
+        length, batch = min(length, smaller), smaller

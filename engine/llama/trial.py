@@ -5,6 +5,7 @@ early as when it is imported. So nothing that this module imports loads the libr
 """
 
 import dataclasses
+from contextlib import suppress
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -18,11 +19,22 @@ from . import binding, verdicts
 from .child import ChildDiedError, NoInterpreterError, call_in_child
 from .files import ModelFiles, do_without_projector
 from .verdicts import Verdict
+from .workers import check_workers
 
 STAGE = "callboard is "
 """Begins the line with which the child says what it is about to do."""
 
-_SETTINGS_THAT_MATTER = ("slots", "ctx_size", "gpu_layers", "cache_type", "flash_attention", "repack", "mmap")
+_SETTINGS_THAT_MATTER = (
+    "slots",
+    "ctx_size",
+    "gpu_layers",
+    "cache_type",
+    "flash_attention",
+    "repack",
+    "mmap",
+    "rpc",
+    "speculation",
+)
 # A trial that takes longer than this has hung. A large model on a slow disk and few cores takes many minutes.
 _SECONDS = 600
 _SECONDS_PER_GIB = 300
@@ -40,6 +52,9 @@ def try_model(
     files: ModelFiles, settings: Settings, progress: ProgressCallback, again: bool = False
 ) -> Tried:
     """Raises `ModelError` if the model does not run. With `again`, no remembered verdict counts."""
+    if settings.rpc:
+        with suppress(NoInterpreterError):
+            check_workers(settings.rpc, progress)
     try:
         verdict = _verdict(files, settings, progress, again)
     except NoInterpreterError as error:
@@ -47,7 +62,7 @@ def try_model(
         return Tried(files, settings)
     except ModelError as error:
         files.check_unchanged()
-        if files.projector is None or settings.projector is not None:
+        if files.projector is None or settings.projector:
             raise
         tried = try_model(dataclasses.replace(files, projector=None), settings, progress, again)
         do_without_projector(error, settings)

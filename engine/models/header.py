@@ -41,7 +41,6 @@ class Outline(NamedTuple):
     layers: int
     vocab_size: int
     """An estimate: the number of tokens or of merges, whichever come first."""
-    uses_mrope: bool
     pools: bool
     """Whether the header says that the model embeds or reranks. Some such models do not say."""
 
@@ -59,10 +58,9 @@ def read_value(path: Path, key: str) -> Value:
 
 def read_outline(path: Path) -> Outline:
     """Reads no further than the vocabulary, which is nearly all of a header and follows the model's sizes."""
-    layers, vocab_size, uses_mrope, pools = 0, 0, False, False
+    layers, vocab_size, pools = 0, 0, False
     with _reading(path) as reader:
         for key, kind, value in reader.entries():
-            uses_mrope |= key.endswith(".rope.dimension_sections")
             pools |= key.endswith(".pooling_type") and isinstance(value, int) and value > 0
             if key.partition(".")[2] == "block_count" and isinstance(value, int):
                 layers = value
@@ -73,7 +71,7 @@ def read_outline(path: Path) -> Outline:
             ):
                 vocab_size = value
                 break
-    return Outline(layers, vocab_size, uses_mrope, pools)
+    return Outline(layers, vocab_size, pools)
 
 
 @contextmanager

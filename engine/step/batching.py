@@ -99,7 +99,9 @@ class Batcher:
 
     def _by_itself(self, first: Sequence) -> Situation:
         """With no stream to keep waiting, a step may be long, provided that an arrival can abort it."""
-        cap = self._chunk_caps[first] if self._traits.abortable else 0
+        # Memory that cannot be cut may not be able to take back a part of an image either.
+        is_abortable = self._traits.abortable and (self._traits.trims or not first.current_slice)
+        cap = self._chunk_caps[first] if is_abortable else 0
         return Situation(first.computed, self._times.longest_step, cap)
 
     def _beside_others(self, first: Sequence, parts: list[Part], prompts: int, sampling: float) -> Situation:

@@ -56,7 +56,8 @@ class GeneratingRunner:
         self.deferrals = Deferrals(setup)
         self.encodings = Encodings(encoder) if encoder else None
         self._suspects = Suspects()
-        self._speculator = Speculator(drafter, traits, costs) if drafter and traits.rewinds else None
+        takes_tokens_back = traits.rewinds or traits.rollback
+        self._speculator = Speculator(drafter, traits, costs) if drafter and takes_tokens_back else None
         self.planner = Planner(setup, self.residency, self._speculator, self.encodings, adapters)
         self._sampling_seconds = defaultdict[int, float](float)
         self._overflows = Overflows(self.roster, self.residency, self.deferrals)

@@ -83,6 +83,8 @@ class Residency:
                 [each for each in self.attached if not each.parent.is_protected] or self.attached
             )
         newcomers += self._attach_what_fits(waiting) if waiting else []
+        if self._traits.attends_to_idle_cells and any(not each.parent.task.ahead for each in newcomers):
+            self._memory.move_idle_to_host()
         return [sequence for sequence in newcomers if sequence.attached and sequence.state != "restoring"]
 
     def clear_room_for(self, sequence: Sequence) -> bool:

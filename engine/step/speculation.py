@@ -79,6 +79,10 @@ class Speculator:
         # The tiled kernel is quick for one sequence's tokens, but slow for a mix of many.
         largest = min(self._traits.max_batch, self._traits.efficient_batch - (len(parts) > 1))
         limit = min(MAX_DRAFT, free_cells, self._traits.max_outputs - len(parts), largest - tokens)
+        if not self._traits.rewinds:
+            # Rows of different lengths would each be a pass over the weights, and move each other's earlier states.
+            largest = min(largest, self._traits.rollback + 1 if len(parts) == 1 else 0)
+            limit = min(limit, largest - tokens)
         base = self._costs.seconds(tokens, depth)
         if limit <= 0 or not base:
             return parts

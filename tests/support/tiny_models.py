@@ -39,7 +39,7 @@ def write_tiny_model(
     extra_controls=(),
 ) -> Path:
     """Write a model to `path`. In both vocabularies, token n is the byte n, for n below 256."""
-    assert architecture in ARCHITECTURES, architecture
+    assert architecture in (*ARCHITECTURES, "qwen3vl"), architecture
     # To llama.cpp, OLMo 3 is OLMo 2 with a sliding window.
     writer = GGUFWriter(path, "olmo2" if architecture == "olmo3" else architecture)
     writer.add_name(f"tiny-{architecture}")
@@ -80,6 +80,8 @@ def _add_dimensions(writer, architecture):
         writer.add_shortconv_l_cache(3)
     else:
         writer.add_head_count_kv(KV_HEADS)
+    if architecture == "qwen3vl":
+        writer.add_rope_dimension_sections([6, 5, 5, 0])
     if architecture == "olmo3":
         writer.add_sliding_window(SLIDING_WINDOW)  # every fourth layer still sees everything
 
@@ -162,6 +164,9 @@ class _Weights:
     def llama(self, layer):
         return self.attention() | self.feed_forward() | _norms(attn_norm=WIDTH, ffn_norm=WIDTH)
 
+    def qwen3vl(self, layer):
+        return self.llama(layer) | _norms(1.25, attn_q_norm=HEAD_SIZE, attn_k_norm=HEAD_SIZE)
+
     def olmo3(self, layer):
         norms = _norms(1.25, attn_q_norm=WIDTH, attn_k_norm=KV_HEADS * HEAD_SIZE)
         norms |= _norms(0.3, post_attention_norm=WIDTH) | _norms(0.6, post_ffw_norm=WIDTH)
@@ -169,7 +174,7 @@ class _Weights:
 
     def lfm2(self, layer):
         if layer % 2:
-            return self.llama(layer) | _norms(1.25, attn_q_norm=HEAD_SIZE, attn_k_norm=HEAD_SIZE)
+            return self.qwen3vl(layer)
         convolution = {
             "shortconv.conv": self.matrix(WIDTH, 3),
             "shortconv.in_proj": self.matrix(3 * WIDTH, WIDTH),

@@ -19,7 +19,10 @@ ROWS = (SIDE // PATCH // MERGE) ** 2
 
 
 def write_tiny_projector(path, kind="idefics3", width=WIDTH, gain=1.0):
-    """An "idefics3" cuts a square into four slices and an overview. A "gemma3" has one, which is not causal."""
+    """An "idefics3" cuts a square into four slices and an overview. A "gemma3" has one, which is not causal.
+
+    A "qwen3vl_merger" has one too, with a row for every 16 by 16 pixels.
+    """
     writer = GGUFWriter(path, "clip")
     writer.add_type("mmproj")
     writer.add_clip_has_vision_encoder(True)
@@ -54,7 +57,8 @@ def _tensors(kind, width, gain):
 
     weights = {"v.patch_embd": matrix(INNER, 3, PATCH, PATCH), "v.post_ln": np.ones(INNER)}
     for layer in range(LAYERS):
-        block = {f"attn_{part}": matrix(INNER, INNER) for part in ("q", "k", "v", "out")}
+        parts = {"qkv": 3, "out": 1} if kind == "qwen3vl_merger" else dict.fromkeys(("q", "k", "v", "out"), 1)
+        block = {f"attn_{part}": matrix(count * INNER, INNER) for part, count in parts.items()}
         block |= {"ffn_up": matrix(2 * INNER, INNER), "ffn_down": matrix(INNER, 2 * INNER)}
         block |= {"ln1": np.ones(INNER), "ln2": np.ones(INNER)}
         weights |= {f"v.blk.{layer}.{name}": tensor for name, tensor in block.items()}
@@ -62,6 +66,10 @@ def _tensors(kind, width, gain):
     weights["v.position_embd"] = matrix((SIDE // PATCH) ** 2, INNER)
     if kind == "idefics3":
         weights["mm.model.fc"] = gain * matrix(width, INNER * MERGE**2)
+    elif kind == "qwen3vl_merger":
+        weights |= {"mm.0": matrix(4 * INNER, 4 * INNER), "mm.2": gain * matrix(width, 4 * INNER)}
+        tensors |= {"mm.0.bias": np.zeros(4 * INNER), "mm.2.bias": np.zeros(width)}
+        tensors["v.patch_embd.weight.1"] = matrix(INNER, 3, PATCH, PATCH)
     else:
         weights |= {"mm.input_projection": gain * matrix(width, INNER).T, "mm.soft_emb_norm": np.ones(INNER)}
     return tensors | {f"{name}.weight": tensor for name, tensor in weights.items()}

@@ -188,7 +188,7 @@ class DiskCache:
             self._wake()
 
     def save(self, pool: PrefixTree, scratch: int) -> None:
-        """Hands the store as much of what was offered as it has room for. `scratch` is an empty sequence."""
+        """Hands the store as much of what was offered as it has room for. Pieces need the empty sequence `scratch`."""
         while self._offers and self._writing < MAX_BYTES_IN_FLIGHT:
             offer = self._offers[0]
             if not self._save_piece(pool, scratch, offer.cache_key, offer.tokens):
