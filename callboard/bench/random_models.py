@@ -45,7 +45,7 @@ def write_named(name: str, folder: Path) -> Path:
 def write_random_model(
     path: Path, shape: Shape, *, quantised: bool = True, empty: bool = False, controls: Sequence[str] = ()
 ) -> Path:
-    """With `empty` the weights are a hole in the file, which is enough to measure memory with."""
+    """With `empty` the quantised weights are holes in the file, which is enough to measure memory with."""
     writer = GGUFWriter(path, shape.architecture)
     writer.add_name(path.stem)
     for key, value in shape.metadata().items():
@@ -67,7 +67,7 @@ def write_random_model(
         end = path.stat().st_size
         for name, (sizes, is_quantised) in tensors.items():
             file.seek(start := writer.ggml_pad(end, writer.data_alignment))
-            if not empty:
+            if not (empty and is_quantised):
                 file.write((_blocks(sizes, random) if is_quantised else _floats(name, sizes, random)).data)
             end = start + _bytes(sizes, is_quantised)
         file.truncate(writer.ggml_pad(end, writer.data_alignment))

@@ -3,13 +3,47 @@
 import re
 from dataclasses import replace
 
-from .formats import GPT_OSS, HERMES_DELIMITERS, RAW_QUOTE, CallFormat, Tags
+from .formats import GPT_OSS, HERMES_DELIMITERS, JSON, RAW_QUOTE, CallFormat, Notation, Tags
 
 _CALLS_BEGIN, _CALLS_END, _CALL_BEGIN, _CALL_END, _SEPARATOR = (
     f"<｜tool▁{name}｜>" for name in ("calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep")
 )
 _DSML = "｜DSML｜"
 _MINIMAX = "]<]minimax[>["
+_PYTHON_CONSTANTS = ("True", "False", "None")
+_KEYWORDS = Notation(
+    braces=("", ""),
+    around_key=("", "="),
+    bare_key="[A-Za-z_][A-Za-z0-9_]*",
+    constants=(_PYTHON_CONSTANTS,),
+    inner=Notation(constants=(_PYTHON_CONSTANTS,)),
+    before_json="**",
+)
+_GEMMA = Notation(
+    comma=",",
+    around_key=("", ":"),
+    bare_key=r"[^\x00-\x20\x22\x27,:<()\[\]{}]+",
+    around_text=(RAW_QUOTE, RAW_QUOTE),
+    not_in_text=(RAW_QUOTE,),
+    # Its template writes a null as Python does.
+    constants=(*JSON.constants, ("true", "false", "None")),
+    sorts_keys=True,
+)
+
+
+def _tagged(tags: Tags, before_value: str, after_value: str, key_quote: str = "") -> Notation:
+    """Strings stand bare between the tags, and any other value is JSON."""
+    around = ("", f"{tags.padding}{tags.value_end}{after_value}")
+    return Notation(
+        braces=("", ""),
+        comma="",
+        around_key=(tags.key_start + key_quote, key_quote + before_value),
+        bare_key=r"[^\x00-\x20\x22\x27<=>]+( [^\x00-\x20\x22\x27<=>]+)*",
+        around_text=around,
+        not_in_text=(tags.key_start, tags.value_end),
+        around_other=around,
+        inner=JSON,
+    )
 
 
 def _json_list(
@@ -32,7 +66,8 @@ def _invocations(name: str, opener: str, closer: str, start: str, end: str, tags
     return CallFormat(
         name,
         signature=rf'{re.escape(opener)}\s*{re.escape(start)}"probe"',
-        delimiters=(f'{opener}\n{start}"', '">\n', f"\n{end}"),
+        delimiters=(f'{opener}\n{start}"', '">\n', end if tags else f"\n{end}"),
+        notation=_tagged(tags, ">", "\n", key_quote='"') if tags else JSON,
         ending=f"\n{closer}",
         first_only=f"{opener}\n",
         openers=(opener,),
@@ -47,16 +82,21 @@ def _invocations(name: str, opener: str, closer: str, start: str, end: str, tags
 def _dsml(name: str, section: str) -> CallFormat:
     tags = Tags(f"<{_DSML}parameter name=", ">", "", f"</{_DSML}parameter>")
     invoke = f"<{_DSML}invoke name=", f"</{_DSML}invoke>"
-    return _invocations(name, f"<{_DSML}{section}>", f"</{_DSML}{section}>", *invoke, tags)
+    form = _invocations(name, f"<{_DSML}{section}>", f"</{_DSML}{section}>", *invoke, tags)
+    notation = _tagged(tags, " string=", "\n", key_quote='"')
+    after = notation.around_other[1]
+    return replace(
+        form, notation=replace(notation, around_text=('"true">', after), around_other=('"false">', after))
+    )
 
 
 def _python(name: str, signature: str, opener: str, closer: str, *, bare: bool = False) -> CallFormat:
-    """`**` lets an enforced call have its arguments in JSON, and still be Python."""
     start, end = ("[", "]") if bare else (f"{opener}[", f"]{closer}")
     return CallFormat(
         name,
         signature=signature,
-        delimiters=(start, "(**", ")"),
+        delimiters=(start, "(", ")"),
+        notation=_KEYWORDS,
         separator=", ",
         ending=end,
         first_only=start,
@@ -67,16 +107,31 @@ def _python(name: str, signature: str, opener: str, closer: str, *, bare: bool =
     )
 
 
+_QWEN_TAGS = Tags("<parameter=", ">", "", "</parameter>", padding="\n")
+_SEED_TAGS = replace(_QWEN_TAGS, padding="")
+_GLM_TAGS = Tags("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
 _QWEN_XML = CallFormat(
     "Qwen XML",
     signature=r"<tool_call>\s*<function=probe>",
-    delimiters=HERMES_DELIMITERS,
+    delimiters=("<tool_call>\n<function=", ">\n", "</function>\n</tool_call>"),
+    # Some of the family's templates write a constant as Python does, and some as JSON.
+    notation=replace(_tagged(_QWEN_TAGS, ">\n", "\n"), constants=(*JSON.constants, _PYTHON_CONSTANTS)),
     openers=("<tool_call>",),
     fallback_openers=("<function=",),
     closers=("</function>", "</tool_call>"),
     name_start="<function=",
     name_ends=(">",),
-    tags=Tags("<parameter=", ">", "", "</parameter>", padding="\n"),
+    tags=_QWEN_TAGS,
+)
+_GLM = CallFormat(
+    "GLM",
+    signature=r"<tool_call>probe\s+<arg_key>",
+    delimiters=("<tool_call>", "\n", "</tool_call>"),
+    notation=_tagged(_GLM_TAGS, "</arg_key>\n<arg_value>", "\n"),
+    openers=("<tool_call>",),
+    closers=("</tool_call>",),
+    name_start="",
+    tags=_GLM_TAGS,
 )
 _DEEPSEEK = CallFormat(
     "DeepSeek V3.1",
@@ -110,19 +165,20 @@ CALL_FORMATS = (
         _QWEN_XML,
         name="Seed-OSS",
         signature=r"<seed:tool_call>\s*<function=probe>",
-        delimiters=("<seed:tool_call>\n<function=", ">\n", "\n</function>\n</seed:tool_call>"),
+        delimiters=("<seed:tool_call>\n<function=", ">\n", "</function>\n</seed:tool_call>"),
+        notation=replace(_tagged(_SEED_TAGS, ">", "\n"), constants=_QWEN_XML.notation.constants),
         openers=("<seed:tool_call>",),
         closers=("</function>", "</seed:tool_call>"),
-        tags=Tags("<parameter=", ">", "", "</parameter>"),
+        tags=_SEED_TAGS,
     ),
-    CallFormat(
-        "GLM",
-        signature=r"<tool_call>probe\s*<arg_key>",
-        delimiters=HERMES_DELIMITERS,
-        openers=("<tool_call>",),
-        closers=("</tool_call>",),
-        name_start="",
-        tags=Tags("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    _GLM,
+    replace(
+        _GLM,
+        name="GLM 4.7",
+        signature="<tool_call>probe<arg_key>",
+        delimiters=("<tool_call>", "", "</tool_call>"),
+        notation=_tagged(_GLM_TAGS, "</arg_key><arg_value>", ""),
+        separator="",
     ),
     CallFormat(
         "Llama 3",
@@ -147,6 +203,7 @@ CALL_FORMATS = (
         "Gemma 4",
         signature=r"<\|tool_call>call:probe\{",
         delimiters=("<|tool_call>call:", "", "<tool_call|>"),
+        notation=_GEMMA,
         separator="",
         openers=("<|tool_call>",),
         closers=("<tool_call|>",),
@@ -227,6 +284,7 @@ CALL_FORMATS = (
         name="Llama 4 JSON",
         signature=r'(<\|header_end\|>|<\|python_end\|>)\s*\{"name": "probe", "parameters"',
         delimiters=('{"name": "', '", "parameters": ', "}"),
+        notation=JSON,
         separator=None,
         ending="",
         first_only="",

@@ -26,6 +26,32 @@ class Tags:
 
 
 @dataclass(frozen=True)
+class Notation:
+    """How a grammar writes an object and its values. The defaults are JSON's."""
+
+    braces: tuple[str, str] = ("{", "}")
+    comma: str = ", "
+    around_key: tuple[str, str] = ("", ": ")
+    bare_key: str = ""
+    """The pattern for keys, if they have no quotes."""
+    around_text: tuple[str, str] | None = None
+    """What encloses a string, if strings have no escapes."""
+    not_in_text: tuple[str, ...] = ()
+    around_other: tuple[str, str] = ("", "")
+    """What encloses any other value."""
+    constants: tuple[tuple[str, str, str], ...] = (("true", "false", "null"),)
+    """Each way to spell these three."""
+    inner: "Notation | None" = None
+    """The notation inside a value that is an object or a list, if it is another."""
+    sorts_keys: bool = False
+    before_json: str = ""
+    """What lets JSON stand in for arguments that this notation cannot express."""
+
+
+JSON = Notation()
+
+
+@dataclass(frozen=True)
 class CallFormat:
     """After an opener comes JSON with a name and arguments, a list of such, or a name and then arguments."""
 
@@ -33,7 +59,8 @@ class CallFormat:
     signature: str
     """A pattern for the way that a template of this family renders a call to `probe`."""
     delimiters: tuple[str, str, str]
-    """What a grammar writes before the name, before the arguments (always JSON) and after them."""
+    """What a grammar writes before the name, before the arguments and after them."""
+    notation: Notation = JSON
     separator: str | None = "\n"
     """What a grammar writes between calls. None if a turn holds only one."""
     ending: str = ""

@@ -27,4 +27,30 @@ PATTERNS = {
 }
 # For the keys of an object, where llguidance takes no format.
 KEY_PATTERNS = PATTERNS | {"integer": _INTEGER, "uuid": f"{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}"}
-BUILT_IN = ("duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+
+_LABEL = "[A-Za-z0-9](?:[A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
+_HOST = rf"{_LABEL}(?:\.{_LABEL})*"
+_OCTET = "(?:25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
+_GROUP = f"{_HEX}{{1,4}}"
+_URI_CHARACTER = f"(?:[A-Za-z0-9._~!$&'()*+,;=:@/?-]|%{_HEX}{{2}})"
+_CLOCK = "T(?:[0-9]+H(?:[0-9]+M)?(?:[0-9]+S)?|[0-9]+M(?:[0-9]+S)?|[0-9]+S)"
+_CALENDAR = "(?:[0-9]+Y(?:[0-9]+M)?(?:[0-9]+D)?|[0-9]+M(?:[0-9]+D)?|[0-9]+D)"
+
+
+def _groups(least: int, most: int) -> str:
+    some = f"{_GROUP}(?::{_GROUP}){{{max(0, least - 1)},{most - 1}}}"
+    return "" if not most else some if least else f"(?:{some})?"
+
+
+# llguidance knows these, so the patterns are only for a string that is not in JSON's quotes.
+BUILT_IN = {
+    "duration": f"P(?:{_CALENDAR}(?:{_CLOCK})?|{_CLOCK}|[0-9]+W)",
+    "email": rf"[A-Za-z0-9_%+'-]+(?:\.[A-Za-z0-9_%+'-]+)*@{_LABEL}\.{_HOST}",
+    "hostname": _HOST,
+    "ipv4": rf"{_OCTET}(?:\.{_OCTET}){{3}}",
+    "ipv6": "|".join(
+        [_groups(8, 8), *(f"{_groups(left, left)}::{_groups(0, 7 - left)}" for left in range(8))]
+    ),
+    "uuid": KEY_PATTERNS["uuid"],
+    "uri": f"[A-Za-z][A-Za-z0-9+.-]*:{_URI_CHARACTER}*(?:#{_URI_CHARACTER}*)?",
+}

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from llguidance import regex_to_lark
 
@@ -11,12 +12,14 @@ from callboard.protocols.events import Failed, ToolCall
 from callboard.protocols.requests import Generation
 
 from ..chat.control import ControlTokens
-from ..chat.formats import OutputLayout
+from ..chat.formats import JSON, OutputLayout
 from .duplicate_keys import has_duplicate_key
 from .gbnf import gbnf_to_lark
 from .json_grammars import Grammars, joined, json_grammars
+from .lark import quoted
+from .notations import argument_grammars
 from .schemas import MAX_PATTERN_LENGTH, Schema, Subject, prepared_schema
-from .turns import TurnGrammar, quoted
+from .turns import TurnGrammar
 
 KINDS = ("json_schema", "grammar", "regex", "choice")
 
@@ -111,11 +114,15 @@ def grammar_for(
     free = kind is None and not layout.must_call
     checks = Checks(to_check)
     for index, name in enumerate(layout.tools):
-        arguments = json_grammars(_ANY_ARGUMENTS, rule := f"tool_{index}")
+        write = partial(
+            argument_grammars, name=f"tool_{index}", notation=layout.calls.notation, control=control
+        )
+        arguments = write(_ANY_ARGUMENTS)
         if not free or name in layout.strict:
-            arguments, schema = _arguments(name, rule, layout, try_out)
-            # From free text the parser also takes calls in spellings that the grammar does not see as calls.
-            if free and isinstance(schema, Schema):
+            arguments, schema = _arguments(name, write, layout, try_out)
+            # From free text the parser also takes calls in spellings that the grammar does not see as calls. And
+            # where a string has no quotes, the parser may read it as another type than the grammar did.
+            if (free or layout.calls.notation != JSON) and isinstance(schema, Schema):
                 schema = replace(schema, loosened=True)
             if isinstance(schema, Failed) or schema.needs_check:
                 checks.tools[name] = schema
@@ -129,14 +136,17 @@ def grammar_for(
 
 
 def _arguments(
-    name: str, rule: str, layout: OutputLayout, try_out: Callable[[Grammar], object] | None
+    name: str,
+    write: Callable[[Schema], list[Grammars]],
+    layout: OutputLayout,
+    try_out: Callable[[Grammar], object] | None,
 ) -> tuple[list[Grammars], Schema | Failed]:
     """A tool's grammar, and its schema or why that cannot be used."""
     schema = None
     subject = Subject(f"tools[{layout.tool_indexes[name]}].function.parameters", f"of {name!r} ")
     try:
         schema = prepared_schema({"type": "object", **layout.tools[name]}, subject)
-        arguments = json_grammars(schema, rule)
+        arguments = write(schema)
         if try_out:
             try_out(_grammar(subject, arguments, Checks()))
     except InvalidRequestError as error:
@@ -145,7 +155,7 @@ def _arguments(
         # The request has been accepted by the time that the model calls this tool.
         error.code = "internal"
         to_check = replace(schema, loosened=True) if schema else failure_from(error, None)
-        return json_grammars(_ANY_ARGUMENTS, rule), to_check
+        return write(_ANY_ARGUMENTS), to_check
     return arguments, schema
 
 

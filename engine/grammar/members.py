@@ -10,9 +10,17 @@ repeating, and the output has to fit them all.
 
 from dataclasses import dataclass
 from itertools import groupby
+from typing import NamedTuple
 
 _BITS = 64
-COMMA = '", "'
+
+
+class Punctuation(NamedTuple):
+    """The Lark for each mark of an object."""
+
+    opening: str
+    comma: str
+    closing: str
 
 
 @dataclass(frozen=True)
@@ -23,12 +31,12 @@ class Member:
     required: bool
 
 
-def unordered_rules(members: list[Member], unlisted: str) -> list[str]:
+def unordered_rules(members: list[Member], unlisted: str, marks: Punctuation) -> list[str]:
     """The variants of a grammar. `unlisted` is the Lark for a member with any other key, or empty."""
     optional = [member.key for member in members if not member.required]
     room = _BITS - _width(len(members) - len(optional))
     groups = [optional] if len(optional) <= room else _groups(optional, room - _width(len(optional)))
-    return [_Variant(members, unlisted, group).lark() for group in groups]
+    return [_Variant(members, unlisted, marks, group).lark() for group in groups]
 
 
 def _width(count: int) -> int:
@@ -54,7 +62,8 @@ def _groups(keys: list[str], size: int) -> list[list[str]]:
 class _Variant:
     """One variant of an object's rules. `group` are the keys that get a bit."""
 
-    def __init__(self, members: list[Member], unlisted: str, group: list[str]) -> None:
+    def __init__(self, members: list[Member], unlisted: str, marks: Punctuation, group: list[str]) -> None:
+        self._marks = marks
         self._unlisted = unlisted
         self._required = [member for member in members if member.required]
         self._optional = [member for member in members if not member.required]
@@ -71,7 +80,7 @@ class _Variant:
         rules = {"start": self._start(), "next::_": self._next(), "optional::_": self._any_optional()}
         if self._unlisted:
             # Unlisted members repeat on the left, since each step of a right recursion costs more than the last.
-            rules["unlisted"] = [f"({COMMA} {self._unlisted})*"]
+            rules["unlisted"] = [f"({self._marks.comma} {self._unlisted})*"]
             rules["last::_"] = self._last()
         return "\n".join(f"{name}: " + "\n | ".join(options) for name, options in rules.items())
 
@@ -83,13 +92,13 @@ class _Variant:
         if self._required:
             options.append(f"{self._required[0].rule} next::{self._one_required:#x}")
         else:
-            options += ['"}"', *([f"{self._unlisted} next::0x0"] if self._unlisted else [])]
-        return [f'"{{" {option}' for option in options]
+            options += [self._marks.closing, *([f"{self._unlisted} next::0x0"] if self._unlisted else [])]
+        return [f"{self._marks.opening} {option}" for option in options]
 
     def _next(self) -> list[str]:
         count = len(self._required)
         options = [
-            f"{COMMA} {member.rule} next::incr({self._position}) %if {self._at(position)}"
+            f"{self._marks.comma} {member.rule} next::incr({self._position}) %if {self._at(position)}"
             for position, member in enumerate(self._required)
         ]
         if count:
@@ -101,11 +110,11 @@ class _Variant:
     def _last(self) -> list[str]:
         """The ways on after the last required key."""
         at_end = self._at(len(self._required))
-        return [f'"}}" %if {at_end}', self._offer(at_end)]
+        return [f"{self._marks.closing} %if {at_end}", self._offer(at_end)]
 
     def _any_optional(self) -> list[str]:
         return [
-            f"{COMMA} {member.rule} next::"
+            f"{self._marks.comma} {member.rule} next::"
             + ("_" if (bit := self._bits.get(member.key)) is None else f"set_bit({bit}) %if bit_clear({bit})")
             for member in self._optional
         ]

@@ -1,22 +1,8 @@
 """Writes the Lark grammar of an assistant's turn, in the format of the model's template."""
 
-import json
-import re
-
-from llguidance import regex_to_lark
-
 from ..chat.control import ControlTokens
 from ..chat.formats import ANALYSIS, FINAL_HEADER, OutputLayout, ReasoningFormat
-
-_ANY = "(?s:.*)"
-
-
-def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
-
-
-def _escaped(text: str) -> str:
-    return regex_to_lark(re.escape(text))
+from .lark import ANY, escaped, literal, quoted
 
 
 class TurnGrammar:
@@ -35,17 +21,15 @@ class TurnGrammar:
         """Any text, in which whatever begins a call must go on to be a valid one."""
         layout, form = self._layout, self._layout.calls
         if layout.channels:
-            return self._lark(self._whole_bodies(f"/{_ANY}/"))
+            return self._lark(self._whole_bodies(f"/{ANY}/"))
         before, between, after = form.delimiters
         opener = next((each for each in form.openers if before.startswith(each)), "")
         # How a call with no opener begins, up to the first character after its name.
         bare = before.removeprefix(opener).lstrip()
-        heads = {
-            name: _escaped(bare + name + between[:1]) for name in [*layout.tools, *sorted(layout.barred)]
-        }
-        banned = [_ANY + _escaped(marker) for marker in (*form.openers, *form.fallback_openers)]
+        heads = {name: escaped(bare + name + between[:1]) for name in [*layout.tools, *sorted(layout.barred)]}
+        banned = [ANY + escaped(marker) for marker in (*form.openers, *form.fallback_openers)]
         banned += [rf"\s*{head}" for head in heads.values() if form.bare]
-        self._rules.append(f"TEXT: /{_ANY}/ & ~/(?:{'|'.join(banned)}){_ANY}/")
+        self._rules.append(f"TEXT: /{ANY}/ & ~/(?:{'|'.join(banned)}){ANY}/")
         bodies = ["TEXT"]
         if layout.tools and form.openers:
             calls = self._calls(before.removeprefix(opener))
@@ -80,12 +64,7 @@ class TurnGrammar:
         return bodies
 
     def _literal(self, text: str) -> str:
-        """Fixed text, with control tokens where the vocabulary has them."""
-        return " ".join(
-            f"<[{self._control.ids[part]}]>" if index % 2 else quoted(part)
-            for index, part in enumerate(self._control.split(text))
-            if part
-        )
+        return literal(text, self._control)
 
     def _text_through(self, opener: str) -> str:
         """Free text and then the opener. A lexeme takes all that it can, so it must hold the opener's start."""
@@ -96,20 +75,20 @@ class TurnGrammar:
         return f"lead {self._literal(''.join(rest))}"
 
     def _thought(self, form: ReasoningFormat) -> str:
-        closer = _escaped(form.closer)
+        closer = escaped(form.closer)
         if form.closer in self._control.ids:
             # The parser reads text, so the closer must not be spelt out in ordinary tokens either.
-            self._rules.append(f"THOUGHT: /{_ANY}/ & ~/{_ANY}{closer}{_ANY}/")
+            self._rules.append(f"THOUGHT: /{ANY}/ & ~/{ANY}{closer}{ANY}/")
             rest = f"THOUGHT {self._literal(form.closer + form.gap)}"
         else:
-            self._rules.append(f"thought[lazy]: /{_ANY}{closer}/")
+            self._rules.append(f"thought[lazy]: /{ANY}{closer}/")
             rest = f"thought {self._literal(form.gap)}"
         if self._layout.start == "reasoning":
             return rest
         if len(self._control.split(form.opener)) > 1:
             return f"({self._literal(form.opener)} {rest})?"
         # Lazy, or an answer that may hold any text would swallow the opener.
-        self._rules.append(f"opener[lazy]: /{_escaped(form.opener)}/")
+        self._rules.append(f"opener[lazy]: /{escaped(form.opener)}/")
         return f"(opener {rest})?"
 
     def _calls(self, before: str) -> str:

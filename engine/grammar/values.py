@@ -78,9 +78,13 @@ def has_optional_keys(node: JsonObject) -> bool:
     return any(key not in required for key in _dict(node, "properties"))
 
 
+def lists_values(part: Part) -> bool:
+    return isinstance(part, dict) and ("enum" in part or "const" in part)
+
+
 def values_of(root: JsonObject) -> list[Value]:
     """The root's value, and then all the others. Raises `ValueError` if there are too many."""
-    return _Reader(root).read()
+    return SchemaReader(root).read()
 
 
 def _list(node: JsonObject, keyword: str) -> list[Any]:
@@ -91,7 +95,7 @@ def _dict(node: JsonObject, keyword: str) -> JsonObject:
     return value if isinstance(value := node.get(keyword), dict) else {}
 
 
-def _counts(nodes: list[JsonObject], least: str, most: str) -> tuple[int, int | None]:
+def counts(nodes: list[JsonObject], least: str, most: str) -> tuple[int, int | None]:
     def given(keyword: str) -> list[int]:
         return [
             int(min(node[keyword], _MAX_COUNT)) for node in nodes if type(node.get(keyword)) in (int, float)
@@ -121,7 +125,7 @@ def _children(part: Part) -> Iterator[object]:
         yield from (*_dict(part, "properties").values(), *_dict(part, "patternProperties").values())
 
 
-class _Reader:
+class SchemaReader:
     def __init__(self, root: JsonObject) -> None:
         self._root = root
         self._steps = 0
@@ -183,7 +187,7 @@ class _Reader:
             if own and word == own:
                 yield node, True
             elif word == "$ref":
-                yield self._root["$defs"][content.rpartition("/")[2]], False
+                yield self._root if content == "#" else self._root["$defs"][content.rpartition("/")[2]], False
             elif word == "allOf":
                 yield from ((each, False) for each in _list(node, word))
             elif word in ("anyOf", "oneOf") and isinstance(content, list):
@@ -203,9 +207,12 @@ class _Reader:
         return self._plain[id(part)]
 
     def _options(self, parts: list[Part]) -> list[Option]:
-        nodes = [part for part in parts if isinstance(part, dict)]
-        if any("enum" in node or "const" in node for node in nodes) or all(map(self._is_plain, parts)):
+        if any(map(lists_values, parts)) or all(map(self._is_plain, parts)):
             return self._in_order(parts)
+        return self._opened_options(parts)
+
+    def _opened_options(self, parts: list[Part]) -> list[Option]:
+        nodes = [part for part in parts if isinstance(part, dict)]
         for index, part in enumerate(parts):
             if isinstance(part, list):
                 chosen = (self._parts([option]) for option in part)
@@ -216,12 +223,15 @@ class _Reader:
                 ]
         options: list[Option] = []
         if scalars := [kind for kind in _SCALAR_TYPES if all(_allows(node, kind) for node in nodes)]:
-            options += self._leaf([{"type": scalars}, *(_only(node, _SCALAR_WORDS) for node in nodes)])
+            options += self._scalars(scalars, [_only(node, _SCALAR_WORDS) for node in nodes])
         if all(_allows(node, "array") for node in nodes):
             options.append(self._array(nodes))
         if all(_allows(node, "object") for node in nodes):
             options += self._object(nodes)
         return options
+
+    def _scalars(self, kinds: list[str], nodes: list[JsonObject]) -> list[Option]:
+        return self._leaf([{"type": kinds}, *nodes])
 
     def _in_order(self, parts: Iterable[Part]) -> list[Option]:
         return self._leaf(
@@ -255,9 +265,9 @@ class _Reader:
             prefix = _list(node, "prefixItems")
             return prefix[index] if index < len(prefix) else node.get("items")
 
-        length = max(len(_list(node, "prefixItems")) for node in nodes)
+        length = max((len(_list(node, "prefixItems")) for node in nodes), default=0)
         *prefix, items = (self._value(item(node, index) for node in nodes) for index in range(length + 1))
-        return Array(prefix, items, *_counts(nodes, "minItems", "maxItems"))
+        return Array(prefix, items, *counts(nodes, "minItems", "maxItems"))
 
     def _object(self, nodes: list[JsonObject]) -> list[Option]:
         required = [str(key) for node in nodes for key in _list(node, "required")]
@@ -265,7 +275,7 @@ class _Reader:
         optional = len(keys.keys() - set(required))
         if optional > MAX_OPTIONAL:
             raise ValueError(f"an object has more than {MAX_OPTIONAL} optional properties")
-        least, most = _counts(nodes, "minProperties", "maxProperties")
+        least, most = counts(nodes, "minProperties", "maxProperties")
         patterns = dict.fromkeys(pattern for node in nodes for pattern in _dict(node, "patternProperties"))
         self._spend(len(patterns) * sum(map(len, patterns)))
         # Only llguidance's own compiler takes the next two forms.

@@ -12,6 +12,7 @@ from callboard.engine.backend import Row
 from callboard.engine.llama import library, sizing
 from callboard.engine.llama.context import open_context
 from callboard.engine.llama.files import files_of
+from callboard.engine.llama.kinds import examine
 from callboard.engine.llama.library import llama
 from callboard.engine.llama.model import open_model
 from callboard.engine.settings import Settings
@@ -141,10 +142,10 @@ def new_twins(tmp_path_factory):
 
     def load(kind):
         path = write_tiny_model(tmp_path_factory.mktemp(kind) / "tiny.gguf", ARCHITECTURES[kind])
-        model = cleanup.enter_context(open_model(files_of(path), 0, lambda *progress: None))
-        settings = Settings(threads=1, ctx_size=CELLS, cache_type="f32")
-        found = sizing.examine(model, settings)
-        plan = next(sizing.plans(model, found, settings, slots=2))
+        model = cleanup.enter_context(open_model(files_of(path)))
+        settings = Settings(threads=1, ctx_size=CELLS, cache_type="f32", speculation=False)
+        found = examine(model, settings)
+        plan = next(sizing.plans([sizing.Examined(model, found)], settings, sizing.Reserved()))
         sizes = {"sequence_ids": IDS, "max_batch": BATCH, "max_outputs": IDS, "efficient_batch": BATCH}
         sizes["fill_limit"] = plan.traits.fill_limit
         plan = replace(plan, traits=replace(plan.traits, cells=CELLS, **sizes))

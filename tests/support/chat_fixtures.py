@@ -10,7 +10,7 @@ from callboard.protocols.requests import Chat
 CONTROL = [
     "<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|user|>", "<|python_tag|>", "<|end_header_id|>", "[TOOL_CALLS]",
     "[ARGS]", "[THINK]", "[/THINK]", "<|start|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|end|>",
-    "<|tool_call_start|>", "<|tool_call_end|>", "<｜tool▁sep｜>",
+    "<|tool_call_start|>", "<|tool_call_end|>", "<｜tool▁sep｜>", '<|"|>', "</arg_value>",
 ]  # fmt: skip
 WORDS = ["<think>", "</think>", "<tool_call>", '{"', '":', ' "', '",', '"}', "name", "city", " the", "\n\n"]
 
@@ -58,7 +58,8 @@ def template(call, prompt="", note=""):
 TEMPLATES = {
     "Hermes": template("<tool_call>{{ f | tojson }}</tool_call>", note="</think>"),
     "Qwen XML": template("<tool_call><function={{ f.name }}>", prompt="<think>\n"),
-    "GLM": template("<tool_call>{{ f.name }}<arg_key>"),
+    "GLM": template("<tool_call>{{ f.name }}\n<arg_key>"),
+    "GLM 4.7": template("<tool_call>{{ f.name }}<arg_key>"),
     "Llama 3": template(
         '<|end_header_id|>{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}'
     ),
@@ -144,3 +145,45 @@ def parse(prompt, pieces, cut_off=False):
 
 def decoded(calls):
     return [(name, json.loads(arguments)) for name, arguments in calls]
+
+
+def written(form, name, arguments):
+    """A call in the family's own notation, spelt out here without the help of its grammar."""
+
+    def gemma(value):
+        if isinstance(value, dict):
+            return "{" + ",".join(f"{key}:{gemma(value[key])}" for key in sorted(value)) + "}"
+        if isinstance(value, list):
+            return f"[{','.join(map(gemma, value))}]"
+        return f'<|"|>{value}<|"|>' if isinstance(value, str) else json.dumps(value)
+
+    def python(value):
+        if isinstance(value, dict):
+            return "{" + ", ".join(f"{json.dumps(key)}: {python(each)}" for key, each in value.items()) + "}"
+        if isinstance(value, list):
+            return f"[{', '.join(map(python, value))}]"
+        return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)
+
+    if form.name in _TAGS:
+        texts = {key: each if isinstance(each, str) else json.dumps(each) for key, each in arguments.items()}
+        flags = {key: json.dumps(isinstance(each, str)) for key, each in arguments.items()}
+        body = "".join(_TAGS[form.name].format(key, texts[key], flags[key]) for key in arguments)
+    elif form.name in ("LFM2", "Llama 4"):
+        body = ", ".join(f"{key}={python(each)}" for key, each in arguments.items())
+    else:
+        body = gemma(arguments) if form.name == "Gemma 4" else json.dumps(arguments, ensure_ascii=False)
+    before, between, after = form.delimiters
+    return before + name + between + body + after + form.ending
+
+
+_DSML = '<｜DSML｜parameter name="{0}" string="{2}">{1}</｜DSML｜parameter>\n'
+_TAGS = {
+    "Qwen XML": "<parameter={}>\n{}\n</parameter>\n",
+    "Seed-OSS": "<parameter={}>{}</parameter>\n",
+    "GLM": "<arg_key>{}</arg_key>\n<arg_value>{}</arg_value>\n",
+    "GLM 4.7": "<arg_key>{}</arg_key><arg_value>{}</arg_value>",
+    "MiniMax M2": '<parameter name="{}">{}</parameter>\n',
+    "DeepSeek V3.2": _DSML,
+    "DeepSeek V4": _DSML,
+}
+NOT_JSON = [*_TAGS, "Gemma 4", "LFM2", "Llama 4"]

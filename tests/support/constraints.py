@@ -9,6 +9,7 @@ from tests.support.chat_fixtures import VOCABULARY, prompt_for, request
 
 COMPILER = ConstraintCompiler(VOCABULARY)
 END = VOCABULARY.roles["eos"]
+TEXT_CLOSERS = ("\n</parameter>\n", "</parameter>\n", "</｜DSML｜parameter>\n", "</arg_value>", '<|"|>')
 
 
 def compiled(source=None, **options):
@@ -45,6 +46,9 @@ def wander(constraint, seed, most=5000):
     tokens = []
     while not constraint.finished and len(tokens) < most:
         step = constraint.forced()
+        if not step and random.random() < 0.2:
+            spelt = (VOCABULARY.spell(closer, control=True) for closer in TEXT_CLOSERS)
+            step = next(filter(constraint.allows, spelt), [])
         if not step:
             logits = random.gumbel(size=len(VOCABULARY.pieces)).astype(np.float32)
             logits[liked] += 3

@@ -279,7 +279,7 @@ def test_a_server_that_hangs_is_given_up_on(toy):
     toy.held = [(16, 192)]
     options = Options(url=toy.url, pairs=1, only=("solo",), workload_seconds=1.5)
     jobs = plan(options)
-    run = Runner(options, jobs).execute(jobs[0], lambda *_: None)
+    run = Runner(options, jobs, Path()).execute(jobs[0], lambda *_: None)
     assert run.errors == {"solo": "not finished after 1.5 s"}
 
 

@@ -1,14 +1,21 @@
 """Tools that are strict or ruled out while the model is free to answer, and tools whose schemas are bad."""
 
-import json
-
 import pytest
 
 from callboard import CallboardError, InvalidRequestError
 from callboard.engine.chat.formats import FINAL_HEADER
 from callboard.engine.grammar import constraints
 from callboard.testing import ScriptedEngine, tool_call
-from tests.support.chat_fixtures import TEMPLATES, TOOLS, USER, VOCABULARY, parse, prompt_for, request
+from tests.support.chat_fixtures import (
+    TEMPLATES,
+    TOOLS,
+    USER,
+    VOCABULARY,
+    parse,
+    prompt_for,
+    request,
+    written,
+)
 from tests.support.constraints import compiled, follows
 
 
@@ -37,8 +44,7 @@ def test_free_text_leads_only_to_calls_that_may_be_made(name, tool_choice, possi
     thought = layout.reasoning.closer + layout.reasoning.gap if layout.start == "reasoning" else ""
 
     def call(name, arguments):
-        before, between, after = form.delimiters
-        return thought + before + name + between + json.dumps(arguments) + after + form.ending
+        return thought + written(form, name, arguments)
 
     outputs = {
         "text": thought + FINAL_HEADER * layout.channels + '{"name": "Ada"} is <b>[here]',

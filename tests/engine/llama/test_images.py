@@ -1,20 +1,16 @@
 """Images on real models: tiny generated ones for the mechanics, and SmolVLM for what it sees."""
 
-import ctypes
 import json
 import logging
-import os
 import threading
 
-import numpy as np
 import pytest
 
 from callboard import Engine, InvalidRequestError, Limits, ModelError
-from callboard.engine.llama import projector as projectors
 from callboard.engine.llama.encoder import _Encoding
-from callboard.engine.llama.library import llama
 from callboard.engine.llama.projector import Projector
 from tests.support.probes import Stop, assert_at_rest, exact_engine, gather, letters, stepper_of, until
+from tests.support.seeing import asking, by_the_library, logprobs
 from tests.support.tiny_projectors import (
     IDEFICS_TOKENS,
     ROWS,
@@ -49,36 +45,6 @@ def encoded(monkeypatch):
         Projector, "encode", lambda self, *given: numbers.append(given[1]) or encode(self, *given)
     )
     return numbers
-
-
-def asking(image, question="What is this?", before="", **fields):
-    return [{"role": "user", "content": [before, image_part(image, **fields), question]}]
-
-
-def logprobs(reply):
-    return [entry.logprob for entry in reply.choices[0].logprobs]
-
-
-def by_the_library(model_path, projector_path, text, image):
-    """The next token's log probabilities, from the library's own helper in a context of its own."""
-    mtmd = projectors._mtmd()
-    model = llama.llama_model_load_from_file(os.fsencode(model_path), llama.llama_model_default_params())
-    params, vision_params = llama.llama_context_default_params(), mtmd.mtmd_context_params_default()
-    params.type_k = params.type_v = 0
-    params.n_threads = params.n_threads_batch = vision_params.n_threads = 1
-    context = llama.llama_init_from_model(model, params)
-    vision = mtmd.mtmd_init_from_file(os.fsencode(projector_path), model, vision_params)
-    rgb, chunks = image.tobytes(), mtmd.mtmd_input_chunks_init()
-    bitmap = mtmd.mtmd_bitmap_init(*image.size, (ctypes.c_uint8 * len(rgb)).from_buffer_copy(rgb))
-    prompt = mtmd.mtmd_input_text(text.encode(), len(text.encode()), False, True)
-    assert mtmd.mtmd_tokenize(vision, chunks, ctypes.byref(prompt), (ctypes.c_void_p * 1)(bitmap), 1) == 0
-    length = llama.llama_pos()
-    assert mtmd.mtmd_helper_eval_chunks(vision, context, chunks, 0, 0, 512, True, ctypes.byref(length)) == 0
-    size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
-    logits = np.array(llama.llama_get_logits_ith(context, -1)[:size])
-    mtmd.mtmd_input_chunks_free(chunks), mtmd.mtmd_bitmap_free(bitmap), mtmd.mtmd_free(vision)
-    llama.llama_free(context), llama.llama_model_free(model)
-    return logits - np.logaddexp.reduce(logits), length.value
 
 
 @pytest.mark.parametrize(
@@ -233,10 +199,14 @@ async def test_a_projector_that_would_end_the_process_is_refused(seeing, monkeyp
         await seeing().start()
 
 
-async def test_a_model_with_m_rope_is_refused(seeing, monkeypatch):
-    monkeypatch.setattr(llama, "llama_model_rope_type", lambda model: llama.LLAMA_ROPE_TYPE_MROPE)
-    with pytest.raises(ModelError, match="M-RoPE"):
-        await seeing().start()
+async def test_a_projector_can_be_declined_and_is_then_not_looked_for(tiny, monkeypatch):
+    monkeypatch.setattr(
+        "callboard.engine.llama.files.resolve_projector", lambda *_: pytest.fail("it was looked for")
+    )
+    async with exact_engine(tiny(), projector=False) as engine:
+        assert not engine.model.vision
+    with pytest.raises(ValueError, match="projector must be"):
+        Engine(tiny(), projector=True)
 
 
 @pytest.mark.slow

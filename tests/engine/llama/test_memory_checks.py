@@ -11,6 +11,7 @@ import pytest
 from callboard import Engine, ModelError, SyncEngine
 from callboard.engine import machine
 from callboard.engine.llama import sizing, vocabulary
+from callboard.engine.llama.kinds import examine
 from callboard.engine.settings import Settings
 from tests.conftest import CHAT_MODEL
 from tests.support.probes import exact_engine, stepper_of
@@ -64,14 +65,14 @@ async def test_weights_that_are_read_have_to_fit_and_mapped_ones_do_not(limit):
     with pytest.raises(ModelError, match=r"loading .* needs .* mmap=True"):
         await Engine(CHAT_MODEL, threads=1, mmap=False, repack=False).start()
     async with Engine(CHAT_MODEL, threads=1, mmap=True) as engine:
-        assert engine.model.ctx_size < sizing.DEFAULT_CONTEXT_RANGE[0]
+        assert engine.model.ctx_size < sizing.USABLE_CONTEXT
 
 
 async def test_an_embedders_cache_and_the_compute_buffers_are_known(tiny):
     async with exact_engine(tiny(pooling="last")) as engine:
         context = stepper_of(engine).backend
-        assert context.compute_bytes > MIB
-        assert sizing.examine(context.model, Settings(threads=1, cache_type="f32")).bytes_per_token >= 2048
+        assert context.reserved.host_compute > MIB
+        assert examine(context.model, Settings(threads=1, cache_type="f32")).bytes_per_token >= 2048
 
 
 def test_cache_ram_is_cut_to_what_there_is(limit, caplog):

@@ -1,12 +1,11 @@
 """Attention, sliding-window, hybrid and recurrent models give under load what they give alone."""
 
-import random
-
-import anyio
 import pytest
 from msgspec.structs import replace
 
 from callboard import CallboardError
+from callboard.engine.llama import sizing
+from callboard.engine.llama.sequences import Sequences
 from tests.support.probes import (
     assert_at_rest,
     computed_tokens,
@@ -17,58 +16,12 @@ from tests.support.probes import (
     stepper_of,
     until,
 )
+from tests.support.storms import LENGTH, OPTIONS, TOLERANCE, assert_same, cold_runs, counter, storm
 from tests.support.tiny_models import ARCHITECTURES
 
 pytestmark = pytest.mark.anyio
 
 KINDS = {"llama": "attention", "olmo3": "sliding_window", "lfm2": "hybrid", "mamba": "recurrent"}
-OPTIONS = {"temperature": 0, "ignore_eos": True, "logprobs": 0}
-LENGTH = 24
-TOLERANCE = 0.003
-
-
-async def cold_runs(engine):
-    """Prompts that share prefixes at many depths, each with what it gives alone and uncached."""
-    stem, runs = letters(150), []
-    for index in range(10):
-        prompt = stem[: (0, 40, 90, 150)[index % 4]] + letters(3 + 9 * index, seed=index + 1)
-        for turn in range(2):
-            reply = await engine.complete(prompt, max_tokens=LENGTH, cache_prompt=False, **OPTIONS)
-            runs.append((prompt, reply.choices[0]))
-            prompt = prompt + reply.choices[0].tokens + letters(5, seed=turn)
-    return runs
-
-
-async def storm(engine, runs, seed):
-    rng = random.Random(seed)
-
-    async def client():
-        for _ in range(12):
-            prompt, alone = rng.choice(runs)
-            options = {"n": rng.choice([1, 1, 2, 5]), "priority": rng.choice([0, 0, -1, 1]), **OPTIONS}
-            async with engine.stream(prompt=prompt, max_tokens=LENGTH, **options) as stream:
-                if rng.random() < 0.35:
-                    await anyio.sleep(rng.random() * 0.03)
-                    stream.cancel()
-                reply = await stream.reply()
-            for choice in reply.choices:
-                assert_same(choice, alone)
-
-    for error in await gather(*(client() for _ in range(6))):
-        if error:
-            raise error
-    assert counter(engine, "decode_failures") == 0
-
-
-def assert_same(choice, alone):
-    count = len(choice.tokens) if choice.finish_reason == "cancelled" else len(alone.tokens)
-    assert choice.tokens == alone.tokens[:count]
-    expected = [entry.logprob for entry in alone.logprobs[:count]]
-    assert [entry.logprob for entry in choice.logprobs] == pytest.approx(expected, abs=TOLERANCE)
-
-
-def counter(engine, name):
-    return engine._system.metrics.registry.get_sample_value(f"callboard_{name}_total")
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -210,3 +163,51 @@ async def test_streams_beside_chunks_get_their_own_logits(tiny, architecture):
             logprobs = [[entry.logprob for entry in each.choices[0].logprobs] for each in (reply, expected)]
             assert logprobs[0] == pytest.approx(logprobs[1], abs=TOLERANCE)
         assert any(stepper_of(engine).backend._should_split(decode.rows) for decode in decodes)
+
+
+@pytest.fixture
+def few_ids(monkeypatch):
+    """As on a card that the weights nearly fill."""
+    monkeypatch.setattr(sizing, "MAX_CACHE_IDS", 2)
+    monkeypatch.setattr(sizing, "USUAL_CACHE_IDS", 2)
+
+
+async def forks_of_a_long_prompt(engine):
+    prompt = letters(1500)
+    alone = await engine.complete(prompt, max_tokens=LENGTH, cache_prompt=False, **OPTIONS)
+    for cached in (0, 1499):
+        reply = await engine.complete(prompt, n=4, max_tokens=LENGTH, **OPTIONS)
+        assert reply.usage.cached_tokens == cached
+        for choice in reply.choices:
+            assert_same(choice, alone.choices[0])
+    assert counter(engine, "decode_failures") == 0
+
+
+@pytest.mark.parametrize("architecture", ["olmo3", "lfm2"])
+async def test_few_ids_and_a_small_window_cache_stay_exact(tiny, architecture, few_ids, tmp_path):
+    async with exact_engine(tiny(architecture), cache_dir=tmp_path) as engine:
+        backend = stepper_of(engine).backend
+        assert backend.traits.sequence_ids == 6 and backend._plan.small_window_cache == (
+            architecture == "olmo3"
+        )
+        await forks_of_a_long_prompt(engine)
+        await storm(engine, await cold_runs(engine), seed=0)
+        await assert_at_rest(engine)
+
+
+async def test_forks_that_went_on_sharing_a_small_window_cache_would_fill_it(tiny, few_ids, monkeypatch):
+    monkeypatch.setattr(Sequences, "_stop_sharing_a_window", lambda self: None)
+    async with exact_engine(tiny("olmo3")) as engine:
+        with pytest.raises((AssertionError, CallboardError)):
+            await forks_of_a_long_prompt(engine)
+
+
+async def test_without_kv_rows_idle_entries_leave_the_pool(tiny):
+    async with exact_engine(tiny(), flash_attention=False, speculation=False) as engine:
+        prompts = [letters(400, seed) for seed in range(3)]
+        alone = [await engine.complete(prompt, max_tokens=LENGTH, **OPTIONS) for prompt in prompts]
+        await assert_at_rest(engine)
+        assert engine.status().cache.cached == 400 + LENGTH - 1 and engine.status().cache.host_bytes
+        again = await engine.complete(prompts[0], max_tokens=LENGTH, **OPTIONS)
+        assert again.usage.cached_tokens == 399
+        assert_same(again.choices[0], alone[0].choices[0])

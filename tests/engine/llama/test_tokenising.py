@@ -24,9 +24,7 @@ from tests.support.tiny_models import byte_level_alphabet, write_tiny_model
 @pytest.fixture
 def vocabulary_of():
     with ExitStack() as stack:
-        yield lambda path: LlamaVocabulary(
-            stack.enter_context(open_model(files_of(path), 0, lambda *_: None))
-        )
+        yield lambda path: LlamaVocabulary(stack.enter_context(open_model(files_of(path))))
 
 
 @pytest.mark.slow
