@@ -95,11 +95,11 @@ def plans(
         yield from _pooling_plans(main, settings)
         return
     usable = _Sizes(settings.ctx_size or USABLE_CONTEXT, (settings.slots or DEFAULT_SLOTS) + USUAL_CACHE_IDS)
-    budgets = [max(each.usual, min(each.most, each.cost(usable))) for each in memories]
+    memories = [each._replace(most=max(each.usual, min(each.most, each.cost(usable)))) for each in memories]
     cache_ids, previous = MAX_CACHE_IDS, None
-    while (sizes := _spend(main, settings, memories, budgets, cache_ids)) != previous:
+    while (sizes := _spend(main, settings, memories, cache_ids)) != previous:
         yield _generating_plan(main, settings, sizes, sees_images and main.model.uses_mrope)
-        budgets = [each.cost(sizes) / 2 for each in memories]
+        memories = [_Memory(each.cost, *[each.cost(sizes) / 2] * 2) for each in memories]
         cache_ids, previous = max(USUAL_CACHE_IDS, cache_ids // 2), sizes
 
 
@@ -201,9 +201,7 @@ def _fewest_ids(settings: Settings) -> int:
     return (settings.slots or MIN_DEFAULT_SLOTS) + MIN_CACHE_IDS
 
 
-def _spend(
-    main: Examined, settings: Settings, memories: list[_Memory], budgets: list[float], cache_ids: int
-) -> _Sizes:
+def _spend(main: Examined, settings: Settings, memories: list[_Memory], cache_ids: int) -> _Sizes:
     cap, slots = _longest(main.model, settings), settings.slots or DEFAULT_SLOTS
     lengths = [cap] if settings.ctx_size else [*range(MAX_BATCH, cap, _CELL_STEP), cap]
     sizes = _Sizes(lengths[0], _fewest_ids(settings))
@@ -220,18 +218,16 @@ def _spend(
 
         return sizes._replace(**{field: values[max(0, bisect_left(values, True, key=is_too_much) - 1)]})
 
-    longest = grown("ctx_size", lengths, budgets).ctx_size
-    kept = min(
-        longest, max(settings.ctx_size or USABLE_CONTEXT, -(-longest * 5 // 6 // _CELL_STEP) * _CELL_STEP)
-    )
-    sizes = sizes._replace(ctx_size=kept)
-    sizes = grown("ids", range(sizes.ids, slots + USUAL_CACHE_IDS + 1), budgets)
+    usual, most = [each.usual for each in memories], [each.most for each in memories]
+    sizes = grown("ctx_size", [each for each in lengths if each <= USABLE_CONTEXT] or lengths, most)
+    longest = grown("ctx_size", [each for each in lengths if each >= sizes.ctx_size], usual).ctx_size
+    lengths = [each for each in lengths if each >= max(sizes.ctx_size, longest * 5 / 6)]
+    sizes = sizes._replace(ctx_size=lengths[0])
+    sizes = grown("ids", range(sizes.ids, slots + USUAL_CACHE_IDS + 1), most)
     if main.kind.can_roll_back and settings.speculation:
-        sizes = grown("rollback", range(MAX_ROLLBACK + 1), budgets)
-    sizes = grown("ctx_size", [each for each in lengths if each >= kept], budgets)
-    limits = [
-        min(budget, each.cost(sizes) + budget / 4) for each, budget in zip(memories, budgets, strict=True)
-    ]
+        sizes = grown("rollback", range(MAX_ROLLBACK + 1), usual)
+    sizes = grown("ctx_size", lengths, usual)
+    limits = [min(each.usual, each.cost(sizes) + each.usual / 4) for each in memories]
     return grown(
         "ids", range(sizes.ids, max(sizes.ids, min(MAX_SEQUENCE_IDS, slots + cache_ids)) + 1), limits
     )

@@ -23,7 +23,9 @@ from tests.support.card import card, free_address
 
 def ours(path, address):
     with ExitStack() as cleanup:
-        parts = open_parts(ModelFiles(files_of(path)), Settings(rpc=[address]), lambda *progress: None, cleanup)
+        parts = open_parts(
+            ModelFiles(files_of(path)), Settings(rpc=[address]), lambda *progress: None, cleanup
+        )
         plan, placement = parts.plan, parts.contexts[0].model.placement
         free = placement.devices[0].device.now().free // 2**20
         return plan.ctx_size, plan.slots, *placement.offload, plan.traits.rollback, free
@@ -32,9 +34,13 @@ def ours(path, address):
 def theirs(program, path, address):
     command = [program, "--rpc", address, "-m", path, "--port", free_address().split(":")[1], "--verbose"]
     found = {}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace") as peer:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
+    ) as peer:
         for line in peer.stdout:
-            if match := re.search(r"context size reduced from \d+ to (\d+)|llama_context: n_ctx += (\d+)", line):
+            if match := re.search(
+                r"context size reduced from \d+ to (\d+)|llama_context: n_ctx += (\d+)", line
+            ):
                 found["context"] = int(match[1] or match[2])
             if match := re.search(r"offloaded (\d+)/", line):
                 found["layers"] = int(match[1])
@@ -45,7 +51,9 @@ def theirs(program, path, address):
 
 
 def main(program, *names):
-    print("| Shape | GB | Card | Context | Slots | GPU layers | CPU experts | Rollback | Free MiB | Peer | Its layers |")
+    print(
+        "| Shape | GB | Card | Context | Slots | GPU layers | CPU experts | Rollback | Free MiB | Peer | Its layers |"
+    )
     with TemporaryDirectory() as folder:
         for name in names or SHAPES:
             path = write_random_model(Path(folder, "model.gguf"), SHAPES[name], empty=True)

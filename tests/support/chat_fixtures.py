@@ -148,11 +148,17 @@ def decoded(calls):
 
 
 def written(form, name, arguments):
-    """A call in the family's own notation, spelt out here without the help of its grammar."""
+    """A turn of one call."""
+    before, between, after = form.delimiters
+    return before + name + between + spelt(form, arguments) + after + form.ending
+
+
+def spelt(form, arguments):
+    """Arguments in the family's own notation, written here without the help of its grammar."""
 
     def gemma(value):
         if isinstance(value, dict):
-            return "{" + ",".join(f"{key}:{gemma(value[key])}" for key in sorted(value)) + "}"
+            return "{" + ",".join(f"{key}:{gemma(value[key])}" for key in value) + "}"
         if isinstance(value, list):
             return f"[{','.join(map(gemma, value))}]"
         return f'<|"|>{value}<|"|>' if isinstance(value, str) else json.dumps(value)
@@ -172,8 +178,7 @@ def written(form, name, arguments):
         body = ", ".join(f"{key}={python(each)}" for key, each in arguments.items())
     else:
         body = gemma(arguments) if form.name == "Gemma 4" else json.dumps(arguments, ensure_ascii=False)
-    before, between, after = form.delimiters
-    return before + name + between + body + after + form.ending
+    return body
 
 
 _DSML = '<｜DSML｜parameter name="{0}" string="{2}">{1}</｜DSML｜parameter>\n'

@@ -43,10 +43,10 @@ def wander(constraint, seed, most=5000):
     """What a model that picks at random writes. It likes closers, so that it comes to an end."""
     random = np.random.default_rng(seed)
     liked = VOCABULARY.spell('</think>[/THINK]<|end|>]}"', control=True)
-    tokens = []
+    has_bare_text, tokens = "TEXT_0" in constraint.grammar.sources[0], []
     while not constraint.finished and len(tokens) < most:
         step = constraint.forced()
-        if not step and random.random() < 0.2:
+        if not step and has_bare_text and random.random() < 0.2:
             spelt = (VOCABULARY.spell(closer, control=True) for closer in TEXT_CLOSERS)
             step = next(filter(constraint.allows, spelt), [])
         if not step:

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.chat_fixtures import TEMPLATES, TOOLS, USER, decoded, parse, prompt_for
+from tests.support.chat_fixtures import TEMPLATES, TOOLS, USER, decoded, parse, prompt_for, spelt
 
 PROMPTS = {name: prompt_for(source, tools=TOOLS) for name, source in TEMPLATES.items()}
 OSLO = ("weather", {"city": "Oslo", "days": 2})
@@ -295,7 +295,11 @@ def test_what_a_grammar_spells_is_read_back(name):
     layout = PROMPTS[name].layout
     form, thought = layout.calls, layout.reasoning.closer if layout.start == "reasoning" else ""
     before, between, after = form.delimiters
-    second = "" if form.separator is None else f"{form.separator}{form.again}clock{between}{{}}{after}"
-    output = f"{thought}{before}weather{between}{ARGUMENTS}{after}{second}{form.ending}"
+    second = (
+        ""
+        if form.separator is None
+        else f"{form.separator}{form.again}clock{between}{spelt(form, {})}{after}"
+    )
+    output = f"{thought}{before}weather{between}{spelt(form, OSLO[1])}{after}{second}{form.ending}"
     text, _, calls = parse(PROMPTS[name], output)
     assert (text, decoded(calls)) == ("", [OSLO, CLOCK] if second else [OSLO])

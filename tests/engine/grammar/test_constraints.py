@@ -19,6 +19,7 @@ from tests.support.chat_fixtures import (
     parse,
     prompt_for,
     request,
+    spelt,
 )
 from tests.support.constraints import END, allowed, another, compiled, follows, wander
 
@@ -128,7 +129,7 @@ def test_a_required_call_is_valid_in_every_format(name):
     layout, form = prompt.layout, prompt.layout.calls
     thought = layout.reasoning.closer + layout.reasoning.gap if layout.start == "reasoning" else ""
     before, between, after = form.delimiters
-    call = f"clock{between}{{}}{after}"
+    call = f"clock{between}{spelt(form, {})}{after}"
     twice = thought + before + call + (form.separator or "") + form.again + call + form.ending
     assert follows(another(start), twice) == (form.separator is not None)
 

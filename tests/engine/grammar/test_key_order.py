@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from callboard.engine.grammar.schemas import Subject, prepared_schema
 from callboard.protocols.errors import CallboardError, InvalidRequestError
 from callboard.testing import ScriptedEngine, tool_call
-from tests.support.chat_fixtures import TEMPLATES, USER, VOCABULARY, decoded, parse, prompt_for
+from tests.support.chat_fixtures import TEMPLATES, USER, VOCABULARY, decoded, parse, prompt_for, spelt
 from tests.support.constraints import allowed, another, compiled, follows, wander
 
 ONE = {"const": 1}
@@ -171,7 +171,9 @@ def test_a_call_may_hold_a_skipped_key_in_every_format(name, strict, choice):
     layout, form = prompt.layout, prompt.layout.calls
     thought = layout.reasoning.closer + layout.reasoning.gap if layout.start == "reasoning" else ""
     before, between, closer = form.delimiters
-    good, bad = (f"{thought}{before}f{between}{written(keys)}{closer}{form.ending}" for keys in ("ba", "bab"))
+    once = spelt(form, {"b": 1, "a": 1})
+    twice = spelt(form, {"b": 1, "a": 1, "z": 1}).replace("z", "b")
+    good, bad = (f"{thought}{before}f{between}{each}{closer}{form.ending}" for each in (once, twice))
     assert [follows(another(start), good), follows(another(start), bad)] == [True, False]
     assert decoded(parse(prompt, good)[2]) == [("f", {"a": 1, "b": 1})]
 

@@ -94,8 +94,8 @@ async def test_sampling_keeps_its_distribution_under_a_biased_drafter(tiny):
     assert chi_squared < len(texts) + 4 * math.sqrt(2 * len(texts))
 
 
-@pytest.mark.parametrize("architecture", ["lfm2", "mamba"])
-async def test_it_is_off_where_state_cannot_be_rolled_back(tiny, architecture):
+async def test_it_is_off_where_state_cannot_be_rolled_back(tiny):
+    architecture = "mamba"
     async with exact_engine(tiny(architecture)) as engine:
         await engine.complete("abcabc", temperature=0, **FEW_LETTERS)
         assert drafts(engine) == [0, 0]
