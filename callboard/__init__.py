@@ -9,6 +9,7 @@ from callboard.engine.policy import Job, Policy
 from .asgi import create_app
 from .calls import Ranked
 from .client import Client
+from .in_process import http_client
 from .local import Engine
 from .protocols.channel import Channel
 from .protocols.errors import (
@@ -57,4 +58,5 @@ __all__ = [
     "ToolError",
     "UnavailableError",
     "create_app",
+    "http_client",
 ]

@@ -1,13 +1,14 @@
 """`map`: work on any number of items, with the slots full, the queue short and memory flat."""
 
 import math
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sized
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from typing import Any, Generic, NamedTuple, Self, TypeVar, cast
 
 import anyio
 from anyio.abc import TaskGroup
+from tqdm import tqdm
 
 from callboard.protocols.changes import Changes
 from callboard.protocols.errors import RequestTimeoutError
@@ -64,6 +65,32 @@ def room_for(prompts: int, target: object, timeout: object) -> AbstractAsyncCont
 class Outcome(NamedTuple):
     result: Any = None
     error: BaseException | None = None
+
+
+class Tally:
+    """What `map` tells its caller of each item: a step of the progress bar, and which item an exception is for."""
+
+    def __init__(self, items: object, shows_progress: bool) -> None:
+        self._total = len(items) if isinstance(items, Sized) else None
+        self._shows_progress = shows_progress
+        self._bar: tqdm[Any] | None = None
+
+    def open(self) -> None:
+        if self._shows_progress:
+            self._bar = tqdm(total=self._total, unit=" items")
+
+    def count(self, item: object, index: int, outcome: Outcome) -> None:
+        if isinstance(outcome.error, Exception):
+            # The note leaves the item out, because tracebacks get logged. A frozen exception takes neither.
+            with suppress(AttributeError, TypeError):
+                outcome.error.add_note(f"The work failed for item {index} of the map, counted from 0.")
+                vars(outcome.error).update(item=item, item_index=index)
+        if self._bar is not None:
+            self._bar.update()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
 
 
 class Window:
@@ -128,7 +155,9 @@ class Results(Generic[Result]):
         items: Iterable[Any] | AsyncIterable[Any],
         window: Window,
         quota: QueueQuota,
+        tally: Tally | None = None,
     ) -> None:
+        self._tally = tally
         self._work = work
         self._items = aiter(items) if isinstance(items, AsyncIterable) else _AsyncItems(iter(items))
         self._window = window
@@ -137,6 +166,8 @@ class Results(Generic[Result]):
         self._tasks: TaskGroup | None = None
 
     async def __aenter__(self) -> Self:
+        if self._tally:
+            self._tally.open()
         self._tasks = await anyio.create_task_group().__aenter__()
         self._tasks.start_soon(self._feed, self._tasks)
         return self
@@ -146,6 +177,8 @@ class Results(Generic[Result]):
         assert tasks
         tasks.cancel_scope.cancel()
         self._changes.announce()
+        if self._tally:
+            self._tally.close()
         # Told of the caller's exception, the group would wrap it in an ExceptionGroup.
         await tasks.__aexit__(None, None, None)
 
@@ -172,15 +205,19 @@ class Results(Generic[Result]):
     async def _run(self, item: Any, number: int) -> None:
         current_quota.set(self._quota)
         try:
-            self._window.finish(number, Outcome(await self._work(item)))
+            self._finish(item, number, Outcome(await self._work(item)))
         except Exception as error:
-            self._window.finish(number, Outcome(error=error))
+            self._finish(item, number, Outcome(error=error))
         except BaseException:
             # On asyncio, work that awaits something cancelled ends like this, and nobody else would notice.
-            self._window.finish(number, Outcome(error=RuntimeError("the work was cancelled")))
+            self._finish(item, number, Outcome(error=RuntimeError("the work was cancelled")))
             raise
-        finally:
-            self._changes.announce()
+
+    def _finish(self, item: Any, number: int, outcome: Outcome) -> None:
+        self._window.finish(number, outcome)
+        self._changes.announce()
+        if self._tally and self._tasks:
+            self._tally.count(item, number, outcome)
 
 
 class _AsyncItems:

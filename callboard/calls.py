@@ -33,6 +33,7 @@ from .options import (
     ChatOptions,
     ClassifyOptions,
     CompletionOptions,
+    EmbedOptions,
     InfillOptions,
     PinOptions,
     SchedulingOptions,
@@ -170,43 +171,27 @@ class Calls(ABC):
         return {names[index]: probability for index, probability in ranked_labels(_finished(reply))}
 
     @overload
-    async def embed(  # type: ignore[overload-overlap]
-        self,
-        inputs: str,
-        *,
-        normalize: bool = True,
-        truncate: bool = False,
-        **options: Unpack[SchedulingOptions],
-    ) -> list[float]: ...
+    async def embed(self, inputs: str, **options: Unpack[EmbedOptions]) -> list[float]: ...  # type: ignore[overload-overlap]
 
     @overload
-    async def embed(
-        self,
-        inputs: Inputs,
-        *,
-        normalize: bool = True,
-        truncate: bool = False,
-        **options: Unpack[SchedulingOptions],
-    ) -> list[list[float]]: ...
+    async def embed(self, inputs: Inputs, **options: Unpack[EmbedOptions]) -> list[list[float]]: ...
 
     async def embed(
-        self,
-        inputs: "str | Inputs",
-        *,
-        normalize: bool = True,
-        truncate: bool = False,
-        **options: Unpack[SchedulingOptions],
+        self, inputs: "str | Inputs", **options: Unpack[EmbedOptions]
     ) -> list[float] | list[list[float]]:
         """One vector for a string, or a list of them for any number of texts or lists of token ids.
 
+            vectors = await engine.embed(texts, input_type="document", dimensions=256)
+
         Args:
-            normalize: Whether to scale each vector to length 1.
-            truncate: Whether to cut an input that is too long, in place of `ContextOverflowError`.
+            **options: `input_type`, `dimensions`, `normalize`, `truncate` and scheduling. See `EmbedOptions`.
         """
-        many = [inputs] if isinstance(inputs, str | bytes) else inputs
-        choices = await self._in_pieces(
-            Embed, options, "inputs", many, normalize=normalize, truncate=truncate
+        many, given = (
+            [inputs] if isinstance(inputs, str | bytes) else inputs,
+            _given(options, EmbedOptions.__optional_keys__),
         )
+        scheduling = {name: given.pop(name) for name in given.keys() & SchedulingOptions.__optional_keys__}
+        choices = await self._in_pieces(Embed, scheduling, "inputs", many, **given)
         vectors = [choice.embedding or [] for choice in choices]
         return vectors[0] if isinstance(inputs, str) else vectors
 
@@ -239,6 +224,7 @@ class Calls(ABC):
         items: Iterable[Item] | AsyncIterable[Item],
         *,
         ordered: bool = True,
+        progress: bool = False,
         return_exceptions: Literal[False] = False,
     ) -> Results[Result]: ...
 
@@ -249,6 +235,7 @@ class Calls(ABC):
         items: Iterable[Item] | AsyncIterable[Item],
         *,
         ordered: bool = True,
+        progress: bool = False,
         return_exceptions: bool,
     ) -> Results[Result | Exception]: ...
 
@@ -258,6 +245,7 @@ class Calls(ABC):
         items: Iterable[Item] | AsyncIterable[Item],
         *,
         ordered: bool = True,
+        progress: bool = False,
         return_exceptions: bool = False,
     ) -> Results[Any]:
         """Awaits `work(item)` for each item, as many at once as keep the slots full. Reads `items` lazily.
@@ -268,11 +256,19 @@ class Calls(ABC):
 
         Args:
             ordered: Whether results come in the items' order, or as they finish.
-            return_exceptions: Whether an item's exception is yielded in place of its result, or raised.
+            progress: Whether to show a bar on standard error.
+            return_exceptions: Whether an item's exception is yielded in place of its result, or raised. Either way it
+                has the attributes `item` and `item_index`.
         """
         pieces.refuse_table(items, "items")
         quota = self._quota()
-        return Results(work, items, bulk.Window(quota.items, ordered, return_exceptions), quota)
+        return Results(
+            work,
+            items,
+            bulk.Window(quota.items, ordered, return_exceptions),
+            quota,
+            bulk.Tally(items, progress),
+        )
 
     async def tokenize(
         self, text: str, *, add_special: bool = False, parse_special: bool = True, model: str = ""

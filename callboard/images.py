@@ -13,9 +13,9 @@ import anyio.to_thread
 from msgspec.structs import replace
 
 from callboard.protocols.errors import InvalidRequestError
+from callboard.protocols.image_formats import READABLE, format_of, readable_format
 from callboard.protocols.requests import Chat
 
-_SIGNATURES = {b"\x89PNG": "image/png", b"\xff\xd8\xff": "image/jpeg", b"GIF8": "image/gif"}
 # A camera's photograph would not fit in a request as PNG.
 _MAX_LOSSLESS_PIXELS = 2_000_000
 # Pillow reads an opened file on first use, which two threads must not do at once.
@@ -37,12 +37,6 @@ async def with_data_urls(chat: Chat, max_bytes: int) -> Chat:
 def is_pillow_image(value: object) -> bool:
     # Whoever has one has imported Pillow, and nobody else should pay for that.
     return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
-
-
-def media_type(data: bytes) -> str | None:
-    if data[:4] == b"RIFF" and data[8:12] == b"WEBP":
-        return "image/webp"
-    return next((kind for start, kind in _SIGNATURES.items() if data.startswith(start)), None)
 
 
 def _has_images(message: object) -> bool:
@@ -101,11 +95,18 @@ def _data_url(image: Any, max_bytes: int) -> str:
             data = file.read(max_bytes + 1)
     else:
         data = _encoded(image) if is_pillow_image(image) else bytes(memoryview(image))
-    if (kind := media_type(data)) is None:
-        raise ValueError("it is not JPEG, PNG, WebP or GIF. If these bytes are text, decode them")
+    try:
+        kind = READABLE[readable_format(data)].lower()
+    except ValueError as error:
+        advice = (
+            ""
+            if format_of(data) or isinstance(image, os.PathLike)
+            else ". If these bytes are text, decode them"
+        )
+        raise ValueError(f"it {error}{advice}") from None
     if len(data) > max_bytes:
         raise ValueError(f"it is larger than the {max_bytes} bytes that a request may have")
-    return f"data:{kind};base64,{base64.b64encode(data).decode()}"
+    return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
 
 
 def _encoded(image: Any) -> bytes:

@@ -56,6 +56,9 @@ class Engine(Calls):
         projector: The GGUF file that lets the model see images. By default the one that comes with the model.
             With `False` there is none, and none is downloaded.
         adapters: LoRA adapters by name, for requests to choose with `adapter=`.
+        pooling: How an embedding model's vectors are pooled, for a file that does not say. It makes the model embed.
+        embedding_prompts: What each `input_type` puts before a text, as in `{"query": "query: "}`. By default what the
+            model's own files give.
         idle_unload: Seconds without a request after which the model is freed. The next request loads it again.
         hooks: Sees every request, and can refuse or change it.
         limits: The bounds on requests.

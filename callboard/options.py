@@ -119,3 +119,19 @@ class InfillOptions(GenerationOptions[Parsed], total=False):
 
 class StreamOptions(CompletionOptions[Parsed], ChatOptions[Parsed], InfillOptions[Parsed], total=False):
     pass
+
+
+class EmbedOptions(SchedulingOptions, total=False):
+    """The options of `embed`.
+
+    Attributes:
+        input_type: "query" or "document", which puts the model's prompt for that before each text.
+        dimensions: Keeps only the first so many values of each vector. Models that were trained for it lose least.
+        normalize: Whether to scale each vector to length 1. True by default.
+        truncate: Whether to cut an input that is too long, in place of `ContextOverflowError`.
+    """
+
+    input_type: str | None
+    dimensions: int | None
+    normalize: bool
+    truncate: bool

@@ -17,6 +17,7 @@ from typing_extensions import TypedDict
 
 from callboard.protocols.errors import InvalidRequestError, ToolError
 from callboard.protocols.events import ToolCall
+from callboard.protocols.image_formats import READABLE, format_of
 from callboard.protocols.requests import JsonObject
 
 from . import images, typed_output
@@ -189,7 +190,7 @@ def _note(annotation: Any) -> str | None:
 
 
 def _content(result: Any) -> str | list[Any]:
-    if images.is_pillow_image(result) or (isinstance(result, bytes) and images.media_type(result)):
+    if images.is_pillow_image(result) or (isinstance(result, bytes) and format_of(result) in READABLE):
         return [result]
     value = msgspec.to_builtins(result, builtin_types=(bytes, bytearray), str_keys=True, enc_hook=_as_builtin)
     if isinstance(value, bytes | bytearray):

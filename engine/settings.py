@@ -23,6 +23,7 @@ DEFAULT_STEP_BUDGET = 0.1
 MAX_SLOTS = 192
 
 CacheType = Literal["f32", "f16", "bf16", "q8_0", "q4_0"]
+Pooling = Literal["mean", "cls", "last"]
 ModelSource = str | os.PathLike[str]
 ProgressCallback = Progress
 Parameters = ParamSpec("Parameters")
@@ -63,6 +64,8 @@ class EngineArguments(_Model, frozen=True, kw_only=True):
     cache_disk: Annotated[int | None, Range(1, 2**30)] = None
     projector: ModelSource | Literal[False] | None = None
     adapters: Mapping[str, ModelSource] | None = None
+    pooling: Pooling | None = None
+    embedding_prompts: Mapping[str, str] | None = None
     idle_unload: float | None = None
     hooks: Hooks | None = None
     limits: Limits | None = None
@@ -96,6 +99,10 @@ class Settings(EngineArguments, frozen=True, kw_only=True):
             raise ValueError(f"chat_template_kwargs must map names to JSON values: {error}") from None
         copies: dict[str, Any] = {"adapters": dict(given.adapters or {}), "limits": given.limits or Limits()}
         copies |= {"chat_template_kwargs": variables, "rpc": _workers(given.rpc)}
+        if given.embedding_prompts is not None:
+            copies["embedding_prompts"] = converted(
+                given.embedding_prompts, dict[str, str], "embedding_prompts"
+            )
         return cls(**asdict(given) | copies)
 
     def __post_init__(self) -> None:
@@ -109,6 +116,8 @@ class Settings(EngineArguments, frozen=True, kw_only=True):
                 raise ValueError(f"{name} must be a positive number of seconds, not {value!r}")
         if self.cache_type not in get_args(CacheType):
             raise ValueError(f"cache_type must be one of {get_args(CacheType)}, not {self.cache_type!r}")
+        if self.pooling not in (None, *get_args(Pooling)):
+            raise ValueError(f"pooling must be one of {get_args(Pooling)}, not {self.pooling!r}")
         if not isinstance(self.chat_template, str | None):
             raise TypeError("chat_template is the template's text, and not its file")
         if self.projector is not None and not (self.projector is False or _is_source(self.projector)):

@@ -145,6 +145,7 @@ class Task(Struct, frozen=True, kw_only=True):
     progress: bool = False
     scores_prompt: bool = False
     normalize: bool = False
+    dimensions: int | None = None
     new_writer: Callable[[int], Writer] | None = None
     """Takes the choice's number within this task. A task that pools, pins or works ahead has none."""
     prerequisites: Prerequisites | None = None

@@ -48,6 +48,7 @@ class ModelInfo(Record, frozen=True, kw_only=True):
 
     `devices` says what it runs on, such as "CUDA0: NVIDIA GeForce RTX 4090" or "CPU: Apple M2". `gpu_layers` of
     its layers are on GPUs, counting the output as one, and the first `cpu_expert_layers` have their experts on the CPU.
+    `embedding_prompts` is what each `input_type` puts before a text, or None if that is not known.
     """
 
     name: str
@@ -67,6 +68,7 @@ class ModelInfo(Record, frozen=True, kw_only=True):
     devices: list[str] = field(default_factory=list)
     gpu_layers: int = 0
     cpu_expert_layers: int = 0
+    embedding_prompts: dict[str, str] | None = field(default_factory=dict)
 
 
 class CacheMiss(Record, frozen=True, kw_only=True):

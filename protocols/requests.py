@@ -150,9 +150,15 @@ class Infill(Generation, frozen=True, kw_only=True):
 
 
 class Embed(Scheduled, frozen=True, kw_only=True):
-    """Embeds each input, text or token ids. Each is one choice, whose `finished` holds the vector."""
+    """Embeds each input, text or token ids. Each is one choice, whose `finished` holds the vector.
+
+    `input_type` puts the model's prompt for "query" or "document" before each text. `dimensions` keeps only the first
+    so many values.
+    """
 
     inputs: list[str | list[int]]
+    input_type: Name | None = None
+    dimensions: Annotated[int, Meta(ge=1)] | None = None
     normalize: bool = True
     truncate: bool = False
 

@@ -10,7 +10,7 @@ import click
 import docstring_parser
 import msgspec
 
-from callboard.engine.settings import DEFAULT_MODEL, RANGES, CacheType, EngineArguments
+from callboard.engine.settings import DEFAULT_MODEL, RANGES, CacheType, EngineArguments, Pooling
 from callboard.local import Engine
 from callboard.protocols.limits import Limits
 
@@ -32,7 +32,16 @@ _POSITIVE = click.IntRange(min=1)
 _SECONDS = Seconds(min=0, min_open=True)
 
 # Each of these belongs to the model that it follows. The other flags apply to all models.
-_OF_ONE_MODEL = ("chat_template", "draft_model", "projector", "no_projector", "adapters", "rpc")
+_OF_ONE_MODEL = (
+    "chat_template",
+    "draft_model",
+    "projector",
+    "no_projector",
+    "adapters",
+    "rpc",
+    "pooling",
+    "embedding_prompts",
+)
 _ORDER = "callboard.flag_order"
 # Arguments that are Python objects, or that a command sets itself.
 _WITHOUT_FLAG = ("policy", "hooks", "limits", "progress", "on_progress")
@@ -78,7 +87,12 @@ _READINGS: dict[str, dict[str, Any]] = {
     },
     "chat_template_kwargs": {
         "metavar": "JSON",
-        "callback": lambda _context, _option, text: _read_variables(text or "{}"),
+        "callback": lambda _context, _option, text: _read_object(text or "{}", dict[str, Any]),
+    },
+    "pooling": {"type": click.Choice(get_args(Pooling))},
+    "embedding_prompts": {
+        "metavar": "JSON",
+        "callback": lambda _context, _option, texts: [_read_object(text, dict[str, str]) for text in texts],
     },
     "draft_model": {"metavar": "MODEL"},
     "projector": {"metavar": "FILE"},
@@ -190,9 +204,9 @@ def _named_adapters(pairs: Iterable[str]) -> dict[str, str]:
     return adapters
 
 
-def _read_variables(text: str) -> dict[str, Any]:
+def _read_object(text: str, kind: Any) -> Any:
     try:
-        return msgspec.json.decode(text, type=dict[str, Any])
+        return msgspec.json.decode(text, type=kind)
     except (msgspec.MsgspecError, UnicodeError) as error:
         raise click.BadParameter(f"it must be a JSON object: {error}") from None
 

@@ -19,7 +19,7 @@ from typing import (
     overload,
 )
 
-from callboard.bulk import Result, Window
+from callboard.bulk import Result, Tally, Window
 from callboard.calls import Calls, Inputs, Item, Messages, OnProgress, Prompt, unpicklable
 from callboard.client import DEFAULT_ADDRESS, Client
 from callboard.engine.settings import DEFAULT_MODEL, EngineArguments, takes_arguments_of
@@ -27,9 +27,9 @@ from callboard.local import Engine
 from callboard.options import (
     ChatOptions,
     CompletionOptions,
+    EmbedOptions,
     InfillOptions,
     PinOptions,
-    SchedulingOptions,
     StreamOptions,
 )
 from callboard.pieces import listed, refuse_table
@@ -139,24 +139,10 @@ class SyncCalls(Generic[Target]):
             yield self._loop.run(stream._until_finished)
 
     @overload
-    def embed(  # type: ignore[overload-overlap]
-        self,
-        inputs: str,
-        *,
-        normalize: bool = ...,
-        truncate: bool = ...,
-        **options: Unpack[SchedulingOptions],
-    ) -> list[float]: ...
+    def embed(self, inputs: str, **options: Unpack[EmbedOptions]) -> list[float]: ...  # type: ignore[overload-overlap]
 
     @overload
-    def embed(
-        self,
-        inputs: Inputs,
-        *,
-        normalize: bool = ...,
-        truncate: bool = ...,
-        **options: Unpack[SchedulingOptions],
-    ) -> list[list[float]]: ...
+    def embed(self, inputs: Inputs, **options: Unpack[EmbedOptions]) -> list[list[float]]: ...
 
     def embed(self, inputs: "str | Inputs", **options: Any) -> Any:
         """One vector for a string, or a list of them for any number of inputs, as `Engine.embed` gives."""
@@ -170,6 +156,7 @@ class SyncCalls(Generic[Target]):
         items: Iterable[Item],
         *,
         ordered: bool = True,
+        progress: bool = False,
         return_exceptions: Literal[False] = False,
     ) -> SyncResults[Result]: ...
 
@@ -180,6 +167,7 @@ class SyncCalls(Generic[Target]):
         items: Iterable[Item],
         *,
         ordered: bool = True,
+        progress: bool = False,
         return_exceptions: bool,
     ) -> SyncResults[Result | Exception]: ...
 
@@ -189,6 +177,7 @@ class SyncCalls(Generic[Target]):
         items: Iterable[Item],
         *,
         ordered: bool = True,
+        progress: bool = False,
         return_exceptions: bool = False,
     ) -> SyncResults[Any]:
         """Calls `work(item)` for each item, on as many threads as keep the slots full. Reads `items` lazily."""
@@ -196,7 +185,9 @@ class SyncCalls(Generic[Target]):
             raise TypeError("a blocking `map` takes a plain function, not an async one")
         refuse_table(items, "items")
         quota = self._target._quota()
-        return SyncResults(work, items, Window(quota.items, ordered, return_exceptions), quota)
+        return SyncResults(
+            work, items, Window(quota.items, ordered, return_exceptions), quota, Tally(items, progress)
+        )
 
     def connect(self) -> SyncChannel:
         """A channel for protocol messages. Use it in `with`."""

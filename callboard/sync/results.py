@@ -8,7 +8,7 @@ from typing import Any, Generic, Self, cast
 
 from msgspec.structs import asdict
 
-from callboard.bulk import Outcome, QueueQuota, Result, Window, current_quota
+from callboard.bulk import Outcome, QueueQuota, Result, Tally, Window, current_quota
 from callboard.engine.threads import ThreadPool
 from callboard.protocols.channel import Channel
 from callboard.protocols.errors import OverloadedError, UnavailableError
@@ -144,17 +144,24 @@ class SyncResults(Generic[Result]):
     """The work runs on threads. The items are read on the caller's, as a database cursor needs."""
 
     def __init__(
-        self, work: Callable[[Any], Result], items: Iterable[Any], window: Window, quota: QueueQuota
+        self,
+        work: Callable[[Any], Result],
+        items: Iterable[Any],
+        window: Window,
+        quota: QueueQuota,
+        tally: Tally,
     ) -> None:
+        self._tally = tally
         self._work = work
         self._items = iter(items)
         self._window = window
         self._quota = quota
-        self._outcomes = queue.SimpleQueue[tuple[int, Outcome]]()
+        self._outcomes = queue.SimpleQueue[tuple[object, int, Outcome]]()
         self._left = Latch()
         self._threads: ThreadPool | None = None
 
     def __enter__(self) -> Self:
+        self._tally.open()
         self._threads = ThreadPool(self._window.width, "callboard-map")
         return self
 
@@ -162,6 +169,7 @@ class SyncResults(Generic[Result]):
         threads, self._threads = self._threads, None
         assert threads
         self._left.set()
+        self._tally.close()
         threads.close()
 
     def __iter__(self) -> Self:
@@ -173,11 +181,16 @@ class SyncResults(Generic[Result]):
         window = self._window
         while True:
             while not self._outcomes.empty():
-                window.finish(*self._outcomes.get())
+                self._take_outcome()
             self._feed(threads)
             if window.has_result or window.is_over:
                 return cast("Result", window.take(StopIteration))
-            window.finish(*self._outcomes.get())
+            self._take_outcome()
+
+    def _take_outcome(self) -> None:
+        item, number, outcome = self._outcomes.get()
+        self._window.finish(number, outcome)
+        self._tally.count(item, number, outcome)
 
     def _feed(self, threads: ThreadPool) -> None:
         while self._window.has_room:
@@ -192,12 +205,12 @@ class SyncResults(Generic[Result]):
         try:
             threads.submit(partial(copy_context().run, self._run, item, number))
         except OverloadedError as error:
-            self._outcomes.put((number, Outcome(error=error)))
+            self._outcomes.put((item, number, Outcome(error=error)))
 
     def _run(self, item: Any, number: int) -> None:
         current_quota.set(self._quota)
         given_up.set(self._left)
         try:
-            self._outcomes.put((number, Outcome(self._work(item))))
+            self._outcomes.put((item, number, Outcome(self._work(item))))
         except BaseException as error:
-            self._outcomes.put((number, Outcome(error=error)))
+            self._outcomes.put((item, number, Outcome(error=error)))

@@ -49,12 +49,12 @@ def find_model(source: ModelSource, progress: ProgressCallback) -> Path:
 def find_files(settings: Settings, progress: ProgressCallback) -> ModelFiles:
     """Downloads and converts whatever is not on this machine yet."""
     weights = files_of(find_model(settings.model, progress))
-    if weights.outline.pools:
+    if pools := weights.outline.pools or settings.pooling is not None:
         refuse_additions(weights.path, settings)
     draft = None if settings.draft_model is None else files_of(find_model(settings.draft_model, progress))
     adapters = {name: _find_adapter(each, weights.path, progress) for name, each in settings.adapters.items()}
     # The model's own projector is not downloaded if the model could not use it.
-    is_wanted = settings.projector is not False and not weights.outline.pools
+    is_wanted = settings.projector is not False and not pools
     projector = _find_projector(settings, progress) if is_wanted else None
     return ModelFiles(weights, draft, files_of(projector) if projector else None, adapters)
 

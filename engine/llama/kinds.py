@@ -16,6 +16,11 @@ from .library import llama
 from .model import Model
 
 _CELLS = 256
+_POOLING: dict[str | None, int] = {
+    "mean": llama.LLAMA_POOLING_TYPE_MEAN,
+    "cls": llama.LLAMA_POOLING_TYPE_CLS,
+    "last": llama.LLAMA_POOLING_TYPE_LAST,
+}
 
 
 class ModelKind(NamedTuple):
@@ -43,7 +48,7 @@ def examine(model: Model, settings: Settings) -> ModelKind:
         rollback=1,
     )
     with open_context(model, ContextPlan.of(settings, traits, _CELLS, slots=1)) as context:
-        pooling = llama.llama_pooling_type(context.pointer)
+        pooling = _POOLING.get(settings.pooling) or llama.llama_pooling_type(context.pointer)
         remembers = llama.llama_get_memory(context.pointer) and llama.llama_get_causal_attn(context.pointer)
         if not remembers and pooling <= llama.LLAMA_POOLING_TYPE_NONE:
             pooling = (

@@ -16,6 +16,7 @@ from ..chat.prompt.template_files import template_in
 from ..cores.lock import SharedCoreLock
 from ..costs import StepCosts
 from ..log import get_logger, warn
+from ..models.embedding_prompts import own_prompts
 from ..prepare.layouts import FIM_ROLES
 from ..prepare.preparer import Preparer
 from ..settings import ProgressCallback, Settings
@@ -112,6 +113,10 @@ def _warm_up(context: LlamaContext, costs: StepCosts) -> None:
     costs.observe(1, 0, seconds)
 
 
+def _embedding_prompts(model: Path, settings: Settings) -> dict[str, str] | None:
+    return own_prompts(model) if settings.embedding_prompts is None else dict(settings.embedding_prompts)
+
+
 def _describe(parts: Parts, settings: Settings) -> ModelInfo:
     model, vocabulary, kind, plan = parts.contexts[0].model, parts.vocabulary, parts.kind, parts.plan
     tasks: list[ModelTask]
@@ -149,5 +154,6 @@ def _describe(parts: Parts, settings: Settings) -> ModelInfo:
         adapters=list(settings.adapters),
         devices=[device.name for device in used],
         gpu_layers=placement.offload.gpu_layers,
+        embedding_prompts=_embedding_prompts(model.path, settings) if tasks == ["embed"] else {},
         cpu_expert_layers=placement.offload.cpu_expert_layers,
     )

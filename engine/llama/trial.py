@@ -34,6 +34,7 @@ _SETTINGS_THAT_MATTER = (
     "mmap",
     "rpc",
     "speculation",
+    "pooling",
 )
 # A trial that takes longer than this has hung. A large model on a slow disk and few cores takes many minutes.
 _SECONDS = 600

@@ -20,6 +20,7 @@ from .model import Model
 
 _ROLES: tuple[Role, ...] = ("bos", "eos", "sep", "fim_pre", "fim_suf", "fim_mid", "fim_rep", "fim_sep")
 _CUT_BETWEEN_WORDS = (llama.LLAMA_VOCAB_TYPE_BPE, llama.LLAMA_VOCAB_TYPE_SPM, llama.LLAMA_VOCAB_TYPE_WPM)
+_MARK_EVERY_WORD = (llama.LLAMA_VOCAB_TYPE_WPM, llama.LLAMA_VOCAB_TYPE_UGM)
 
 
 class LlamaVocabulary:
@@ -96,7 +97,7 @@ class LlamaVocabulary:
 
     def detokenize(self, tokens: Sequence[int]) -> str:
         text = b"".join([self.pieces[token] for token in tokens]).decode(errors="replace")
-        return text.removeprefix(" ") if self.adds_space or self._kind == llama.LLAMA_VOCAB_TYPE_WPM else text
+        return text.removeprefix(" ") if self.adds_space or self._kind in _MARK_EVERY_WORD else text
 
     def _keeps_tokens(self, parse_special: bool, text: str, cut: int) -> bool:
         checkpoint()

@@ -1,21 +1,26 @@
 """From a data URL to pixels, with Pillow. The library's own decoder has no limits, and starts other programs."""
 
 import base64
+import importlib
 import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
+from typing import cast
 from urllib.parse import unquote, unquote_to_bytes
 
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageSequence, UnidentifiedImageError
 
 from callboard.protocols.errors import InvalidRequestError
+from callboard.protocols.image_formats import READABLE, readable_format
 
 from ..tasks import Pixels
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF")
 # The most that JPEG and GIF can hold. Each row costs memory, so a longer strip would take gigabytes.
 _MAX_SIDE = 65535
+_MOST_TIFF_FRAMES = 16
+_THUMBNAIL_OR_MASK = 0b101
 _DATA_URL = re.compile(r"\s*data:([^,]{0,200}),", re.IGNORECASE)
 _URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")
 # What makes an image upright, for each EXIF orientation. From 5 on, width and height change places.
@@ -55,6 +60,10 @@ class ImageFile:
 
     def __init__(self, data: bytes, max_pixels: int) -> None:
         self._data = data
+        try:
+            self._format = readable_format(data)
+        except ValueError as error:
+            raise InvalidRequestError(f"an image {error}") from None
         with self._opened() as image:
             width, height = image.size
             if width * height > max_pixels:
@@ -67,7 +76,10 @@ class ImageFile:
                     f"an image has {width} by {height} pixels, and the limit is {_MAX_SIDE} a side",
                     "too_large",
                 )
-            self._orientation = _orientation(image)
+            # Pillow turns a TIFF upright itself.
+            self._orientation = 1 if self._format == "TIFF" else _orientation(image)
+            if self._format == "TIFF" and _has_another_page(image):
+                raise InvalidRequestError("a TIFF has several pages. Send each as an image of its own")
         self.size = self._upright((width, height))
 
     def pixels(self, size: tuple[int, int]) -> Pixels:
@@ -87,19 +99,41 @@ class ImageFile:
     @contextmanager
     def _opened(self) -> Iterator[Image.Image]:
         try:
-            with Image.open(io.BytesIO(self._data), formats=_FORMATS) as image:
+            with _open(io.BytesIO(self._data), self._format) as image:
                 yield image
         except InvalidRequestError:
             raise
         except UnidentifiedImageError:
             raise InvalidRequestError(
-                "an image is damaged, or is not a JPEG, PNG, WebP or GIF file"
+                f"an image is damaged, or is a kind of {self._format} that is not read"
             ) from None
         except (Image.DecompressionBombError, Image.DecompressionBombWarning):
             raise InvalidRequestError("an image has too many pixels", "too_large") from None
         # Pillow's readers raise many kinds of error.
         except Exception as error:
             raise InvalidRequestError(f"an image is damaged: {error}") from None
+
+
+def _open(file: io.BytesIO, name: str) -> Image.Image:
+    if name != "HEIC":
+        return Image.open(file, formats=[READABLE[name]])
+    try:
+        plugin = importlib.import_module("pillow_heif")
+    except ImportError:
+        raise InvalidRequestError(
+            "an image is in the HEIC format, which needs `pip install pillow-heif`", "unsupported"
+        ) from None
+    # Registering the plug-in would change what Pillow opens for the whole process.
+    image: Image.Image = plugin.HeifImageFile(file)
+    return image
+
+
+def _has_another_page(image: Image.Image) -> bool:
+    """A scan that lost its later pages would get a wrong answer. A thumbnail or a mask is no page."""
+    for number, frame in enumerate(islice(ImageSequence.Iterator(image), _MOST_TIFF_FRAMES)):
+        if number and not frame.getexif().get(ExifTags.Base.NewSubfileType, 0) & _THUMBNAIL_OR_MASK:
+            return True
+    return False
 
 
 def _orientation(image: Image.Image) -> int:
@@ -113,9 +147,12 @@ def _orientation(image: Image.Image) -> int:
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode == "I;16":
+    if image.mode == "F":
+        low, high = cast("tuple[float, float]", image.getextrema())
+        image = image.point(lambda value: value * 255) if low >= 0 and high <= 1 else image
+    if image.mode.startswith("I"):
         # A plain conversion clips 16-bit grey, which leaves nearly all of it white.
-        image = image.point(lambda value: value / 257 + 0.5).convert("L")
+        image = image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
     if not image.has_transparency_data:
         return image.convert("RGB")
     canvas, layer = Image.new("RGB", image.size, "white"), image.convert("RGBA")

@@ -32,6 +32,7 @@ from ..vocabulary import Vocabulary
 from .checks import PromptChecks
 from .conversation import Conversations
 from .images import Images, PromptImages, Slicer
+from .input_types import prompt_for
 from .layouts import RerankLayout
 from .prompts import Prompts
 from .validation import check_limits, check_text_size
@@ -97,7 +98,12 @@ class Preparer:
                 return (yield from self._generation(request, arrival, [request], self._prompts.infill))
             case Embed():
                 self._require("embed")
-                tokens_of = partial(self._prompts.embedding, truncate=request.truncate)
+                if (request.dimensions or 0) > (size := self._info.embedding_size):
+                    raise InvalidRequestError(
+                        f"is more than the {size} of this model's vectors", path="dimensions"
+                    )
+                prefix = prompt_for(request.input_type, self._info)
+                tokens_of = partial(self._prompts.embedding, prefix=prefix, truncate=request.truncate)
                 return (yield from self._pooling(request, arrival, request.inputs, tokens_of))
             case Rerank():
                 self._require("rerank")
@@ -216,9 +222,13 @@ class Preparer:
         tokens_of: Callable[[Item], list[int]],
     ) -> Preparation:
         prompts = yield from self._tokenise(request, items, tokens_of, self._info.max_length)
-        normalize = isinstance(request, Embed) and request.normalize
+        normalize, dimensions = (
+            (request.normalize, request.dimensions) if isinstance(request, Embed) else (False, None)
+        )
         return [
-            _new_task(request, arrival, number)(prompt=prompt, first_index=number, normalize=normalize)
+            _new_task(request, arrival, number)(
+                prompt=prompt, first_index=number, normalize=normalize, dimensions=dimensions
+            )
             for number, prompt in enumerate(prompts)
         ]
 

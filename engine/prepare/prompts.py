@@ -31,7 +31,13 @@ class Prompts:
         room = length - max(1, min(length // 4, length if request.max_tokens is None else request.max_tokens))
         return infill_prompt(self._vocabulary, request, room)
 
-    def embedding(self, item: str | list[int], truncate: bool) -> list[int]:
+    def embedding(self, item: str | list[int], prefix: str, truncate: bool) -> list[int]:
+        if isinstance(item, str):
+            item = prefix + item
+        elif prefix:
+            raise InvalidRequestError(
+                "puts text before each input, so they cannot be token ids", path="input_type"
+            )
         if isinstance(item, str) and not truncate:
             # Most embedding vocabularies drop white space, however much there is.
             self._checks.refuse_by_characters(len(item) - sum(map(item.count, " \t\r\n")))

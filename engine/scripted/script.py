@@ -1,6 +1,7 @@
 """Samplers that recite replies."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -26,7 +27,7 @@ class Script:
         if isinstance(request, Chat) and request.labels is not None:
             return self._one_reply_for_all()
         return lambda prompt, number: Recital(
-            self._reply(prompt), repeats=request.ignore_eos, least=request.min_tokens
+            partial(self._reply, prompt), repeats=request.ignore_eos, least=request.min_tokens
         )
 
     def _one_reply_for_all(self) -> Callable[[list[int], int], Sampler]:
@@ -37,7 +38,7 @@ class Script:
             nonlocal reply
             if reply is None:
                 reply = self._reply(prompt)
-            return Preference(reply, repeats=False)
+            return Preference(partial(bytes, reply), repeats=False)
 
         return new_sampler
 
@@ -70,13 +71,18 @@ def _as_function(replies: Replies) -> Callable[[str], str]:
 class Recital:
     """One choice's reply. Under a constraint it gives way on whitespace, and fails on anything else."""
 
-    def __init__(self, reply: bytes, *, repeats: bool, least: int = 0) -> None:
-        self._reply = (reply or b" ") if repeats else reply
+    def __init__(self, next_reply: Callable[[], bytes], *, repeats: bool, least: int = 0) -> None:
+        self._next_reply = next_reply
         self._least = least
         self._repeats = repeats
         self._position = 0
         self._added_space = False
         self._logits: Logits | None = None
+
+    @cached_property
+    def _reply(self) -> bytes:
+        """Taken only when it is needed, so that a request that writes nothing uses none up."""
+        return self._next_reply() or b" " * self._repeats
 
     def logits(self, row: int) -> Logits:
         if self._logits is None:

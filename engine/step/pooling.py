@@ -3,6 +3,7 @@
 The library pools each batch by itself, so an input is never split, and nothing is kept between steps.
 """
 
+import math
 from itertools import groupby
 
 from callboard.protocols.events import CacheStatus
@@ -69,7 +70,10 @@ class PoolingRunner:
         if outcome == "ok":
             for sequence, row, _ in plan.parts:
                 self._tokens.charge(sequence.flow, len(row.tokens))
-                pooled = self._backend.pooled(row.seq, sequence.parent.task.normalize)
+                task = sequence.parent.task
+                pooled = self._backend.pooled(row.seq, task.normalize)
+                if isinstance(pooled, list) and task.dimensions:
+                    pooled = _shortened(pooled, task.dimensions, task.normalize)
                 self.roster.finish(sequence, "stop", pooled)
         elif outcome == "failed":
             self._suspects.see_failure(plan.parts, self._backend.last_error, self.roster)
@@ -82,6 +86,11 @@ class PoolingRunner:
 
     def close(self) -> None:
         pass
+
+
+def _shortened(vector: list[float], dimensions: int, normalize: bool) -> list[float]:
+    length = math.hypot(*vector[:dimensions]) if normalize else 1.0
+    return [value / (length or 1.0) for value in vector[:dimensions]]
 
 
 def _detach(sequence: Sequence, change: Change) -> None:

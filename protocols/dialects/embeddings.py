@@ -8,13 +8,13 @@ from ..errors import InvalidRequestError
 from ..replies import Choice, Reply
 from ..requests import Embed, JsonObject
 from .encoding import OneByOne
-from .fields import Body, RequestBuilder, unsupported
+from .fields import Body, RequestBuilder
 from .options import read_scheduling
 from .translation import ReplyTranslation
 
 # Fields of llama-server, vLLM, SGLang, TEI, Cohere, Jina and Voyage that would change the vectors.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("input_type", "task", "prompt_name", "instruction"), (None, "")),
+    **dict.fromkeys(("task", "instruction"), (None, "")),
     **dict.fromkeys(("truncate_prompt_tokens", "lora_path", "embed_overrides"), ()),
     **dict.fromkeys(("stream", "late_chunking", "return_multivector"), (False,)),
     **dict.fromkeys(("truncation_side", "truncation_direction"), ("right", "Right")),
@@ -43,9 +43,8 @@ class Embeddings(ReplyTranslation):
         builder.set("normalize", body.raw("embd_normalize") != -1)
         builder.take(body, "normalize", "normalize", "normalized", "use_activation")
         builder.take(body, "truncate")
-        key = body.alias("dimensions", "output_dimension")
-        if body.get(key, int) not in (None, size := self.context.model.embedding_size):
-            raise unsupported(key, f"this model's vectors have {size}")
+        builder.take(body, "dimensions", "dimensions", "output_dimension")
+        builder.take(body, "input_type", "input_type", "prompt_name")
         self._format = body.get("encoding_format", str) or "float"
         if self._format not in ("float", "base64"):
             raise InvalidRequestError(

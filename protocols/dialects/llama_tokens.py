@@ -70,6 +70,11 @@ class ChatRendering(TemplateApplication):
         return {"token_ids": result.tokens}
 
 
+class ChatTokenCount(TemplateApplication):
+    def whole(self, result: Tokenized) -> JsonObject:
+        return {"object": "response.input_tokens", "input_tokens": len(result.tokens)}
+
+
 def _with_piece(pair: tuple[int, bytes]) -> JsonObject:
     token, piece = pair
     return {"id": token, "piece": _text_or_bytes(piece)}

@@ -21,6 +21,8 @@ def model_card(model: ModelInfo, created: int, adapter: str | None = None) -> Js
         "parent": adapter and model.name,
         "tasks": model.tasks,
         "created_at": datetime.fromtimestamp(created, UTC),
+        "lifecycle": "active",
+        "max_input_tokens": model.max_length,
         "max_model_len": model.max_length,
         "meta": {"n_ctx": model.max_length, "n_vocab": model.vocab_size, "n_embd": model.embedding_size},
     }

@@ -1,6 +1,7 @@
 """The routes of the HTTP API."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from callboard.protocols.dialects.errors import error_response_for
 from callboard.protocols.dialects.llama_completion import LlamaCompletion, LlamaInfill
 from callboard.protocols.dialects.llama_tokens import (
     ChatRendering,
+    ChatTokenCount,
     Detokenization,
     TemplateApplication,
     Tokenization,
@@ -28,16 +30,17 @@ from callboard.protocols.errors import CallboardError, failure_from
 from callboard.protocols.events import Failed
 
 from ..serving.arriving import Reservation
-from ..serving.models import Service
+from ..serving.models import ServedEngine, Service
 from .bodies import JSON, Header, read_body, send_early, send_whole
 from .guards import caller_of
-from .relay import Relay, error_headers
+from .relay import Relay, addressed, error_headers
 from .reports import Query, Report, Reports
 from .updates import answer_update
 
 _POSTS: dict[str, type[Translation]] = {
     "chat/completions": ChatCompletion,
     "chat/completions/render": ChatRendering,
+    "chat/completions/input_tokens": ChatTokenCount,
     "completions": Completion,
     "responses": OpenAIResponse,
     "responses/input_tokens": ResponseTokenCount,
@@ -61,6 +64,14 @@ _PROMETHEUS = b"text/plain; version=0.0.4; charset=utf-8"
 def api_routes(service: Service, *, ping_interval: float | None) -> list[BaseRoute]:
     """They also answer for any path that no other route has, wherever they stand in the list."""
     return [_Api(service, ping_interval)]
+
+
+def engine_for(service: Service, path: str, data: bytes) -> ServedEngine | None:
+    """The engine that would answer this body. None if any could, or if the request would be refused."""
+    with suppress(CallboardError):
+        if kind := _POSTS.get(_route_name({"path": path})):
+            return addressed(service, kind, data, {})[1].model.engine
+    return None
 
 
 def _route_name(scope: Scope) -> str:

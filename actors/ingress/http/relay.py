@@ -49,7 +49,7 @@ from callboard.protocols.events import (
     Tokenized,
 )
 from callboard.protocols.replies import ReplyBuilder
-from callboard.protocols.requests import Request
+from callboard.protocols.requests import JsonObject, Request
 
 from ..channel import LocalChannel
 from ..serving.arriving import Reservation
@@ -70,6 +70,8 @@ _TASKS: dict[type[Translation], ModelTask | None] = {
     Reranking: "rerank",
     LlamaInfill: "infill",
 }
+DEFAULTS = "callboard.defaults"
+"""The key in a scope of the fields that count where the body has none."""
 _MAX_ID_LENGTH = 128
 # As nginx logs it.
 _CLIENT_LEFT = 499
@@ -149,9 +151,8 @@ class Relay:
         return None
 
     def _translate(self, data: bytes) -> tuple[Translation, Target]:
-        body = Body(plain(decode_object(data, self._service.limits), self._service.limits))
-        task = _task_of(self._kind, body)
-        target = self._target = self._service.find(_text_at(body, "model"), task, _text_at(body, "adapter"))
+        body, target = addressed(self._service, self._kind, data, self._scope.get(DEFAULTS, {}))
+        self._target = target
         # As in vLLM, the response has the adapter's name, and the dialect's prefix before a caller's id.
         model = replace(target.model.info, name=target.adapter or target.model.name)
         response_id = self._kind.id_prefix + self._id.removeprefix(self._kind.id_prefix)
@@ -266,6 +267,15 @@ class Relay:
         return *error_response_for(self._scope["path"], failure, status), self._headers + error_headers(
             failure
         )
+
+
+def addressed(
+    service: Service, kind: type[Translation], data: bytes, defaults: JsonObject
+) -> tuple[Body, Target]:
+    """The body, and the model that it is for."""
+    fields = plain(decode_object(data, service.limits), service.limits)
+    body = Body(fields | {name: value for name, value in defaults.items() if fields.get(name) is None})
+    return body, service.find(_text_at(body, "model"), _task_of(kind, body), _text_at(body, "adapter"))
 
 
 def _callers_id(scope: Scope) -> str | None:

@@ -1,5 +1,6 @@
 """Converting a safetensors model to GGUF, without torch."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ import msgspec
 from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, GGUFWriter, LlamaFileType
 
 from ...progress import Progress
+from .. import embedding_prompts
 from ..quants import Quantisation
 from .bert import Bert
 from .checkpoint import Checkpoint
@@ -32,6 +34,8 @@ def convert(
     model, projector = _recognise(checkpoint)
     # Metadata first: a model that cannot be converted is refused before its weights are downloaded.
     writer = _described(model, checkpoint)
+    prompts = checkpoint.read_optional(embedding_prompts.FILE, embedding_prompts.SentenceTransformersConfig)
+    writer.add_string(embedding_prompts.KEY, json.dumps(prompts.texts))
     weights = Weights(checkpoint)
     wanted = quant.name if quant else model.storage.name
     # A quantiser starts from the weights as they were published, so that they are rounded only once.
@@ -81,5 +85,5 @@ def _recognise(checkpoint: Checkpoint) -> tuple[Llama | Bert, Idefics | None]:
             return family(checkpoint), None
     checkpoint.unsupported(
         f"its architecture is {named or identity.model_type or 'not given in config.json'}, "
-        "and only Llama, SmolVLM and Idefics3 models and BERT embedders and rerankers are converted"
+        "and only Llama, SmolVLM and Idefics3 models and BERT and XLM-RoBERTa embedders and rerankers are converted"
     )

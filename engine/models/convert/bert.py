@@ -1,4 +1,4 @@
-"""BERT embedders and rerankers, from transformers' terms to llama.cpp's.
+"""BERT and XLM-RoBERTa embedders and rerankers, from transformers' terms to llama.cpp's.
 
 A reranker tells the document from the query by a second token type, and llama.cpp has only the first. So a
 reranker's vocabulary is written twice, and the second copy's embeddings include the difference between the
@@ -10,15 +10,17 @@ from collections.abc import Iterator
 from typing import Any
 
 import msgspec
+import numpy as np
 from gguf import GGMLQuantizationType, GGUFWriter, PoolingType
 
 from ...vocabulary import DOCUMENT_OFFSET_KEY
 from .checkpoint import Checkpoint, Positive, Size
-from .tokenizer import add_wordpiece_tokenizer
+from .tokenizer import add_unigram_tokenizer, add_wordpiece_tokenizer
+from .tokenizer_files import Pipeline
 from .weights import Floats, StoredTensor, Weights
 from .writing import Tensor, storage_for
 
-_RERANKER = "BertForSequenceClassification"
+_RERANKERS = ("BertForSequenceClassification", "XLMRobertaForSequenceClassification")
 LAYER_MODULES = {
     "attention.self.query": "attn_q",
     "attention.self.key": "attn_k",
@@ -47,6 +49,8 @@ class _Config(msgspec.Struct):
     max_position_embeddings: Size = 512
     type_vocab_size: Size = 2
     layer_norm_eps: Positive = 1e-12
+    model_type: str = "bert"
+    pad_token_id: int | None = 1
     hidden_act: str = "gelu"
     position_embedding_type: str = "absolute"
     architectures: list[str] | None = None
@@ -66,17 +70,29 @@ class _SentenceConfig(msgspec.Struct):
 
 class Bert:
     architecture = "bert"
-    classes = ("BertModel", "BertForMaskedLM", "BertForPreTraining", _RERANKER)
+    classes = (
+        "BertModel",
+        "BertForMaskedLM",
+        "BertForPreTraining",
+        "XLMRobertaModel",
+        "XLMRobertaForMaskedLM",
+        *_RERANKERS,
+    )
     storage = GGMLQuantizationType.F16
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._config = config = checkpoint.read("config.json", _Config)
-        self._reranks = _RERANKER in (config.architectures or [])
-        self._copies = 2 if self._reranks and config.type_vocab_size > 1 else 1
+        self._reranks = any(name in _RERANKERS for name in config.architectures or ())
+        self._is_roberta = config.model_type == "xlm-roberta"
+        self._pipeline = checkpoint.read("tokenizer.json", Pipeline)
+        self._is_unigram = isinstance(self._pipeline.model.vocab, list)
+        self._copies = 2 if self._reranks and config.type_vocab_size > 1 and not self._is_unigram else 1
+        # RoBERTa counts its positions from after the padding token's id.
+        self._first_position = (config.pad_token_id or 0) + 1 if self._is_roberta else 0
         self._sentence = checkpoint.read_optional("sentence_bert_config.json", _SentenceConfig)
         # A sentence model is often trained on shorter texts than its position table allows.
-        positions = config.max_position_embeddings
+        positions = config.max_position_embeddings - self._first_position
         self._length = min(self._sentence.max_seq_length or positions, positions)
         self._check()
 
@@ -89,6 +105,8 @@ class Bert:
             checkpoint.unsupported(f"its activation is {config.hidden_act}")
         if config.position_embedding_type != "absolute":
             checkpoint.unsupported(f"its position embeddings are {config.position_embedding_type}")
+        if not 0 <= self._first_position < config.max_position_embeddings:
+            checkpoint.fail("pad_token_id in config.json leaves no positions")
         if config.hidden_size % config.num_attention_heads:
             checkpoint.fail("hidden_size in config.json is not a multiple of num_attention_heads")
 
@@ -104,7 +122,8 @@ class Bert:
         writer.add_token_type_count(config.type_vocab_size)
         writer.add_pooling_type(PoolingType.RANK if self._reranks else self._pooling())
         size = config.vocab_size * self._copies
-        add_wordpiece_tokenizer(writer, self._checkpoint, size, self._sentence.do_lower_case)
+        add_tokenizer = add_unigram_tokenizer if self._is_unigram else add_wordpiece_tokenizer
+        add_tokenizer(writer, self._checkpoint, self._pipeline, size, self._sentence.do_lower_case)
         if self._copies == 2:
             writer.add_uint32(DOCUMENT_OFFSET_KEY, config.vocab_size)
 
@@ -140,7 +159,10 @@ class Bert:
         types = weights.get("embeddings.token_type_embeddings.weight", (config.type_vocab_size, width))
         shape = (config.vocab_size * self._copies, width)
         yield Tensor("token_embd.weight", shape, self._words(words, types), self.storage)
-        yield Tensor("position_embd.weight", (self._length, width), places.chunks(self._length))
+        used = np.concatenate(list(places.chunks(self._first_position + self._length)))[
+            self._first_position :
+        ]
+        yield Tensor("position_embd.weight", (self._length, width), iter([used]))
         yield Tensor("token_types.weight", types.shape, types.chunks(config.type_vocab_size))
 
     def _words(self, words: StoredTensor, types: StoredTensor) -> Iterator[Floats]:
@@ -159,5 +181,10 @@ class Bert:
                 yield f"encoder.layer.{layer}.{source}", f"blk.{layer}.{target}", shape
         if self._reranks:
             # The classifier was trained on the pooler's output, so the pooler stays.
-            yield "pooler.dense", "cls", (width, width)
-            yield "classifier", "cls.output", (1, width)
+            names = (
+                ("classifier.dense", "classifier.out_proj")
+                if self._is_roberta
+                else ("pooler.dense", "classifier")
+            )
+            yield names[0], "cls", (width, width)
+            yield names[1], "cls.output", (1, width)

@@ -1,5 +1,8 @@
 """Writing a model's vocabulary, special tokens and chat template into a GGUF."""
 
+import base64
+
+import msgspec
 from gguf import GGUFWriter, TokenType
 
 from .checkpoint import Checkpoint
@@ -176,14 +179,15 @@ def _add_chat_template(writer: GGUFWriter, checkpoint: Checkpoint, settings: Set
         writer.add_chat_template(template)
 
 
-def add_wordpiece_tokenizer(writer: GGUFWriter, checkpoint: Checkpoint, size: int, lowercase: bool) -> None:
-    pipeline = checkpoint.read("tokenizer.json", Pipeline)
+def add_wordpiece_tokenizer(
+    writer: GGUFWriter, checkpoint: Checkpoint, pipeline: Pipeline, size: int, lowercase: bool
+) -> None:
     normalizer = next((step for step in flatten(pipeline.normalizer) if step.type == "BertNormalizer"), None)
     if pipeline.model.type not in ("WordPiece", None) or pipeline.model.merges or normalizer is None:
-        checkpoint.unsupported("its tokenizer is not BERT's WordPiece")
+        checkpoint.unsupported("its tokenizer is neither BERT's WordPiece nor Unigram")
     vocabulary = _Vocabulary(checkpoint, size)
     vocabulary.put_pipeline(pipeline)
-    _add_wordpiece_ids(writer, checkpoint, vocabulary)
+    _add_encoder_ids(writer, checkpoint, vocabulary, ("[CLS]", "[SEP]", "[UNK]", "[PAD]"), separators=1)
     # WordPiece marks the pieces that continue a word; llama.cpp marks those that start one.
     for index, text in enumerate(vocabulary.texts):
         if vocabulary.kinds[index] == TokenType.NORMAL:
@@ -195,21 +199,57 @@ def add_wordpiece_tokenizer(writer: GGUFWriter, checkpoint: Checkpoint, size: in
     writer.add_bool("tokenizer.ggml.normalizer.strip_accents", strip_accents)
 
 
-def _add_wordpiece_ids(writer: GGUFWriter, checkpoint: Checkpoint, vocabulary: _Vocabulary) -> None:
+def add_unigram_tokenizer(
+    writer: GGUFWriter, checkpoint: Checkpoint, pipeline: Pipeline, size: int, lowercase: bool
+) -> None:
+    """SentencePiece's Unigram, as XLM-RoBERTa and the multilingual models that descend from it have it."""
+    normalizers, splitters = flatten(pipeline.normalizer), flatten(pipeline.pre_tokenizer)
+    merging = [step for step in normalizers if step.type == "Replace" and step.pattern == {"Regex": " {2,}"}]
+    others = {step.type for step in (*normalizers, *splitters) if step not in merging}
+    if lowercase or pipeline.model.byte_fallback or others - {"Precompiled", "WhitespaceSplit", "Metaspace"}:
+        checkpoint.unsupported("its tokenizer prepares text in a way that the converter does not know")
+    try:
+        pieces = msgspec.convert(pipeline.model.vocab, list[tuple[str, float]])
+        table = b"".join(base64.b64decode(step.precompiled_charsmap or "") for step in normalizers)
+    except (msgspec.ValidationError, ValueError) as error:
+        checkpoint.fail(f"tokenizer.json is not valid: {error}")
+    vocabulary = _Vocabulary(checkpoint, size)
+    for index, (text, _) in enumerate(pieces):
+        vocabulary.put(index, text, TokenType.NORMAL)
+    for token in pipeline.added_tokens:
+        vocabulary.put_added(token.id, token)
+    _add_encoder_ids(writer, checkpoint, vocabulary, ("<s>", "</s>", "<unk>", "<pad>"), separators=2)
+    vocabulary.write(writer)
+    writer.add_tokenizer_model("t5")
+    writer.add_token_scores([score for _, score in pieces] + [-1e9] * (size - len(pieces)))
+    writer.add_add_space_prefix(_prefixes_space(pipeline))
+    writer.add_remove_extra_whitespaces(bool(merging) or "WhitespaceSplit" in others)
+    if table:
+        writer.add_precompiled_charsmap(table)
+
+
+def _add_encoder_ids(
+    writer: GGUFWriter,
+    checkpoint: Checkpoint,
+    vocabulary: _Vocabulary,
+    usual: tuple[str, ...],
+    separators: int,
+) -> None:
+    """`usual` are the names of the first token, the separator, the unknown token and the padding."""
     settings = read_settings(checkpoint)
     for add, name in (
-        (writer.add_bos_token_id, settings.cls_token or "[CLS]"),
-        (writer.add_eos_token_id, settings.sep_token or "[SEP]"),
-        (writer.add_sep_token_id, settings.sep_token or "[SEP]"),
-        (writer.add_unk_token_id, settings.unk_token or "[UNK]"),
-        (writer.add_pad_token_id, settings.pad_token or "[PAD]"),
+        (writer.add_bos_token_id, settings.cls_token or usual[0]),
+        (writer.add_eos_token_id, settings.sep_token or usual[1]),
+        (writer.add_sep_token_id, settings.sep_token or usual[1]),
+        (writer.add_unk_token_id, settings.unk_token or usual[2]),
+        (writer.add_pad_token_id, settings.pad_token or usual[3]),
     ):
         index = vocabulary.find(name)
         if index is None:
             checkpoint.fail(f"its vocabulary lacks the token {name}")
         vocabulary.kinds[index] = TokenType.CONTROL
         add(index)
-    # A reranker's input is [CLS] query [SEP] document [SEP]: one separator between the two, not EOS and SEP.
+    # Between a reranker's query and its document, llama.cpp puts EOS and then SEP if it is told to.
     writer.add_add_bos_token(True)
     writer.add_add_eos_token(True)
-    writer.add_add_sep_token(False)
+    writer.add_add_sep_token(separators == 2)

@@ -53,6 +53,7 @@ class Step(msgspec.Struct):
     prepend_scheme: str | None = None
     lowercase: bool = True
     strip_accents: bool | None = None
+    precompiled_charsmap: str | None = None
     single: list[dict[str, Any]] = []
 
 

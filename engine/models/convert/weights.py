@@ -98,5 +98,7 @@ class Weights:
 
 def _plain(name: str) -> str:
     """One spelling, whether or not the model was saved with its head, or by an early transformers."""
-    name = name.removeprefix("model.").removeprefix("bert.").removeprefix("text_model.")
+    name = (
+        name.removeprefix("model.").removeprefix("bert.").removeprefix("roberta.").removeprefix("text_model.")
+    )
     return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
