@@ -210,8 +210,9 @@ class Pool:
     def reset(self) -> None:
         for slot in list(self.restores):
             self._stop_restore(slot)
-        self._backend.clear()
+        # In this order, so that nothing is left to save if the backend cannot recover.
         self._start_empty()
+        self._backend.clear()
 
     def offer_pins(self) -> None:
         if self.disk:

@@ -14,15 +14,16 @@ _PYTHON_CONSTANTS = ("True", "False", "None")
 _KEYWORDS = Notation(
     braces=("", ""),
     around_key=("", "="),
-    bare_key="[A-Za-z_][A-Za-z0-9_]*",
+    bare_key="[A-Za-z_][A-Za-z0-9_-]*",
     constants=(_PYTHON_CONSTANTS,),
     inner=Notation(constants=(_PYTHON_CONSTANTS,)),
     before_json="**",
 )
+_GEMMA_WORD = r"[^\x00-\x20\x22\x27,:<()\[\]{}]+"
 _GEMMA = Notation(
     comma=",",
     around_key=("", ":"),
-    bare_key=r"[^\x00-\x20\x22\x27,:<()\[\]{}]+",
+    bare_key=f"{_GEMMA_WORD}( {_GEMMA_WORD})*",
     around_text=(RAW_QUOTE, RAW_QUOTE),
     not_in_text=(RAW_QUOTE,),
     # Its template writes a null as Python does.
@@ -31,8 +32,11 @@ _GEMMA = Notation(
 )
 
 
-def _tagged(tags: Tags, before_value: str, after_value: str, key_quote: str = "") -> Notation:
-    """Strings stand bare between the tags, and any other value is JSON."""
+def _tagged(
+    tags: Tags, closers: tuple[str, ...], before_value: str, after_value: str, key_quote: str = ""
+) -> Notation:
+    """Strings stand bare between the tags, and any other value is JSON. `closers` are those of the call."""
+    element = "<" + tags.value_end.strip("</>")
     around = ("", f"{tags.padding}{tags.value_end}{after_value}")
     return Notation(
         braces=("", ""),
@@ -40,7 +44,8 @@ def _tagged(tags: Tags, before_value: str, after_value: str, key_quote: str = ""
         around_key=(tags.key_start + key_quote, key_quote + before_value),
         bare_key=r"[^\x00-\x20\x22\x27<=>]+( [^\x00-\x20\x22\x27<=>]+)*",
         around_text=around,
-        not_in_text=(tags.key_start, tags.value_end),
+        # The parser takes each of these for a sign that a value has lost its closing tag.
+        not_in_text=(tags.key_start, tags.value_end, f"{element}=", f"{element} name=", *closers),
         around_other=around,
         inner=JSON,
     )
@@ -67,7 +72,7 @@ def _invocations(name: str, opener: str, closer: str, start: str, end: str, tags
         name,
         signature=rf'{re.escape(opener)}\s*{re.escape(start)}"probe"',
         delimiters=(f'{opener}\n{start}"', '">\n', end if tags else f"\n{end}"),
-        notation=_tagged(tags, ">", "\n", key_quote='"') if tags else JSON,
+        notation=_tagged(tags, (end, closer), ">", "\n", key_quote='"') if tags else JSON,
         ending=f"\n{closer}",
         first_only=f"{opener}\n",
         openers=(opener,),
@@ -83,7 +88,7 @@ def _dsml(name: str, section: str) -> CallFormat:
     tags = Tags(f"<{_DSML}parameter name=", ">", "", f"</{_DSML}parameter>")
     invoke = f"<{_DSML}invoke name=", f"</{_DSML}invoke>"
     form = _invocations(name, f"<{_DSML}{section}>", f"</{_DSML}{section}>", *invoke, tags)
-    notation = _tagged(tags, " string=", "\n", key_quote='"')
+    notation = _tagged(tags, form.closers, " string=", "\n", key_quote='"')
     after = notation.around_other[1]
     return replace(
         form, notation=replace(notation, around_text=('"true">', after), around_other=('"false">', after))
@@ -115,7 +120,10 @@ _QWEN_XML = CallFormat(
     signature=r"<tool_call>\s*<function=probe>",
     delimiters=("<tool_call>\n<function=", ">\n", "</function>\n</tool_call>"),
     # Some of the family's templates write a constant as Python does, and some as JSON.
-    notation=replace(_tagged(_QWEN_TAGS, ">\n", "\n"), constants=(*JSON.constants, _PYTHON_CONSTANTS)),
+    notation=replace(
+        _tagged(_QWEN_TAGS, ("</function>", "</tool_call>"), ">\n", "\n"),
+        constants=(*JSON.constants, _PYTHON_CONSTANTS),
+    ),
     openers=("<tool_call>",),
     fallback_openers=("<function=",),
     closers=("</function>", "</tool_call>"),
@@ -127,7 +135,7 @@ _GLM = CallFormat(
     "GLM",
     signature=r"<tool_call>probe\s+<arg_key>",
     delimiters=("<tool_call>", "\n", "</tool_call>"),
-    notation=_tagged(_GLM_TAGS, "</arg_key>\n<arg_value>", "\n"),
+    notation=_tagged(_GLM_TAGS, ("</tool_call>",), "</arg_key>\n<arg_value>", "\n"),
     openers=("<tool_call>",),
     closers=("</tool_call>",),
     name_start="",
@@ -166,7 +174,10 @@ CALL_FORMATS = (
         name="Seed-OSS",
         signature=r"<seed:tool_call>\s*<function=probe>",
         delimiters=("<seed:tool_call>\n<function=", ">\n", "</function>\n</seed:tool_call>"),
-        notation=replace(_tagged(_SEED_TAGS, ">", "\n"), constants=_QWEN_XML.notation.constants),
+        notation=replace(
+            _tagged(_SEED_TAGS, ("</function>", "</seed:tool_call>"), ">", "\n"),
+            constants=_QWEN_XML.notation.constants,
+        ),
         openers=("<seed:tool_call>",),
         closers=("</function>", "</seed:tool_call>"),
         tags=_SEED_TAGS,
@@ -177,7 +188,7 @@ CALL_FORMATS = (
         name="GLM 4.7",
         signature="<tool_call>probe<arg_key>",
         delimiters=("<tool_call>", "", "</tool_call>"),
-        notation=_tagged(_GLM_TAGS, "</arg_key><arg_value>", ""),
+        notation=_tagged(_GLM_TAGS, ("</tool_call>",), "</arg_key><arg_value>", ""),
         separator="",
     ),
     CallFormat(

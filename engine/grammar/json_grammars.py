@@ -211,7 +211,7 @@ class GrammarWriter:
         for index, (pattern, value) in enumerate(kinds):
             if not value.options:
                 continue
-            if pattern in shape.strings and not notation.bare_key:
+            if pattern in shape.strings:
                 key = self._reference(shape.strings[pattern], JSON)
             else:
                 key = f"KEY_{index}"
@@ -224,7 +224,7 @@ class GrammarWriter:
         """The terminal for a key that is not listed, and matches no pattern but this one."""
         tests = "".join(f" & {'~' * (each != pattern)}/{each}/" for each in shape.patterned)
         if notation.bare_key:
-            key = f"/{notation.bare_key}/{tests}"
+            key = f"/{notation.bare_key}/"
         else:
             key = f"{_QUOTE} (/{_PLAIN_CHARACTER}*/{tests}) {_QUOTE}" if tests else _ANY_KEY
         # With the quotes inside each operand, llguidance can allow most of the vocabulary at once.

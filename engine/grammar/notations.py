@@ -21,7 +21,7 @@ from .lark import ANY, escaped, literal, quoted
 from .patterns import Pattern
 from .relaxing import takes
 from .schemas import Schema
-from .values import Leaf, Object, Option, Part, SchemaReader, Value, counts, lists_values
+from .values import Array, Leaf, Object, Option, Part, SchemaReader, Value, counts, lists_values
 
 _CONSTANTS: dict[str, list[object]] = {"boolean": [True, False], "null": [None]}
 _KINDS = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
@@ -52,13 +52,15 @@ def argument_grammars(
     """As `json_grammars`. Arguments that the notation cannot express are JSON, which the parser takes too."""
     if notation == JSON:
         return json_grammars(schema, name)
+    forms: dict[str, list[Grammars]] = {}
     with suppress(TypeError, ValueError):
-        if takes(schema.for_grammar) and (
-            variants := _Writer(_Reader(schema.for_grammar).read(), name, notation, control).variants()
-        ):
-            return variants
-    start: JsonObject = {"name": name, "lark_grammar": f"start: {quoted(notation.before_json)} @{name}_json"}
-    return joined([[[start]], json_grammars(schema, f"{name}_json")])
+        values = _Reader(schema.for_grammar).read() if takes(schema.for_grammar) else [Value()]
+        if variants := _Writer(values, f"{name}_own", notation, control).variants():
+            forms[f"@{name}_own"] = variants
+    # Only the model knows whether it can spell a key that the schema does not list.
+    if not forms or schema.has_unlisted_keys:
+        forms[f"{quoted(notation.before_json)} @{name}_json"] = json_grammars(schema, f"{name}_json")
+    return joined([[[{"name": name, "lark_grammar": "start: " + " | ".join(forms)}]], *forms.values()])
 
 
 class _Reader(SchemaReader):
@@ -120,32 +122,32 @@ class _Writer(GrammarWriter):
     def _bodies(self, option: Option, notation: Notation) -> list[JsonObject]:
         if notation == JSON or not isinstance(option, Value):
             return super()._bodies(option, notation)
+        options = _flattened(option)
         if option is self._root:
-            return [{"lark_grammar": "start: " + " | ".join(self._arguments(option, notation))}]
+            # The call's own object is no member's value, so nothing encloses it.
+            if not all(isinstance(each, Object) for each in options):
+                raise _InexpressibleError
+            return [
+                {"lark_grammar": "start: " + " | ".join(self._reference(each, notation) for each in options)}
+            ]
         terminals: list[str] = []
-        choices = [choice for each in option.options for choice in self._choices(each, notation, terminals)]
+        brackets = "".join(
+            {"[" if isinstance(each, Array) else "{" for each in options if isinstance(each, Array | Object)}
+        )
+        choices = [
+            choice for each in options for choice in self._choices(each, notation, terminals, brackets)
+        ]
         rules = [f"TEXT_{number}: {terminal}" for number, terminal in enumerate(terminals)]
         return [{"lark_grammar": "\n".join(["start: " + "\n | ".join(choices), *rules])}]
 
-    def _arguments(self, root: Value, notation: Notation) -> list[str]:
-        """The call's own object is no member's value, so nothing encloses it."""
-        objects, pending, seen = [], [root], {root}
-        while pending:
-            for option in pending.pop().options:
-                if isinstance(option, Object):
-                    objects.append(self._reference(option, notation))
-                elif not isinstance(option, Value):
-                    raise _InexpressibleError
-                elif option not in seen:
-                    seen.add(option)
-                    pending.append(option)
-        return objects
+    def _object(self, shape: Object, notation: Notation) -> list[str]:
+        if notation.bare_key and shape.patterned:
+            raise _InexpressibleError
+        return super()._object(shape, notation)
 
-    def _choices(self, option: Option, notation: Notation, terminals: list[str]) -> list[str]:
-        """The Lark for each way to write this option as a value. It adds to `terminals`."""
+    def _choices(self, option: Option, notation: Notation, terminals: list[str], brackets: str) -> list[str]:
+        """The Lark for each way to write this option. It adds to `terminals`. Other options begin with `brackets`."""
         before, after = map(self._literal, notation.around_other)
-        if isinstance(option, Value):
-            return [self._reference(option, notation)]
         if isinstance(option, _Listed):
             texts = [each for each in option.values if isinstance(each, str) and notation.around_text]
             others = [each for each in option.values if not (isinstance(each, str) and notation.around_text)]
@@ -155,7 +157,11 @@ class _Writer(GrammarWriter):
                 [self._text(listed, notation, terminals)] if texts else []
             )
         if isinstance(option, _Text) and notation.around_text:
-            return [self._text(_text_terminal(option.nodes, notation), notation, terminals)]
+            text = _text_terminal(option.nodes, notation)
+            # With no mark before it, such a string would be read as a list or an object, which may not fit.
+            if brackets and option.nodes and not notation.around_text[0]:
+                text += rf" & ~/\s*[{escaped(''.join(sorted(brackets)))}]{ANY}/"
+            return [self._text(text, notation, terminals)]
         inner = notation.inner or notation
         if isinstance(option, _Text | _Number):
             inner = JSON
@@ -189,6 +195,19 @@ class _Writer(GrammarWriter):
             )
             return '"{" ' + f" {quoted(inner.comma)} ".join(members) + ' "}"'
         return quoted(json.dumps(value, ensure_ascii=False, allow_nan=False))
+
+
+def _flattened(value: Value) -> list[Option]:
+    """The options of a value and of the unions inside it."""
+    options, pending, seen = [], [value], {value}
+    while pending:
+        for option in pending.pop().options:
+            if not isinstance(option, Value):
+                options.append(option)
+            elif option not in seen:
+                seen.add(option)
+                pending.append(option)
+    return list(options)
 
 
 def _checked(text: str, notation: Notation) -> str:

@@ -44,13 +44,16 @@ def fit(files: GgufFiles, settings: Settings, devices: Sequence[Device], reserve
     if not 0 < files.outline.layers <= sizing.MAX_LAYERS:
         raise ModelError(f"cannot load {files.path}: it says that it has {files.outline.layers} layers")
     fitter = _Fitter(read_layers(files), settings, devices, reserved)
-    placement = fitter.choose(files)
-    while placement.devices:
+    placement = fitter.whole()
+    while True:
         fitter.see(_dry_run(files, settings, placement))
         earlier, placement = placement, fitter.choose(files)
-        if placement.offload == earlier.offload:
-            break
-    return placement
+        if not placement.devices or _layout(placement) == _layout(earlier):
+            return placement
+
+
+def _layout(placement: Placement) -> object:
+    return placement.offload, [part.device.pointer for part in placement.devices]
 
 
 class _Fitter:
@@ -66,6 +69,10 @@ class _Fitter:
     def see(self, needs: _Needs) -> None:
         """Needs only ever grow, so that the search ends."""
         self._needs = _Needs._make(map(max, self._needs, needs))
+
+    def whole(self) -> Placement:
+        """All layers on the last device, whether or not they fit, which is all the same to a dry run."""
+        return Placement((OnDevice(self._devices[-1], len(self._layers), 1.0),), Offload(len(self._layers)))
 
     def choose(self, files: GgufFiles) -> Placement:
         wanted = self._settings.gpu_layers

@@ -3,10 +3,11 @@
 import ctypes
 import importlib
 import os
+import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache
+from contextlib import contextmanager, nullcontext
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -118,15 +119,35 @@ class Projector:
             params.cb_eval = self._callback
         self.has_grids = model.uses_mrope
         """Whether each row of an image comes with two more columns: its line and column in the image's grid."""
-        capture_log()
-        self.pointer = mtmd.mtmd_init_from_file(os.fsencode(path), model.pointer, params)
-        reason = flush_log(expected=True)
-        if not self.pointer:
-            raise ModelError(f"cannot load the projector {path}: {reason}")
+        self._load = partial(mtmd.mtmd_init_from_file, os.fsencode(path), model.pointer, params)
+        # Only on a GPU is it ever loaded again, while other threads may be cutting.
+        self._loading = threading.Lock() if model.on_gpu else None
+        self._open()
         self.compute_bytes = reservations().host_compute + _IMAGE_BYTES
         """The host memory that cutting up and encoding an image takes."""
         self.whole_slices: bool = mtmd.mtmd_decode_use_non_causal(self.pointer, None)
         self.max_rows = max_batch if self.whole_slices else 2**31
+
+    def _open(self) -> None:
+        capture_log()
+        self.pointer = self._load()
+        reason = flush_log(expected=True)
+        if not self.pointer:
+            raise ModelError(f"cannot load the projector {self.path}: {reason}")
+
+    @contextmanager
+    def _opened(self) -> Iterator[int]:
+        with self._loading or nullcontext():
+            if not self.pointer:
+                self._open()
+            yield self.pointer
+
+    def close(self) -> None:
+        """A later use loads it again."""
+        with self._loading or nullcontext():
+            if self.pointer:
+                _mtmd().mtmd_free(self.pointer)
+                self.pointer = 0
 
     def lay_out(self, width: int, height: int) -> Layout:
         return self._cut(width, height, None).layout()
@@ -147,11 +168,15 @@ class Projector:
         """On a CPU, `go_on` is called every few operations, and may block. If it says no, the result is garbage."""
         mtmd, chunk = _mtmd(), chunks.slices()[number]
         self._go_on, self._operations = go_on, 0
-        capture_log()
-        code = mtmd.mtmd_encode_chunk(self.pointer, chunk)
+        with self._opened() as pointer:
+            capture_log()
+        code = mtmd.mtmd_encode_chunk(pointer, chunk)
         reason = flush_log()
         self._go_on = lambda: True
         if code or reason:
+            if self._loading:
+                # A backend that has failed once can fail for ever.
+                self.close()
             raise RuntimeError(reason or f"llama.cpp returned {code}")
         shape = (mtmd.mtmd_input_chunk_get_n_tokens(chunk), self._width)
         rows = np.ctypeslib.as_array(mtmd.mtmd_get_output_embd(self.pointer), shape)
@@ -191,10 +216,13 @@ class Projector:
         )
         part = mtmd.mtmd_input_part(bitmap=bitmap)
         parts = (ctypes.POINTER(mtmd.mtmd_input_part) * copies)(*[ctypes.pointer(part)] * copies)
-        capture_log()
-        code = mtmd.mtmd_tokenize_from_parts(self.pointer, chunks.pointer, parts, copies, False)
-        reason = flush_log(expected=True)
-        mtmd.mtmd_bitmap_free(bitmap)
+        try:
+            with self._opened() as pointer:
+                capture_log()
+                code = mtmd.mtmd_tokenize_from_parts(pointer, chunks.pointer, parts, copies, False)
+                reason = flush_log(expected=True)
+        finally:
+            mtmd.mtmd_bitmap_free(bitmap)
         if code:
             raise InvalidRequestError(
                 f"the projector cannot take an image of {width} by {height} pixels: {reason}"
@@ -216,4 +244,4 @@ def open_projector(
             raise ModelError(f"cannot use the projector {path}: {flaw}")
         yield projector
     finally:
-        _mtmd().mtmd_free(projector.pointer)
+        projector.close()

@@ -5,7 +5,14 @@ import anyio
 import numpy as np
 import pytest
 
-from callboard import Client, ContextOverflowError, InvalidRequestError, Limits, RequestTimeoutError
+from callboard import (
+    Client,
+    ContextOverflowError,
+    InvalidRequestError,
+    Limits,
+    RequestTimeoutError,
+    SyncEngine,
+)
 from callboard.bulk import Outcome, Window
 from callboard.testing import ScriptedEngine
 from tests.support.probes import PATIENCE, until
@@ -109,3 +116,26 @@ async def test_an_input_of_the_wrong_type_is_named_by_its_place_in_the_whole():
     async with ScriptedEngine(task="embed", limits=Limits(max_prompts=4)) as engine:
         with pytest.raises(InvalidRequestError, match=r"^`inputs\[6\]` "):
             await engine.embed(["a"] * 6 + [None])
+
+
+@pytest.mark.anyio
+async def test_an_exception_says_which_item_failed_and_a_bar_counts_them_all(capsys):
+    async def work(item):
+        return 1 / len(item)
+
+    async with (
+        ScriptedEngine() as engine,
+        engine.map(work, ["a", "", "b"], ordered=False, return_exceptions=True, progress=True) as results,
+    ):
+        (error,) = [each async for each in results if isinstance(each, Exception)]
+    assert (error.item, error.item_index) == ("", 1) and "item 1 of the map" in error.__notes__[0]
+    assert "3/3" in capsys.readouterr().err
+
+
+def test_a_blocking_map_does_so_too(capsys):
+    with SyncEngine(ScriptedEngine()) as engine:
+        with engine.map(len, iter(["a", "b"])) as results:
+            assert list(results) == [1, 1] and not capsys.readouterr().err
+        with engine.map(len, iter(["a", 5]), progress=True) as results, pytest.raises(TypeError) as caught:
+            list(results)
+    assert (caught.value.item, caught.value.item_index) == (5, 1) and "2 items" in capsys.readouterr().err

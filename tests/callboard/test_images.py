@@ -80,7 +80,7 @@ async def test_what_is_no_image_is_refused_by_its_cause(tmp_path):
     for image, cause in (
         (tmp_path / "missing.png", "missing.png is not a file"),
         (type(tmp_path)(os.devnull), "is not a file"),
-        (b"words", "not JPEG"),
+        (b"words", "no known format"),
         (png() + bytes(100), "larger than the 100 bytes"),
     ):
         with pytest.raises(InvalidRequestError, match=rf"messages\[0\].*{cause}"):

@@ -151,6 +151,43 @@ def test_arguments_that_the_notation_cannot_express_are_json(family):
     assert decoded(parse(prompt, wander(start, 0))[2]) == [("order", {"a<b": 1})]
 
 
+@pytest.mark.parametrize("family", ["Qwen XML", "GLM 4.7", "MiniMax M2", "DeepSeek V4"])
+@settings(max_examples=60)
+@given(data=st.data())
+def test_a_string_with_the_formats_own_marks_is_refused_or_reads_back(family, data):
+    start, prompt, write = enforced(family, {"properties": {"a": {"type": "string"}}, "required": ["a"]})
+    form = prompt.layout.calls
+    marks = [*filter(None, form.markers), *form.fallback_openers, "\n", "x", '<parameter name="x">\n']
+    text = "".join(data.draw(st.lists(st.sampled_from(marks), max_size=4)))
+    if follows(start, output := write({"a": text})):
+        assert decoded(parse(prompt, output)[2]) == [("order", {"a": text})]
+
+
+def test_a_string_in_a_union_does_not_begin_as_its_other_options_do():
+    union = {
+        "anyOf": [{"type": "string", "maxLength": 8}, {"type": "array", "items": {"enum": ["alpha", "beta"]}}]
+    }
+    start, _, write = enforced("Qwen XML", {"properties": {"a": union}, "required": ["a"]})
+    assert [follows(another(start), write({"a": each})) for each in (["alpha", "beta"], "text", ["x"])] == [
+        True,
+        True,
+        False,
+    ]
+
+
+@pytest.mark.parametrize("family", ONE_OF_EACH)
+def test_an_unlisted_key_that_cannot_be_spelt_can_be_json(family):
+    start, prompt, write = enforced(family, {"additionalProperties": {"type": "integer"}})
+    form, arguments = prompt.layout.calls, {"og:title <a>": 1}
+    before, between, after = form.delimiters
+    output = (
+        write({}).replace(written(form, "order", {}), "")
+        + f"{before}order{between}{form.notation.before_json}"
+    )
+    output += f"{json.dumps(arguments)}{after}{form.ending}"
+    assert follows(start, output) and decoded(parse(prompt, output)[2]) == [("order", arguments)]
+
+
 @pytest.mark.parametrize(
     ("name", "read"), [("ipv4", ipaddress.IPv4Address), ("ipv6", ipaddress.IPv6Address), ("uuid", uuid.UUID)]
 )

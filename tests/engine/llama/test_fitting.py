@@ -101,10 +101,12 @@ async def test_explicit_settings_win(tiny, rpc):
         assert engine.model.ctx_size == 16384 and 0 < engine.model.gpu_layers < 9
 
 
-@pytest.mark.parametrize(("large", "ctx_size"), [(True, None), (False, 16384)], ids=["weights", "context"])
+@pytest.mark.parametrize(
+    ("large", "ctx_size"), [(True, None), (False, 16384), (True, 8192)], ids=["weights", "context", "both"]
+)
 async def test_settings_that_cannot_fit_are_refused_with_one_that_does(tiny, rpc, large, ctx_size):
     path, settings = (
-        tiny("dense", **LARGE["dense"] if large else {}),
+        tiny("dense", **LARGE["dense"] | {"feed_forward": 3072} if large else {}),
         {"rpc": rpc, "ctx_size": ctx_size, **SETTINGS},
     )
     with pytest.raises(

@@ -9,6 +9,7 @@ import httpx
 import pytest
 
 from callboard import CallboardError, Engine, ModelError
+from callboard.engine.llama import projector as projectors
 from callboard.engine.llama import workers
 from callboard.engine.llama.library import llama
 from callboard.engine.llama.log import LOG_CALLBACK
@@ -177,18 +178,53 @@ async def test_the_embedding_of_a_failed_step_is_computed_again(tiny, rpc, failu
         assert [decodes[0].outcome, decodes[-1].outcome] == ["failed", "ok"]
 
 
-async def test_a_device_that_stays_broken_fails_the_engine(tiny, rpc, failures, tmp_path):
+@pytest.mark.parametrize("has_a_context", [True, False])
+async def test_a_device_that_stays_broken_fails_the_engine(
+    tiny, rpc, failures, tmp_path, monkeypatch, has_a_context
+):
+    prompt = letters(300)
     async with (
         exact_engine(tiny(), rpc=rpc, cache_dir=tmp_path) as engine,
         serving(engine) as doors,
         httpx.AsyncClient(base_url=doors.url, trust_env=False, timeout=PATIENCE, verify=False) as http,
     ):
-        failures.extend([1] * 100)
-        with pytest.raises(CallboardError, match="device has failed"):
-            await engine.complete(letters(60), max_tokens=4)
-        response = await http.get("/health")
-        assert response.status_code == 503
-    assert not list(tmp_path.rglob("*.state"))
+        answer = (await engine.complete(prompt, max_tokens=80, cache_prompt=False, **OPTIONS)).choices[0]
+        stop = Stop(stepper_of(engine).backend, "decode", lambda rows: rows[0].start > 350)
+
+        async def fail_midway():
+            await stop.reached()
+            failures.extend([1] * 100)
+            if not has_a_context:
+                patch.setattr(llama, "llama_init_from_model", lambda *arguments: None)
+            stop.resume()
+
+        with monkeypatch.context() as patch:
+            error, _ = await gather(engine.complete(prompt, max_tokens=80, **OPTIONS), fail_midway())
+        assert isinstance(error, CallboardError) and (await http.get("/health")).status_code == 503
+    failures.clear()
+    async with exact_engine(tiny(), rpc=rpc, cache_dir=tmp_path) as engine:
+        reply = await engine.complete(prompt + answer.tokens[:70], max_tokens=10, **OPTIONS)
+    assert reply.choices[0].tokens == answer.tokens[70:] and reply.usage.cached_tokens <= 300
+
+
+async def test_a_projector_that_has_failed_is_loaded_again(tiny, rpc, tmp_path, monkeypatch):
+    mtmd, broken = projectors._mtmd(), set()
+    encode, free = mtmd.mtmd_encode_chunk, mtmd.mtmd_free
+
+    def encode_unless_broken(pointer, chunk):
+        if pointer in broken:
+            LOG_CALLBACK(4, b"command buffer 0 failed with status 5\n", None)
+        return encode(pointer, chunk)
+
+    monkeypatch.setattr(mtmd, "mtmd_encode_chunk", encode_unless_broken)
+    monkeypatch.setattr(mtmd, "mtmd_free", lambda pointer: (broken.discard(pointer), free(pointer)))
+    async with exact_engine(
+        tiny(), projector=write_tiny_projector(tmp_path / "p.gguf", "gemma3"), rpc=rpc
+    ) as engine:
+        broken.add(stepper_of(engine).runner.encodings._encoder._projector.pointer)
+        with pytest.raises(CallboardError, match="status 5"):
+            await engine.chat(asking(drawing()), max_tokens=1)
+        assert (await engine.chat(asking(drawing()), max_tokens=1)).finish_reason == "length"
 
 
 async def test_one_engines_workers_are_not_anothers(tiny, rpc, monkeypatch):

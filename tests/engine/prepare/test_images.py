@@ -1,12 +1,15 @@
 """From an image part to keys and pixels, with a projector that only counts."""
 
 import base64
+import io
 import random
 import struct
+import sys
 import zlib
 from urllib.parse import quote, quote_from_bytes
 
 import numpy as np
+import pillow_heif
 import pytest
 from PIL import Image, ImageOps
 
@@ -156,8 +159,14 @@ def test_data_urls_as_clients_write_them():
         (url_part(7), "as a string"),
         ({"type": "image_url"}, "as a string"),
         (image_part(IMAGE, detail=["low"]), "`detail` must be"),
-        (image_part(b""), "not a JPEG, PNG, WebP or GIF"),
-        (image_part(saved(IMAGE, "BMP")), "not a JPEG, PNG, WebP or GIF"),
+        (image_part(b""), "no known format. The formats are JPEG, PNG"),
+        (image_part(b"BMW makes cars, and this is text about them"), "no known format"),
+        (image_part(b'<?xml version="1.0"?>\n<svg/>'), "in the SVG format"),
+        *(
+            (image_part(saved(IMAGE, name)), f"in the {name} format")
+            for name in ("PDF", "EPS", "ICO", "QOI", "PCX", "DDS")
+        ),
+        (image_part(saved(IMAGE, "TIFF", save_all=True, append_images=[IMAGE])), "several pages"),
         *((image_part(saved(IMAGE, format)[:-60]), "damaged") for format in FORMATS),
         (image_part(png_header(9000, 9000)), "9000 by 9000 pixels, and the limit is"),
         (image_part(png_header(60000, 60000)), "too many pixels"),
@@ -209,3 +218,46 @@ def test_an_endless_strip_is_refused_from_its_header():
 def test_a_pillow_image_in_deep_grey_keeps_its_shade(mode):
     file = ImageFile(_encoded(Image.new(mode, (40, 40), 0x7575)), 10**6)
     assert set(file.pixels(file.size).rgb) == {0x75}
+
+
+def as_heic(image, **options):
+    pillow_heif.from_pillow(image).save(file := io.BytesIO(), quality=95, **options)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("format", ["AVIF", "BMP", "TIFF", "JPEG2000", "PPM", "HEIC"])
+def test_the_formats_of_phones_and_scanners_are_read_upright(format):
+    assert_looks_like(
+        as_heic(IMAGE)
+        if format == "HEIC"
+        else saved(IMAGE, format, quality=95)
+        if format == "AVIF"
+        else saved(IMAGE, format),
+        IMAGE,
+    )
+    if format in ("AVIF", "TIFF", "HEIC"):
+        (exif := Image.Exif())[274] = 6
+        lying = IMAGE.transpose(Image.Transpose.ROTATE_90)
+        options = {"quality": 95} if format == "AVIF" else {}
+        data = (
+            as_heic(lying, exif=exif.tobytes())
+            if format == "HEIC"
+            else saved(lying, format, exif=exif, **options)
+        )
+        assert_looks_like(data, IMAGE)
+    assert "HEIF" not in Image.OPEN
+
+
+@pytest.mark.parametrize("mode", ["1", "CMYK", "I;16B", "F", "P"])
+def test_the_kinds_of_tiff_that_scanners_write(mode):
+    grey = IMAGE.convert("L").point(lambda value: 255 * (value > 200) if mode == "1" else value)
+    deep = {"I;16B": (np.array(grey, np.uint16) * 257).astype(">u2"), "F": np.array(grey, np.float32) / 255}
+    image = Image.fromarray(deep[mode]) if mode in deep else grey.convert(mode)
+    assert_looks_like(saved(image, "TIFF", compression="group4" if mode == "1" else "tiff_lzw"), grey)
+
+
+def test_without_its_plug_in_a_heic_photo_is_named(monkeypatch):
+    data = as_heic(IMAGE)
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(InvalidRequestError, match=r"HEIC.*pip install pillow-heif"):
+        seen(data)

@@ -189,3 +189,10 @@ async def test_whatever_an_assistant_wrote_is_history(content, shown):
         assert shown in await engine.apply_template(
             [question, {"role": "assistant", "content": content}, question]
         )
+
+
+@pytest.mark.anyio
+async def test_a_request_that_writes_nothing_uses_up_no_reply():
+    async with ScriptedEngine(["first", "second"]) as engine:
+        await engine.complete("a", max_tokens=0)
+        assert (await engine.complete("a")).text == "first"
