@@ -121,12 +121,16 @@ class ToolCall(Record, frozen=True, kw_only=True):
 
 
 class Welcome(Tagged, frozen=True, kw_only=True):
-    """Answers `hello`. `model` is the one of `models` that a request without a name goes to."""
+    """Answers `hello`. `model` is the one of `models` that a request without a name goes to.
+
+    `model_limits` has the limits of each model whose own differ from `limits`, by its name.
+    """
 
     version: int
     model: ModelInfo
     models: list[ModelInfo]
     limits: Limits
+    model_limits: dict[str, Limits] = field(default_factory=dict)
 
 
 class Accepted(Tagged, frozen=True, kw_only=True):
@@ -149,7 +153,7 @@ class Progress(Tagged, frozen=True, kw_only=True):
 
 
 class Delta(Tagged, frozen=True, kw_only=True):
-    """More of one choice. A reader that falls behind gets several merged into one."""
+    """More of one choice: append each field to what came before. A reader that falls behind gets several merged."""
 
     id: str
     index: int
@@ -179,7 +183,7 @@ class Finished(Tagged, frozen=True, kw_only=True):
 
 
 class Tokenized(Tagged, frozen=True, kw_only=True):
-    """Answers `tokenize` and `detokenize`. `pieces` are the tokens' bytes."""
+    """Answers `tokenize` and `detokenize`. `pieces` are the tokens' bytes. An image's rows are -1."""
 
     id: str
     text: str

@@ -100,17 +100,20 @@ class _Session:
 
     def _welcome(self) -> Welcome:
         serving, problem = [], None
+        limits, own_limits = self._service.limits, {}
         for model in self._service.models():
             try:
                 self._channel_to(model)
                 serving.append(model.info)
+                if model.engine.settings.limits != limits:
+                    own_limits[model.info.name] = model.engine.settings.limits
             except UnavailableError as error:
                 problem = error
         if problem and not serving:
             raise problem
         self._main = next((info for info in reversed(serving) if "generate" in info.tasks), serving[-1])
         return Welcome(
-            version=PROTOCOL_VERSION, model=self._main, models=serving, limits=self._service.limits
+            version=PROTOCOL_VERSION, model=self._main, models=serving, limits=limits, model_limits=own_limits
         )
 
     def _channel_to(self, model: Model) -> LocalChannel:
