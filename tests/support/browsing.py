@@ -13,7 +13,17 @@ expect = sync_api.expect
 expect.set_options(timeout=30_000)
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
+# Chromium builds two pages for the address bar of every window, which doubles the cost of a short test. This list
+# replaces Playwright's own, so its later lines repeat what keeps the browser steady and off the network.
+UNWANTED = (
+    "WebUIOmniboxPopup,WebUIOmniboxAimPopup,SpareRendererForSitePerProcess,RenderDocument,"
+    "AvoidUnnecessaryBeforeUnloadCheckSync,PaintHolding,HttpsUpgrades,MediaRouter,OptimizationHints,"
+    "NetworkTimeServiceQuerying,AimEnabled,PreconnectToSearch"
+)
+FLAGS = ["--disable-gpu", "--disable-quic", f"--disable-features={UNWANTED}"]
 WIDE = {"width": 1440, "height": 900}
+PHONE = {"viewport": {"width": 340, "height": 640}, "is_mobile": True, "has_touch": True}
+ENDLESS = "word " * 5000
 
 
 # Not for the whole session: Playwright keeps an event loop running in this thread.
@@ -23,7 +33,7 @@ def browser():
     if path is None:
         pytest.skip("Chromium is not on PATH")
     with sync_api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
+        yield playwright.chromium.launch(executable_path=path, args=FLAGS)
 
 
 @pytest.fixture
@@ -68,6 +78,21 @@ def frames(page, direction):
     seen = []
     page.on("websocket", lambda socket: socket.on(direction, lambda frame: seen.append(json.loads(frame))))
     return seen
+
+
+def spy(page):
+    """Gives the page's latest WebSocket the name `socket`."""
+    page.add_init_script(
+        "WebSocket = class extends WebSocket { constructor(url) { super(url); window.socket = this; } }"
+    )
+
+
+def questions(page):
+    return page.locator(".question p")
+
+
+def titles(page):
+    return page.locator("#conversations .title")
 
 
 def another_tab(page):

@@ -4,7 +4,12 @@ import { copyButton, count, el, plural, setText } from "./dom.js";
 import { renderMarkdown } from "./markdown.js";
 import { notify } from "./notices.js";
 
-const ENDINGS = { cancelled: "Stopped", length: "Cut off at the token limit", timeout: "Timed out", error: "Failed" };
+const ENDINGS = { cancelled: "Stopped", length: "Cut off at a token limit", timeout: "Timed out", error: "Failed" };
+const CUTS = {
+  settings: "Cut off by Max tokens in Settings",
+  server: "Cut off at the server's token limit",
+  context: "Cut off because the context is full",
+};
 
 /** Returns the element, and a function that brings it up to date. */
 export function answerView(chat, conversation, exchange, index) {
@@ -52,23 +57,30 @@ export function answerView(chat, conversation, exchange, index) {
     copy.hidden = Boolean(live) || !answer.text;
     progress.hidden = !live || live.tokens > 0;
     if (live?.progress) progress.value = live.progress.processed / live.progress.total;
-    setText(figures, join(live ? describeLive(live) : describeEnded(answer, exchange.error), named && exchange.model));
+    const state = live ? describeLive(live, chat.statusFor(live)) : describeEnded(answer, exchange.error);
+    setText(figures, join(state, named && exchange.model));
   }
   return { element, update };
 }
 
-function describeLive({ tokens, progress, first, latest }) {
+function describeWait(accepted, status) {
+  if (status && status.model_state !== "loaded") return "Loading the model";
+  if (!accepted) return "Waiting for the server";
+  return status?.queue ? "Waiting for a slot" : "Reading the prompt";
+}
+
+function describeLive({ accepted, tokens, progress, first, latest }, status) {
   if (tokens) return join(plural(tokens, "token"), speed(tokens - first.tokens, (latest.at - first.at) / 1000));
-  if (!progress) return "Waiting for a slot";
+  if (!progress) return describeWait(accepted, status);
   const { processed, total, cached } = progress;
   return join(`Reading ${count(processed)} of ${plural(total, "token")}`, cached && `${count(cached)} cached`);
 }
 
-function describeEnded({ finish_reason: reason, usage }, error) {
+function describeEnded({ finish_reason: reason, cut_by: limit, usage }, error) {
   if (!reason) return error ? "" : "Unfinished";
   const tokens = usage?.completion_tokens;
   return join(
-    ENDINGS[reason],
+    CUTS[limit] ?? ENDINGS[reason],
     tokens && plural(tokens, "token"),
     // The first token comes out of the prompt's time.
     tokens && speed(tokens - 1, usage.generation_seconds),

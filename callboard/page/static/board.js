@@ -57,11 +57,7 @@ export class Board {
   #subscribe() {
     const { state, model } = this.#connection;
     const wanted = state === "open" && !document.hidden && byId("board").clientWidth > 0 ? model.name : null;
-    if (wanted !== this.#watched) {
-      const send = (model, on) => this.#connection.send({ type: "subscribe", model, status: on, steps: on });
-      if (this.#watched !== null) send(this.#watched, false);
-      if (wanted !== null) send(wanted, true);
-    }
+    this.#connection.subscriptions.watch(this, wanted, { steps: true });
     this.#watched = wanted;
     this.#redraw();
   }
@@ -84,7 +80,7 @@ export class Board {
   }
 
   #draw() {
-    const phase = this.#watched !== null && this.#status ? this.#status.phase : "offline";
+    const phase = this.#watched !== null && this.#status ? phaseOf(this.#status) : "offline";
     setText(byId("phase"), (byId("phase").dataset.phase = phase));
     byId("board").classList.toggle("stale", phase === "offline");
     byId("stale").hidden = this.#connection.state !== "lost";
@@ -96,21 +92,24 @@ export class Board {
     this.#drawFigures(phase);
     drawPool(cache);
     const { computed, used } = this.#history.ahead;
-    setText(byId("ahead"), computed ? `Worked ahead on ${plural(computed, "token")}, and ${count(used)} were used.` : "");
-    drawSlots(this.#connection.model.tasks.includes("generate") ? slots : slots.map(asReading));
+    const ahead = `Work ahead for next turns: ${plural(computed, "token")} read, ${count(used)} used`;
+    setText(byId("ahead"), computed || used ? ahead : "");
+    drawSlots(slots.map((slot) => (this.#history.isStarting(slot) ? { ...slot, state: "starting" } : slot)));
     byId("step").setAttribute("aria-live", selected ? "polite" : "off");
     setText(byId("step"), describeStep(selected ?? this.#history.steps.at(-1)));
   }
 
   #drawFigures(phase) {
     const { queue, paused } = this.#status;
-    const rates = phase === "idle" ? { prompt: 0, generated: 0 } : this.#history.rates();
+    const rates = this.#status.phase === "idle" ? { prompt: 0, generated: 0 } : this.#history.rates();
     for (const [name, value] of Object.entries({ ...rates, ...this.#history.totals, queue })) {
       setText(byId(`figure-${name}`), phase === "offline" && !(name in this.#history.totals) ? "–" : count(value));
     }
     setText(byId("queue-name"), paused ? `Queued, ${count(paused)} paused` : "Queued");
   }
 }
+
+const phaseOf = ({ phase, model_state: state }) => (state === "loaded" ? phase : state);
 
 function drawPool({ cells, active, cached, host_bytes: hostBytes, disk_bytes: diskBytes }) {
   byId("pool-active").style.width = `${(100 * active) / cells}%`;
@@ -121,15 +120,13 @@ function drawPool({ cells, active, cached, host_bytes: hostBytes, disk_bytes: di
   setText(byId("pool"), `${count(active)} in use · ${count(cached)} cached · ${count(free)} free${elsewhere}`);
 }
 
-/** The engine tells of an occupant after its first step, and an input to embed or rerank often has only one. */
-const asReading = (slot) => (slot.state === "waiting" ? { ...slot, state: "prefill" } : slot);
-
 function drawSlots(slots) {
   const busy = slots.filter((slot) => slot.state !== "idle");
   const cards = busy.slice(0, MAX_SLOTS_SHOWN).map((slot) => {
-    const priority = slot.ahead ? " · working ahead" : slot.priority ? ` · priority ${slot.priority}` : "";
-    const name = el("b", {}, `Slot ${slot.id} · job ${slot.job}`);
-    return el("li", { "data-state": slot.state }, [name, el("span", {}, describeSlot(slot) + priority)]);
+    const priority = slot.priority && !slot.ahead ? ` · priority ${slot.priority}` : "";
+    const name = el("b", {}, `Slot ${slot.id} · ${slot.ahead ? "work ahead" : `job ${slot.job}`}`);
+    const state = slot.ahead ? "ahead" : slot.state;
+    return el("li", { "data-state": state }, [name, el("span", {}, describeSlot(slot) + priority)]);
   });
   if (busy.length > cards.length) cards.push(el("li", {}, el("span", {}, `${count(busy.length - cards.length)} more`)));
   byId("slots").replaceChildren(...cards);
@@ -141,6 +138,7 @@ function describeSlot({ state, prompt_tokens: prompt, computed_tokens: computed,
     prefill: computed
       ? `read ${count(computed)} of ${count(prompt + generated)}`
       : `${plural(prompt + generated, "token")} to read`,
+    starting: `starting on ${plural(prompt, "token")}`,
     generating: `wrote ${count(generated)}`,
     encoding: "encoding a picture",
     restoring: "restoring from disk",

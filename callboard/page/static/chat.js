@@ -1,7 +1,6 @@
 // The open conversation, and the requests that write answers.
 
 import { notify } from "./notices.js";
-import { keepPicture } from "./pictures.js";
 import { writePrompt } from "./prompt.js";
 import { newId, tabValue } from "./store.js";
 
@@ -24,6 +23,7 @@ export class Chat extends EventTarget {
     library.addEventListener("change", () => this.#changed());
     library.addEventListener("deleted", ({ detail }) => this.#leave(detail));
     connection.addEventListener("state", () => this.#changed());
+    connection.addEventListener("status", () => this.isBusy() && this.#changed());
     addEventListener("pagehide", () => this.#requests.forEach((request) => this.#save(request)));
   }
 
@@ -36,7 +36,7 @@ export class Chat extends EventTarget {
     return state === "open" && model.tasks.includes("generate") && !this.isBusy();
   }
 
-  /** Without an id, starts a new conversation. It is kept from its first question on. */
+  /** Without an id, starts a new conversation. It is kept from the first letter of its draft on. */
   select(id) {
     this.current = this.library.get(id && !this.library.get(id).deleted ? id : newId());
     if (!this.isBusy()) this.library.loadPicks(this.current);
@@ -44,7 +44,24 @@ export class Chat extends EventTarget {
     this.#changed();
   }
 
-  /** Asks at the end with these data URLs, or as a new version of the exchange `replaced`, with its pictures. */
+  /** A draft remembers the model that it was begun for. */
+  setDraft(changes, conversation = this.current) {
+    const model = conversation.draft.model ?? (conversation === this.current ? this.#connection.key : null);
+    this.library.setDraft(conversation, { model, ...changes });
+  }
+
+  /** Why the chosen model cannot be sent these pictures, or "". */
+  objection(pictures) {
+    const isBlind = pictures.length > 0 && this.#connection.model?.vision === false;
+    return isBlind ? "This model cannot see pictures. Remove them, or choose a model that can." : "";
+  }
+
+  /** The status of the model that an answer is waiting for, if it is known. */
+  statusFor(live) {
+    return this.#connection.subscriptions.statuses.get(live.model);
+  }
+
+  /** Asks at the end, or as a new version of the exchange `replaced`. `pictures` are ids. */
   ask(question, { pictures = [], replaced = null } = {}) {
     const conversation = this.current;
     const path = conversation.path();
@@ -52,7 +69,7 @@ export class Chat extends EventTarget {
     const earlier = replaced ? path.slice(0, path.indexOf(replaced)) : path;
     const previous = earlier.at(-1);
     const { system, options } = this.#settings.forRequest();
-    const { model, adapter } = this.#connection;
+    const { model, adapter, key, limits } = this.#connection;
     const exchange = {
       id: newId(),
       after: previous ? conversation.after(previous) : "",
@@ -60,23 +77,27 @@ export class Chat extends EventTarget {
       created: Math.max(Date.now(), conversation.updated + 1),
       model: adapter ?? model.name,
       question,
-      pictures: replaced?.pictures ?? pictures.map((url) => keepPicture(conversation.id, url)),
+      pictures,
       answers: Array.from({ length: options.n }, () => ({ text: "", reasoning: "", finish_reason: null })),
     };
-    const request = { conversation, exchange, replaced };
-    for (const answer of exchange.answers) this.live.set(answer, { tokens: 0 });
+    const caps = { server: limits.max_tokens, settings: options.max_tokens, context: model.max_length };
+    const request = { conversation, exchange, replaced, caps };
+    for (const answer of exchange.answers) this.live.set(answer, { tokens: 0, model: model.name });
+    this.#connection.subscriptions.watch(request, model.name);
     this.#requests.set(conversation, request);
     conversation.add(exchange);
     this.#save(request);
     conversation.pin(earlier);
+    this.setDraft({ model: key });
     this.show(exchange);
     this.#send(request, earlier, system, { ...options, model: model.name, adapter });
   }
 
   stop(conversation = this.current) {
     const request = this.#requests.get(conversation);
-    if (request?.id) this.#connection.send({ type: "cancel", id: request.id });
-    else if (request) this.#end(request);
+    if (!request) return;
+    this.#connection.cancel(request.id);
+    this.#end(request);
   }
 
   /** Shows this version of an exchange, and what followed it. */
@@ -112,7 +133,9 @@ export class Chat extends EventTarget {
       // Whole turns are dropped, and each has two messages. A long answer may drop more.
       exchange.first_seen = request.sent[event.dropped_messages / 2].id;
     }
-    if (event.type === "progress") {
+    if (event.type === "accepted") {
+      for (const each of exchange.answers) this.live.get(each).accepted = true;
+    } else if (event.type === "progress") {
       live.progress = event;
     } else if (event.type === "delta") {
       answer.text += event.text;
@@ -120,9 +143,12 @@ export class Chat extends EventTarget {
       live.tokens += event.tokens.length;
       live.latest = { tokens: live.tokens, at: performance.now() };
       live.first ??= live.latest;
+      const isWaiting = (each) => this.live.get(each)?.tokens === 0;
+      if (!exchange.answers.some(isWaiting)) this.#connection.subscriptions.watch(request, null);
       if (performance.now() - request.savedAt > SAVE_EVERY_MS) this.#save(request);
     } else if (event.type === "finished") {
       Object.assign(answer, { finish_reason: event.finish_reason, usage: event.usage });
+      if (event.finish_reason === "length") answer.cut_by = limitReached(event.usage, request.caps);
       this.live.delete(answer);
     } else if (event.type === "done" || event.type === "failed") {
       this.#end(request, event.message);
@@ -134,9 +160,13 @@ export class Chat extends EventTarget {
     const { conversation, exchange, replaced } = request;
     if (error) exchange.error = error;
     for (const answer of exchange.answers) {
+      if (!error && !answer.finish_reason) {
+        answer.finish_reason = "cancelled";
+        answer.usage = { completion_tokens: this.live.get(answer).tokens };
+      }
       this.live.delete(answer);
-      if (!error) answer.finish_reason ??= "cancelled";
     }
+    this.#connection.subscriptions.watch(request, null);
     this.#requests.delete(conversation);
     this.#save(request);
     if (error && replaced && !exchange.answers.some(({ text }) => text)) {
@@ -155,8 +185,7 @@ export class Chat extends EventTarget {
   }
 
   restore(conversation) {
-    this.library.setDeleted(conversation, false);
-    this.select(conversation.id);
+    if (this.library.setDeleted(conversation, false)) this.select(conversation.id);
   }
 
   #save(request) {
@@ -164,7 +193,26 @@ export class Chat extends EventTarget {
     this.library.save(request.conversation, request.exchange);
   }
 
+  /** The model follows the open conversation: its draft's, or else that of its newest exchange, if the server has it. */
+  #followModel() {
+    const { state, choices, key } = this.#connection;
+    if (state !== "open") return;
+    const { draft } = this.current;
+    const choice =
+      choices.find((each) => each.key === draft.model) ??
+      choices.find(({ model, adapter }) => (adapter ?? model.name) === this.current.newest?.model);
+    if (choice && choice.key !== key) this.#connection.choose(choice.key);
+  }
+
   #changed() {
+    this.#followModel();
     this.dispatchEvent(new Event("change"));
   }
+}
+
+/** Which of the caps ended an answer. None did if, say, a hook on the server set a lower one. */
+function limitReached({ prompt_tokens: prompt, completion_tokens: written }, { server, settings, context }) {
+  if (written === server) return "server";
+  if (written === settings) return "settings";
+  return prompt + written >= context ? "context" : undefined;
 }

@@ -1,39 +1,43 @@
 // The field for the next message, with its send and stop buttons.
 
-import { Attachments } from "./attachments.js";
-import { byId } from "./dom.js";
-import { tabValue } from "./store.js";
+import { byId, setText } from "./dom.js";
 
 const touch = matchMedia("(hover: none)");
 
 export function showComposer(chat, connection) {
   const [form, field, send, stop] = ["composer", "message", "send", "stop"].map(byId);
-  const attachments = new Attachments(connection, update);
-  const isReady = () => chat.canAsk && !attachments.pending && (field.value.trim() || attachments.urls.length);
+
+  function isReady() {
+    const { attaching, draft } = chat.current;
+    return chat.canAsk && !attaching && !chat.objection(draft.pictures) && (draft.text.trim() || draft.pictures.length);
+  }
 
   function update() {
+    const { text, pictures } = chat.current.draft;
     const hadFocus = [send, stop].includes(document.activeElement);
+    if (field.value !== text) {
+      field.value = text;
+      fit();
+    }
     stop.hidden = !chat.isBusy();
     send.hidden = chat.isBusy();
     send.disabled = !isReady();
+    setText(byId("objection"), chat.objection(pictures));
     byId("attach").hidden = !connection.model?.vision;
     if (hadFocus && document.activeElement !== (chat.isBusy() ? stop : send)) focusComposer();
   }
 
-  function edited() {
-    tabValue("draft", field.value);
+  function fit() {
     field.style.height = "auto";
-    if (field.value) field.style.height = `${field.scrollHeight}px`;
-    update();
+    if (field.value && field.scrollHeight) field.style.height = `${field.scrollHeight}px`;
   }
 
   form.addEventListener("submit", (event) => {
     event.preventDefault();
     if (!isReady()) return;
-    chat.ask(field.value, { pictures: attachments.urls });
-    attachments.set([]);
-    field.value = "";
-    edited();
+    const { text, pictures } = chat.current.draft;
+    chat.ask(text, { pictures });
+    chat.setDraft({ text: "", pictures: [] });
   });
   field.addEventListener("keydown", (event) => {
     if (event.key !== "ArrowUp" || field.value) return;
@@ -47,11 +51,15 @@ export function showComposer(chat, connection) {
     });
   }
   submitOnEnter(field);
-  field.addEventListener("input", edited);
+  field.addEventListener("input", () => {
+    chat.setDraft({ text: field.value });
+    fit();
+  });
+  // A phone changes the conversation while the field is out of sight, and has no height.
+  new ResizeObserver(fit).observe(byId("chat"));
   stop.addEventListener("click", () => chat.stop());
   chat.addEventListener("change", update);
-  field.value = tabValue("draft") ?? "";
-  edited();
+  update();
 }
 
 export function focusComposer() {

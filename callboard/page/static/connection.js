@@ -1,6 +1,7 @@
 // The message protocol over a WebSocket that comes back by itself.
 
 import { tabValue } from "./store.js";
+import { Subscriptions } from "./subscriptions.js";
 
 const PROTOCOL_VERSION = 1;
 const FIRST_RETRY_MS = 250;
@@ -16,8 +17,12 @@ export class Connection extends EventTarget {
   choices = [];
   model = null;
   adapter = null;
+  /** Of the choice in force. */
+  key = null;
+  /** Those of the chosen model. */
   limits = null;
   hasKey = false;
+  subscriptions = new Subscriptions((message) => this.send(message));
   #socket = null;
   #requests = new Map();
   #serial = 0;
@@ -35,8 +40,7 @@ export class Connection extends EventTarget {
 
   /** Takes the `key` of one of the choices. */
   choose(key) {
-    const { model, adapter } = this.choices.find((choice) => choice.key === key);
-    Object.assign(this, { model, adapter });
+    Object.assign(this, this.choices.find((choice) => choice.key === key));
     tabValue("model", key);
     this.#enter("open");
   }
@@ -54,10 +58,16 @@ export class Connection extends EventTarget {
     return id;
   }
 
+  /** The request gets no more events, so nothing waits for the server to agree. */
+  cancel(id) {
+    if (this.#requests.delete(id)) this.send({ type: "cancel", id });
+  }
+
   #receive(event) {
     if (event.type === "welcome") {
       this.#welcome(event);
     } else if (event.type === "status" || event.type === "step") {
+      if (event.type === "status") this.subscriptions.note(event);
       this.#dispatch(event.type, event);
     } else if (event.type === "failed" && event.id === null) {
       this.#complain(event);
@@ -66,14 +76,18 @@ export class Connection extends EventTarget {
     }
   }
 
-  #welcome({ model: usual, models, limits }) {
+  #welcome({ model: usual, models, limits, model_limits: own }) {
+    this.models = models;
     this.choices = models.flatMap((model) =>
-      [null, ...model.adapters].map((adapter) => ({ model, adapter, key: JSON.stringify([model.name, adapter]) })),
+      [null, ...model.adapters].map((adapter) => ({
+        model,
+        adapter,
+        key: JSON.stringify([model.name, adapter]),
+        limits: Object.hasOwn(own, model.name) ? own[model.name] : limits,
+      })),
     );
-    const { model, adapter } =
-      this.choices.find(({ key }) => key === tabValue("model")) ??
-      this.choices.find(({ model }) => model.name === usual.name);
-    Object.assign(this, { models, limits, model, adapter });
+    const last = this.choices.find(({ key }) => key === tabValue("model"));
+    Object.assign(this, last ?? this.choices.find(({ model }) => model.name === usual.name));
     this.#retryMs = FIRST_RETRY_MS;
     this.#enter("open");
   }
@@ -106,6 +120,7 @@ export class Connection extends EventTarget {
   }
 
   #reconnect(apiKey) {
+    this.subscriptions = new Subscriptions((message) => this.send(message));
     this.#enter("lost");
     for (const id of this.#requests.keys()) this.#lose(id);
     setTimeout(() => this.open(apiKey), this.#retryMs);

@@ -3,10 +3,16 @@
 /** Where an exchange can stand: after one answer of another. The first ones stand at "". */
 const placeAfter = (exchange, index) => `${exchange.id}.${index}`;
 
+export const emptyDraft = () => ({ text: "", pictures: [], model: null, updated: 0 });
+
 export class Conversation {
   exchanges = new Map();
   /** What this tab shows: for a place, an exchange's id, and for an exchange's id, the index of an answer. */
   picks = {};
+  /** The next message, and the key of the model that it goes to. */
+  draft = emptyDraft();
+  /** How many files are still being read for the draft. */
+  attaching = 0;
   deleted = false;
   updated = 0;
   #places = null;
@@ -30,8 +36,23 @@ export class Conversation {
     });
   }
 
+  get isEmpty() {
+    return !this.exchanges.size && !this.draft.text && !this.draft.pictures.length;
+  }
+
   get title() {
-    return this.at("")[0].question.trim() || "A picture";
+    const first = this.shownAt("");
+    if (first) return first.question.trim() || "A picture";
+    return `Draft: ${this.draft.text.trim() || (this.draft.pictures.length ? "a picture" : "")}`;
+  }
+
+  /** The ids of all that its exchanges and its draft have. */
+  get pictures() {
+    return [...this.exchanges.values(), this.draft].flatMap(({ pictures }) => pictures);
+  }
+
+  get newest() {
+    return [...this.exchanges.values()].findLast(({ created }) => created === this.updated);
   }
 
   /** The versions at a place, oldest first. */
@@ -55,13 +76,16 @@ export class Conversation {
     return exchange.answers[this.chosen(exchange)].text;
   }
 
+  shownAt(place) {
+    const versions = this.at(place);
+    // The oldest by default, so that what another tab adds never replaces what is being read here.
+    return versions.find(({ id }) => id === this.picks[place]) ?? versions[0];
+  }
+
   /** The exchanges that are shown, from a place on. */
   path(place = "") {
     const path = [];
-    for (let versions; (versions = this.at(place)).length; place = this.after(path.at(-1))) {
-      // The oldest by default, so that what another tab adds never replaces what is being read here.
-      path.push(versions.find(({ id }) => id === this.picks[place]) ?? versions[0]);
-    }
+    for (let exchange; (exchange = this.shownAt(place)); place = this.after(exchange)) path.push(exchange);
     return path;
   }
 

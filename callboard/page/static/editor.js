@@ -4,8 +4,14 @@ import { focusComposer, submitOnEnter } from "./composer.js";
 import { el, plural, setText } from "./dom.js";
 import { notify } from "./notices.js";
 import { tabValue } from "./store.js";
+import { thumbnails } from "./thumbnails.js";
 
-export function askAgain(chat, exchange, question) {
+/** A model that cannot see still answers the text, so only a message without any is held back. */
+const objection = (chat, { question, pictures }) => (question.trim() ? "" : chat.objection(pictures));
+
+export function askAgain(chat, exchange, { question, pictures } = exchange) {
+  const reason = objection(chat, { question, pictures });
+  if (reason) return notify(reason);
   const conversation = chat.current;
   const later = conversation.countLater(exchange);
   if (later) {
@@ -14,37 +20,46 @@ export function askAgain(chat, exchange, question) {
       chat.show(exchange, conversation);
     });
   }
-  chat.ask(question, { replaced: exchange });
+  chat.ask(question, { pictures, replaced: exchange });
   focusComposer();
 }
 
-/** An open editor keeps its text through a reload, or a visit to another conversation. */
+/** An open editor keeps its text and pictures through a reload, or a visit to another conversation. */
 export function editorView(chat, conversation, exchange, onCancel) {
-  const draft = (text) => tabValue(`edit.${conversation.id}.${exchange.id}`, text);
-  const field = el("textarea", {
-    "aria-label": "Edited message",
-    rows: 3,
-    dir: "auto",
-    input: () => draft(field.value),
-  });
+  const name = `edit.${conversation.id}.${exchange.id}`;
+  let pictures = [];
+  const edit = () => ({ question: field.value, pictures });
+  const isReady = () => chat.canAsk && (field.value.trim() || pictures.length) && !objection(chat, edit());
+  const field = el("textarea", { "aria-label": "Edited message", rows: 3, dir: "auto", input: keep });
+  const row = el("div", { class: "pictures" });
+  const showPictures = thumbnails(row, (id) => open({ ...edit(), pictures: pictures.filter((each) => each !== id) }));
   const warning = el("span");
   const send = el("button", { class: "primary" }, "Send edit");
 
-  function show(text) {
-    element.hidden = text === null;
-    field.value = text ?? "";
-    draft(text);
+  function keep() {
+    tabValue(name, element.hidden ? null : field.value);
+    tabValue(`${name}.pictures`, element.hidden ? null : JSON.stringify(pictures));
+    update();
+  }
+  function show(message) {
+    element.hidden = !message;
+    field.value = message?.question ?? "";
+    pictures = message?.pictures ?? [];
+    showPictures(pictures);
+    keep();
   }
   function cancel() {
-    const text = field.value;
-    if (text !== exchange.question) notify("The edit was discarded.", () => open(text));
+    const discarded = edit();
+    if (discarded.question !== exchange.question || pictures.length !== exchange.pictures.length) {
+      notify("The edit was discarded.", () => open(discarded));
+    }
     show(null);
     onCancel();
   }
   function submit(event) {
     event.preventDefault();
-    if (!(field.value.trim() || exchange.pictures.length) || !chat.canAsk) return;
-    askAgain(chat, exchange, field.value);
+    if (!isReady()) return;
+    askAgain(chat, exchange, edit());
     show(null);
   }
   function keydown(event) {
@@ -56,19 +71,20 @@ export function editorView(chat, conversation, exchange, onCancel) {
   function update() {
     if (element.hidden) return;
     const later = conversation.countLater(exchange);
-    setText(warning, later ? `This starts a new version, without the ${plural(later, "later question")}.` : "");
-    send.disabled = !chat.canAsk;
+    const branch = later ? `This starts a new version, without the ${plural(later, "later question")}.` : "";
+    setText(warning, `${chat.objection(pictures)} ${branch}`.trim());
+    send.disabled = !isReady();
   }
-  function open(text) {
-    show(text);
-    update();
+  function open(message) {
+    show(message);
     field.focus();
     field.setSelectionRange(field.value.length, field.value.length);
   }
 
   const footer = el("footer", {}, [warning, el("button", { type: "button", click: cancel }, "Cancel"), send]);
-  const element = el("form", { class: "editor", submit, keydown }, [field, footer]);
+  const element = el("form", { class: "editor", submit, keydown }, [row, field, footer]);
   submitOnEnter(field);
-  show(draft());
-  return { element, update, open: () => open(exchange.question) };
+  const question = tabValue(name);
+  show(question === null ? null : { question, pictures: JSON.parse(tabValue(`${name}.pictures`)) ?? exchange.pictures });
+  return { element, update, open: () => open(exchange) };
 }

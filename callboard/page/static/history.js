@@ -4,20 +4,30 @@ const LONGEST_GAP_SECONDS = 0.3;
 const KEPT_SECONDS = 60;
 const MAX_STEPS = 20000;
 const RATE_SECONDS = 2;
+// The step that was running when a job got its slot, and the job's own first.
+const STEPS_TO_START = 2;
 
 export class History {
   steps = [];
   totals = { cached: 0, pauses: 0, aborts: 0 };
   ahead = { computed: 0, used: 0 };
   #restoring = new Set();
+  /** For each job in a slot, how many steps have ended since it was first seen there. */
+  #ages = new Map();
 
   /** A restore is no step of its own, so it is remembered until its job's next one. */
   noteSlots(slots) {
     const seated = new Set(slots.map((slot) => slot.job));
+    this.#ages = new Map([...seated].map((job) => [job, this.#ages.get(job) ?? 0]));
     for (const { state, job } of slots) if (state === "restoring") this.#restoring.add(job);
     // A short job's last status can overtake its steps.
     if (this.#restoring.size > slots.length)
       this.#restoring = new Set([...this.#restoring].filter((job) => seated.has(job)));
+  }
+
+  /** The engine calls a job "waiting" until its first step has ended, as it does one that has no room in the pool. */
+  isStarting({ state, job, generated_tokens: generated }) {
+    return state === "waiting" && !generated && this.#ages.get(job) < STEPS_TO_START;
   }
 
   get now() {
@@ -25,6 +35,7 @@ export class History {
   }
 
   add(step, queue) {
+    for (const [job, age] of this.#ages) this.#ages.set(job, age + 1);
     const last = this.steps.at(-1);
     const gap = last ? step.started - last.started - last.seconds : 0;
     const start = this.now + Math.max(0, Math.min(gap, LONGEST_GAP_SECONDS));
@@ -47,14 +58,15 @@ export class History {
     const recent = this.since(this.now - RATE_SECONDS);
     const seconds = recent.length && this.now - recent[0].start;
     const rate = (field) => seconds && sum(recent, (step) => (step.outcome === "ok" ? step[field] : 0)) / seconds;
-    return { prompt: rate("prefill"), generated: rate("written") };
+    return { prompt: rate("prefill") + rate("ahead"), generated: rate("written") };
   }
 }
 
 function tokensOf({ parts }) {
   const of = (kind) => parts.filter((part) => part.kind === kind);
   return {
-    prefill: sum(of("prefill"), (part) => part.tokens),
+    prefill: sum(of("prefill"), (part) => (part.ahead ? 0 : part.tokens)),
+    ahead: sum(of("prefill"), (part) => (part.ahead ? part.tokens : 0)),
     generate: sum(of("generate"), (part) => part.tokens),
     written: sum(of("generate"), (part) => part.tokens - part.drafted + part.accepted),
   };

@@ -1,6 +1,6 @@
 // Every conversation in this browser, kept in step with the store and with the other tabs.
 
-import { Conversation } from "./conversation.js";
+import { Conversation, emptyDraft } from "./conversation.js";
 import { erasePictures } from "./pictures.js";
 import * as store from "./store.js";
 
@@ -8,6 +8,7 @@ import * as store from "./store.js";
 export class Library extends EventTarget {
   /** Exchanges that the browser would not store, each with its conversation. */
   unsaved = new Map();
+  #unsavedDrafts = new Set();
   #conversations = new Map();
 
   constructor() {
@@ -16,11 +17,18 @@ export class Library extends EventTarget {
     for (const entry of entries) this.#adopt(entry);
     // What a tab wrote in the moment that another erased its conversation.
     for (const { kind, conversation } of entries) {
-      if (kind === "exchange" && this.get(conversation).erased) store.erase(conversation);
+      if (kind !== "deleted" && this.get(conversation).erased) store.erase(conversation);
     }
+    // A title is that of the version which is picked.
+    for (const conversation of this.#conversations.values()) this.loadPicks(conversation);
     this.unreadable = new Set(entries.filter(({ record }) => !record).map((entry) => entry.conversation)).size;
     store.watchOtherTabs((entry) => entry.conversation && this.#adopt(entry));
-    addEventListener("beforeunload", (event) => this.unsaved.size && event.preventDefault());
+    addEventListener("beforeunload", (event) => this.#wouldLoseWork && event.preventDefault());
+  }
+
+  get #wouldLoseWork() {
+    const atRisk = (each) => each.attaching || (this.#unsavedDrafts.has(each) && !each.isEmpty);
+    return this.unsaved.size > 0 || [...this.#conversations.values()].some(atRisk);
   }
 
   get(id) {
@@ -30,8 +38,9 @@ export class Library extends EventTarget {
 
   /** Newest first. */
   list({ deleted }) {
-    const kept = [...this.#conversations.values()].filter((each) => !each.erased && each.at("").length);
-    return kept.filter((each) => each.deleted === deleted).sort((a, b) => b.updated - a.updated);
+    const kept = [...this.#conversations.values()].filter((each) => !each.erased && !each.isEmpty);
+    const time = (each) => each.updated || each.draft.updated;
+    return kept.filter((each) => each.deleted === deleted).sort((a, b) => time(b) - time(a));
   }
 
   save(conversation, exchange) {
@@ -43,6 +52,21 @@ export class Library extends EventTarget {
     for (const [each, { id, erased }] of this.unsaved) {
       if (erased || store.write(["exchange", id, each.id], each)) this.unsaved.delete(each);
     }
+  }
+
+  /** Returns whether it was saved. */
+  setDraft(conversation, changes) {
+    conversation.draft = { ...conversation.draft, ...changes, updated: Date.now() };
+    const saved = this.#writeDraft(conversation);
+    this.dispatchEvent(new Event("change"));
+    return saved;
+  }
+
+  #writeDraft(conversation) {
+    const { id, erased, isEmpty, draft } = conversation;
+    const saved = erased || store.write(["draft", id], isEmpty ? null : draft);
+    this.#unsavedDrafts[saved ? "delete" : "add"](conversation);
+    return saved;
   }
 
   loadPicks(conversation) {
@@ -59,16 +83,17 @@ export class Library extends EventTarget {
     this.dispatchEvent(new Event("change"));
   }
 
+  /** Returns whether it worked. If not, nothing has changed. */
   setDeleted(conversation, deleted) {
-    if (conversation.erased) return;
-    store.write(["deleted", conversation.id], deleted ? { erased: false } : null);
-    this.#mark(conversation, deleted);
+    const done = !conversation.erased && store.write(["deleted", conversation.id], deleted ? { erased: false } : null);
+    if (done) this.#mark(conversation, deleted);
+    return done;
   }
 
   erase(conversation) {
     conversation.erased = true;
     store.erase(conversation.id);
-    if ([...conversation.exchanges.values()].some(({ pictures }) => pictures.length)) erasePictures(conversation.id);
+    if (conversation.pictures.length) erasePictures(conversation.id);
     this.#mark(conversation, true);
   }
 
@@ -80,13 +105,17 @@ export class Library extends EventTarget {
     }
     if (record && kind === "conversation") conversation.addList(record);
     if (record && kind === "exchange") conversation.add(record);
+    if (kind === "draft") conversation.draft = record ?? emptyDraft();
     this.dispatchEvent(new Event("change"));
   }
 
   #mark(conversation, deleted) {
     conversation.deleted = deleted;
     // Erasing makes room.
-    if (conversation.erased) this.#writeUnsaved();
+    if (conversation.erased) {
+      this.#writeUnsaved();
+      for (const each of [...this.#unsavedDrafts]) this.#writeDraft(each);
+    }
     if (deleted) this.dispatchEvent(new CustomEvent("deleted", { detail: conversation }));
     this.dispatchEvent(new Event("change"));
   }

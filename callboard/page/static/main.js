@@ -1,14 +1,16 @@
 // Puts the page together.
 
+import { showAttachments } from "./attachments.js";
 import { Board } from "./board.js";
 import { Chat } from "./chat.js";
 import { showComposer } from "./composer.js";
 import { Connection } from "./connection.js";
 import { byId, ignoreSecondClicks } from "./dom.js";
 import { Library } from "./library.js";
+import { migrateDraft } from "./migration.js";
 import { showModels } from "./models.js";
 import { announce } from "./notices.js";
-import { arrangePanes, showChat } from "./panes.js";
+import { arrangePanes, isChatShown, showChat } from "./panes.js";
 import { Settings } from "./settings.js";
 import { showSidebar } from "./sidebar.js";
 import { tabValue } from "./store.js";
@@ -27,7 +29,7 @@ function askForKey() {
 
 connection.addEventListener("state", () => {
   if (connection.state === "locked") askForKey();
-  if (connection.state === "open") settings.showDefaults(connection.model);
+  if (connection.state === "open") settings.showDefaults(connection);
 });
 byId("unlock").addEventListener("close", () => {
   apiKey = tabValue("key", byId("key").value.trim()) || null;
@@ -36,15 +38,17 @@ byId("unlock").addEventListener("close", () => {
 chat.addEventListener("answered", ({ detail }) => announce(detail));
 document.addEventListener("keydown", (event) => {
   if (event.key !== "Escape" || document.querySelector("dialog[open]")) return;
-  if (!byId("chat").hidden) chat.stop();
+  if (isChatShown()) chat.stop();
   showChat();
 });
 
 ignoreSecondClicks();
 arrangePanes();
-showModels(connection);
+showModels(chat, connection);
 showSidebar(chat, showChat);
 showTranscript(chat, connection);
 showComposer(chat, connection);
+showAttachments(chat, connection);
 new Board(connection);
+migrateDraft(chat.library, chat.current);
 connection.open(apiKey || null);

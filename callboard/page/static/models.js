@@ -16,31 +16,38 @@ const USES = {
   },
 };
 
-export function showModels(connection) {
+export function showModels(chat, connection) {
   const picker = byId("model");
-  picker.addEventListener("change", () => connection.choose(picker.value));
+  picker.addEventListener("change", () => chat.setDraft({ model: picker.value }));
   connection.addEventListener("state", () => {
-    const { state, reason, model, adapter, choices } = connection;
+    const { state, reason, model, models, key, choices } = connection;
     picker.hidden = state !== "open" || choices.length < 2;
     const words = {
-      open: picker.hidden ? model?.name : "",
+      open: picker.hidden && model ? shortName(model, models) : "",
       lost: "Reconnecting…",
       locked: "Needs an API key",
       refused: reason,
     };
     byId("connection").dataset.state = state;
     byId("connection").textContent = words[state];
+    byId("server").title = model?.name ?? "";
     if (state !== "open") return;
-    const label = (choice) =>
-      choice.adapter ? `${choice.adapter} (adapter of ${choice.model.name})` : choice.model.name;
+    const label = ({ model, adapter }) =>
+      adapter ? `${adapter} (adapter of ${shortName(model, models)})` : shortName(model, models);
     picker.replaceChildren(...choices.map((choice) => el("option", { value: choice.key }, label(choice))));
-    picker.selectedIndex = choices.findIndex((choice) => choice.model === model && choice.adapter === adapter);
+    picker.value = key;
     const chats = model.tasks.includes("generate");
     byId("composer").hidden = !chats;
     byId("guide").hidden = chats;
     const uses = model.tasks.filter((task) => task in USES);
     byId("guide").replaceChildren(...uses.flatMap((task) => describeUse(USES[task], connection)));
   });
+}
+
+/** Without its owner, unless that is what tells it from another: a narrow list shows only a name's beginning. */
+function shortName({ name }, models) {
+  const last = (each) => each.split("/").at(-1);
+  return models.filter((each) => last(each.name) === last(name)).length > 1 ? name : last(name);
 }
 
 function describeUse({ does, route, body }, { model, hasKey }) {

@@ -5,15 +5,15 @@ import { byId, el, iconButton } from "./dom.js";
 const SHOWN_MS = 12000;
 let timer;
 
-/** `undo`, if given, is offered as a button. */
-export function notify(text, undo) {
+/** `act`, if given, is offered as a button. */
+export function notify(text, act, label = "Undo") {
   const area = byId("notice");
   const dismiss = () => area.replaceChildren();
   const click = () => {
     dismiss();
-    undo();
+    act();
   };
-  const action = undo ? [el("button", { type: "button", click }, "Undo")] : [];
+  const action = act ? [el("button", { type: "button", click }, label)] : [];
   area.replaceChildren(el("p", {}, [el("span", {}, text), ...action, iconButton("close", "Dismiss", dismiss)]));
   clearTimeout(timer);
   timer = setTimeout(dismiss, SHOWN_MS);

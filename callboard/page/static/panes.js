@@ -10,8 +10,10 @@ const PANES = ["sidebar", "board"];
 function setOpen(name, open) {
   byId(name).hidden = !open;
   byId(`toggle-${name}`).setAttribute("aria-expanded", open);
-  byId("chat").hidden = narrow.matches && PANES.some((pane) => !byId(pane).hidden);
+  byId("chat").classList.toggle("covered", !isChatShown());
 }
+
+export const isChatShown = () => !narrow.matches || PANES.every((pane) => byId(pane).hidden);
 
 export function showChat() {
   if (narrow.matches) for (const name of PANES) setOpen(name, false);

@@ -1,35 +1,22 @@
-// Pictures, as data URLs. They are kept in IndexedDB, since a few would fill localStorage.
+// The pictures that the browser keeps, as data URLs. They are in IndexedDB, since a few would fill localStorage.
 
 import { notify } from "./notices.js";
 import { newId } from "./store.js";
 
-const LONGEST_SIDE = 1568;
-const JPEG_QUALITY = 0.92;
-
 const known = new Map();
 let database;
 
-/** Upright, on white and no larger than models use, whatever the file was. Every later request carries it again. */
-export async function readPicture(file) {
-  const image = await createImageBitmap(file);
-  const scale = Math.min(1, LONGEST_SIDE / Math.max(image.width, image.height));
-  const canvas = document.createElement("canvas");
-  [canvas.width, canvas.height] = [image.width, image.height].map((side) => Math.max(1, Math.round(side * scale)));
-  const pen = Object.assign(canvas.getContext("2d"), { fillStyle: "white", imageSmoothingQuality: "high" });
-  pen.fillRect(0, 0, canvas.width, canvas.height);
-  pen.drawImage(image, 0, 0, canvas.width, canvas.height);
-  return canvas.toDataURL("image/jpeg", JPEG_QUALITY);
-}
-
-/** Returns the picture's id. */
-export function keepPicture(conversationId, url) {
+/** Gives the picture's `id`, and whether it was `saved`. One that was not can still be shown and sent until a reload. */
+export async function keepPicture(conversationId, url) {
   const id = `${conversationId}.${newId()}`;
-  const written = transact("readwrite", (pictures) => pictures.put(url, id)).catch(() =>
-    notify("The picture was not saved: the browser's storage is full or switched off."),
-  );
-  // It is neither shown nor sent until it is written, since a reload would end the write.
-  known.set(id, written.then(() => url));
-  return id;
+  known.set(id, url);
+  try {
+    await transact("readwrite", (pictures) => pictures.put(url, id));
+    return { id, saved: true };
+  } catch {
+    notify("The picture was not saved: the browser's storage is full or switched off.");
+    return { id, saved: false };
+  }
 }
 
 /** Gives undefined for one that the browser no longer has. */
@@ -38,9 +25,16 @@ export async function loadPicture(id) {
   return known.get(id);
 }
 
-export function erasePictures(conversationId) {
-  const all = IDBKeyRange.bound(`${conversationId}.`, `${conversationId}.\uffff`);
-  transact("readwrite", (pictures) => pictures.delete(all)).catch(() => notify("The pictures could not be erased."));
+export function erasePicture(id) {
+  known.delete(id);
+  erase(id);
+}
+
+export const erasePictures = (conversationId) =>
+  erase(IDBKeyRange.bound(`${conversationId}.`, `${conversationId}.\uffff`));
+
+function erase(keys) {
+  transact("readwrite", (pictures) => pictures.delete(keys)).catch(() => notify("The pictures could not be erased."));
 }
 
 async function transact(mode, act) {

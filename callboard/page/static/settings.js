@@ -1,6 +1,6 @@
 // The system prompt, the sampling settings and the theme. An empty field leaves the choice to the model.
 
-import { byId } from "./dom.js";
+import { byId, plural } from "./dom.js";
 import { notify } from "./notices.js";
 import { read, watchOtherTabs, write } from "./store.js";
 
@@ -30,11 +30,14 @@ export class Settings {
     byId("reset-settings").addEventListener("click", () => this.#reset());
   }
 
-  showDefaults(model) {
+  showDefaults({ model, limits }) {
+    const defaults = { ...model.sampling_defaults };
+    for (const [name, value] of Object.entries(defaults)) defaults[name] = Number(value.toPrecision(3));
+    const cap = (defaults.max_tokens = limits.max_tokens);
+    byId("cap").textContent = cap ? `This server ends every answer at ${plural(cap, "token")} or fewer.` : "";
     for (const field of this.#numbers) {
-      const value = model.sampling_defaults[field.name];
       field.dataset.placeholder ??= field.placeholder;
-      field.placeholder = value === undefined ? field.dataset.placeholder : Number(value.toPrecision(3));
+      field.placeholder = defaults[field.name] ?? field.dataset.placeholder;
     }
   }
 

@@ -16,18 +16,28 @@ export function showSidebar(chat, onSelect) {
   function remove(conversation) {
     const wasOpen = conversation === chat.current;
     if (wasOpen) chat.select();
-    library.setDeleted(conversation, true);
+    if (!library.setDeleted(conversation, true)) {
+      if (wasOpen) chat.select(conversation.id);
+      // Deleting writes a mark, so erasing is the only way to make room in a full storage.
+      const words = "Not deleted: the browser's storage is full or switched off.";
+      return notify(words, () => erase([conversation], `“${describe(conversation).title}”`), "Erase it for good");
+    }
     notify("Conversation deleted.", () =>
       wasOpen ? chat.restore(conversation) : library.setDeleted(conversation, false),
     );
     byId("new").focus();
   }
 
+  function erase(conversations, what) {
+    if (!confirm(`Erase ${what}? This cannot be undone.`)) return;
+    if (conversations.includes(chat.current)) chat.select();
+    for (const conversation of conversations) library.erase(conversation);
+    notify(`Erased ${what}.`);
+  }
+
   function eraseDeleted() {
     const deleted = library.list({ deleted: true });
-    if (!confirm(`Erase ${plural(deleted.length, "deleted conversation")}? This cannot be undone.`)) return;
-    for (const conversation of deleted) library.erase(conversation);
-    notify(`Erased ${plural(deleted.length, "conversation")}.`);
+    erase(deleted, plural(deleted.length, "deleted conversation"));
   }
 
   function row({ id, title, current, busy }) {

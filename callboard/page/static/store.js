@@ -1,7 +1,29 @@
-// What the browser keeps. docs/page.md gives the format.
+// What the browser keeps.
 //
-// Each exchange has a key of its own, which only the tab that asked it writes, so no tab can overwrite another's
-// words. A record that this release cannot read, because it is newer or damaged, is never written over or removed.
+// localStorage has JSON records. Each has a `version`, the format in which its kind last changed, and every later
+// release reads it. One that cannot be read, because it is newer or damaged, is never written over or removed.
+// The keys follow "callboard.":
+//
+//   settings (1)           Any of `system`, `theme`, `n`, `temperature`, `top_p`, `top_k`, `min_p`, `repeat_penalty`,
+//                          `max_tokens` and `seed`. A missing or null one means the default.
+//   conversation.<c> (1)   `id`, `updated` and a list of `exchanges`, each with `question`, `answers`, the index `chosen`
+//                          and perhaps `error`. It is read and never rewritten. An exchange's id is its index.
+//   exchange.<c>.<id> (2)  `id`, `question`, `answers`, `model`, the ids of its `pictures`, perhaps `error`, and `created`
+//                          in milliseconds since 1970. `after` is its place: "<exchange id>.<answer index>", or empty at
+//                          the start. `saw` is that answer's length when it was asked, and `first_seen` the id of the
+//                          oldest exchange in its prompt. Only the tab that asked it writes it, so tabs lose no words.
+//   picks.<c> (2)          `picks` maps a place to the exchange shown there, and an exchange to its answer in use.
+//   deleted.<c> (2)        `erased` is true once the conversation's other records are gone.
+//   draft.<c> (3)          `text`, the ids of its `pictures`, `updated`, and `model`: [name, adapter] as JSON, or null.
+//
+// An answer has `text`, `reasoning`, a `finish_reason` (null if it was interrupted), and perhaps the protocol's `usage`
+// and `cut_by`: "settings", "server" or "context".
+//
+// The IndexedDB database "callboard" has the store "pictures", with data URLs under "<c>.<id>".
+//
+// sessionStorage has what belongs to a tab: `key`, the open `conversation`, the last `model`, `picks.<c>`, and an open
+// editor's `edit.<c>.<id>` and `edit.<c>.<id>.pictures`. Format 2 also had `draft` and `draft.pictures` there, which
+// migration.js moves.
 
 import { notify } from "./notices.js";
 
@@ -25,6 +47,7 @@ const KINDS = {
   },
   picks: { version: 2, check: ({ picks }) => Object.keys(picks) },
   deleted: { version: 2, check: () => true },
+  draft: { version: 3, check: ({ text, pictures }) => isText(text) && pictures.every(isText) },
 };
 
 /** A name is a kind of record, then for most kinds a conversation's id, then for an exchange its own. */

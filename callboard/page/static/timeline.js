@@ -30,7 +30,7 @@ export class Timeline {
     this.#view = { steps, layered: steps.toSorted((a, b) => rarity(a) - rarity(b)), x, width };
 
     this.#drawLanes(lanes, lane);
-    this.#drawBars("batch", batchTop, HEIGHTS.batch, ["generate", "prefill"]);
+    this.#drawBars("batch", batchTop, HEIGHTS.batch, ["generate", "prefill", "ahead"]);
     this.#drawBars("queue", queueTop, HEIGHTS.queue, ["queue"]);
     this.#drawEvents(HEIGHTS.events + lanes * lane);
     this.#drawAxis(span, bottom);
@@ -141,7 +141,7 @@ export class Timeline {
     const snap = (position) => Math.round(position * devicePixelRatio) / devicePixelRatio;
     const left = snap(this.#view.x(step.start));
     const length = snap(this.#view.x(step.end)) - left;
-    return [left, length > (step.prefill ? 3 : 16) ? length - 1 : length + 1];
+    return [left, length > (step.prefill || step.ahead ? 3 : 16) ? length - 1 : length + 1];
   }
 
   #box(color, x, y, width, height) {

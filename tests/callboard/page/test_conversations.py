@@ -4,20 +4,22 @@ import pytest
 
 from callboard.protocols.limits import Limits
 from callboard.testing import ScriptedEngine
-from tests.support.browsing import another_tab, ask, browser, expect, frames, press, say, visit  # noqa: F401
+from tests.support.browsing import (  # noqa: F401
+    ENDLESS,
+    another_tab,
+    ask,
+    browser,
+    expect,
+    frames,
+    press,
+    questions,
+    say,
+    titles,
+    visit,
+)
 from tests.support.sites import recording
 
 # ruff: noqa: F811
-
-ENDLESS = "word " * 5000
-
-
-def questions(page):
-    return page.locator(".question p")
-
-
-def titles(page):
-    return page.locator("#conversations .title")
 
 
 def test_two_tabs_lose_nothing_and_revive_nothing(visit):
@@ -89,6 +91,7 @@ def test_edits_and_other_answers_are_branches(visit):
     expect(page.locator(".editor:visible")).to_contain_text("without the 2 later questions")
     press(page, "Send edit")
     expect(questions(page)).to_have_text(["Fruit?"])
+    expect(titles(page)).to_have_text(["Fruit?"])
     expect(page.locator(".regenerate")).to_be_visible()
     press(page, "Undo")
     expect(questions(page)).to_have_text(["Colour?", "Why?", "Sure?"])
@@ -106,8 +109,18 @@ def test_edits_and_other_answers_are_branches(visit):
     press(page, "Later version")
     page.reload()
     expect(questions(page)).to_have_text(["Fruit?"])
-    press(page, "Earlier version")
+    page.get_by_role("button", name="Later version").focus()
+    for _ in range(2):
+        page.keyboard.press("Enter")
+        expect(page.locator(".versions span")).to_have_text("Version 3 of 3")
+    expect(page.get_by_role("button", name="Later version")).to_be_focused()
+    page.set_viewport_size({"width": 1440, "height": 400})
+    for version in (2, 1):
+        press(page, "Earlier version")
+        expect(page.locator(".versions span").first).to_have_text(f"Version {version} of 3")
     expect(questions(page)).to_have_text(["Colour?", "Really?"])
+    expect(page.locator(".versions").first).to_be_in_viewport()
+    expect(page.locator(".regenerate").last).not_to_be_in_viewport()
 
 
 def test_a_turn_without_an_answer_is_left_out_and_marked(visit):
@@ -137,10 +150,27 @@ def test_old_turns_are_dropped_and_the_mark_is_where_the_prompt_starts(visit, bo
     expect(page.locator(".exchange:has(.cut:not(:empty)) .question p")).to_have_text(seen[0])
 
 
+def test_an_answer_outgrows_the_context_or_says_which_limit_cut_it(visit):
+    roomy = ScriptedEngine(["a" * 180, "b" * 320, "c" * 120, "d" * 350, ENDLESS], ctx_size=1024)
+    page = visit([ScriptedEngine(ENDLESS, limits=Limits(max_tokens=80)), roomy])
+    for length in (180, 320, 120, 350):
+        assert ask(page, "Go on").locator(".figures").inner_text().startswith(f"{length + 1} tokens")
+    expect(ask(page, "Go on")).to_contain_text("Cut off because the context is full")
+
+    page.get_by_label("Model", exact=True).select_option(index=0)
+    expect(ask(page, "Go on")).to_contain_text("Cut off at the server's token limit · 80 tokens")
+    press(page, "Settings")
+    expect(page.get_by_label("Max tokens")).to_have_attribute("placeholder", "80")
+    page.get_by_label("Max tokens").fill("9")
+    page.keyboard.press("Enter")
+    expect(ask(page, "Go on")).to_contain_text("Cut off by Max tokens in Settings · 9 tokens")
+
+
 def test_drafts_and_settings_are_kept(visit):
     page = visit(ScriptedEngine())
     other = another_tab(page)
     page.locator("#message").fill("Half a thought")
+    expect(titles(other)).to_have_text(["Draft: Half a thought"])
     press(page, "Settings")
     page.get_by_label("System prompt").fill("Be brief.")
     for temperature in ("0.5", "11"):

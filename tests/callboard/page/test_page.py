@@ -3,7 +3,6 @@
 import json
 import re
 import runpy
-from pathlib import Path
 
 import httpx
 import pytest
@@ -13,20 +12,10 @@ from starlette.routing import Mount
 from callboard import Engine, create_app
 from callboard.testing import ScriptedEngine
 from tests.conftest import CHAT_MODEL, ROOT
-from tests.support.browsing import ask, browser, expect, frames, say, visit  # noqa: F401
+from tests.support.browsing import ENDLESS, PHONE, ask, browser, expect, frames, press, say, spy, visit  # noqa: F401
 from tests.support.sites import recording, site
 
 # ruff: noqa: F811
-
-STORED = json.loads(Path(__file__).with_name("stored_v1.json").read_text())
-ENDLESS = "word " * 5000
-
-
-def store(page, records):
-    texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in records.items()}
-    page.evaluate("texts => Object.assign(localStorage, texts)", texts)
-    page.reload()
-    return texts
 
 
 def test_files_come_with_a_policy_and_nothing_else_is_served():
@@ -189,53 +178,6 @@ def test_hostile_text_stays_text(visit):
     assert [url for url in requests if not url.startswith(page.url)] == []
 
 
-def test_data_of_format_1_is_read(visit):
-    engine, prompts = recording("Yes")
-    page = visit(engine)
-    sent = frames(page, "framesent")
-    texts = store(page, STORED)
-    page.get_by_role("button", name="Name a colour.", exact=True).click()
-    expect(page.locator(".chosen .text").first).to_have_text("Blue.")
-    expect(page.locator(".figures")).to_have_text(
-        ["Stopped", "5 tokens · 8.0 tokens/s · prompt 50% cached", ""]
-    )
-    expect(page.locator(".error:visible")).to_have_text("The connection was lost.")
-    expect(page.locator("html")).to_have_attribute("data-theme", "dark")
-    ask(page, "Sure?")
-    (request,) = (frame for frame in sent if frame["type"] == "chat")
-    assert [each["content"] for each in request["messages"]] == [
-        "Be brief.",
-        "Name a colour.",
-        "**Blue.**",
-        "Sure?",
-    ]
-    assert (request["temperature"], "top_k" in request, len(prompts)) == (0.2, False, 2)
-    page.reload()
-    expect(page.locator(".question p")).to_have_text(["Name a colour.", "And another?", "Sure?"])
-    assert texts.items() < page.evaluate("({...localStorage})").items()
-
-
-def test_newer_and_damaged_data_is_left_alone(visit):
-    page = visit(ScriptedEngine("Fine"))
-    foreign = {key: record | {"version": 2} for key, record in STORED.items()}
-    foreign["callboard.conversation.cut"] = '{"version": 1, "id"'
-    foreign["callboard.conversation.odd"] = {"version": 1, "id": "odd", "exchanges": [None]}
-    texts = store(page, foreign)
-    expect(page.locator("#kept")).to_contain_text("3 conversations cannot be read")
-    page.get_by_label("Number of answers").select_option("2")
-    expect(page.locator("#notice")).to_contain_text("newer Callboard")
-    expect(ask(page, "Hi").locator(".text")).to_have_text(["Fine", "Fine"])
-    assert texts.items() < page.evaluate("({...localStorage})").items()
-
-
-def test_full_storage_and_a_refused_question_do_not_end_the_chat(visit):
-    full = "Storage.prototype.setItem = () => { throw new DOMException('full', 'QuotaExceededError'); }"
-    page = visit(ScriptedEngine("Fine", ctx_size=256), prepare=lambda page: page.add_init_script(full))
-    expect(ask(page, "long " * 100)).to_contain_text("maximum context length is 256")
-    expect(page.locator("#notice")).to_contain_text("storage is full")
-    expect(ask(page, "Hi").locator(".text")).to_have_text("Fine")
-
-
 def test_it_asks_for_the_key_under_a_prefix(visit):
     engine = ScriptedEngine("Welcome")
     app = Starlette(routes=[Mount("/a/b", create_app(engine, api_key="secret"))])
@@ -251,10 +193,9 @@ def test_it_asks_for_the_key_under_a_prefix(visit):
     assert "secret" not in page.evaluate("JSON.stringify(localStorage)")
 
 
-def test_it_reconnects_and_keeps_the_partial_answer(visit):
-    spy = "WebSocket = class extends WebSocket { constructor(url) { super(url); window.socket = this; } }"
-    engine, _ = recording(ENDLESS, "Back", token_delay=0.01)
-    page = visit(engine, prepare=lambda page: page.add_init_script(spy))
+def test_it_reconnects_and_stops_without_the_server(visit):
+    engine, _ = recording(ENDLESS, "Back", ENDLESS, token_delay=0.01)
+    page = visit(engine, prepare=spy)
     say(page, "Hi")
     expect(page.locator(".text")).to_contain_text("word")
     page.evaluate("window.socket.close()")
@@ -263,6 +204,13 @@ def test_it_reconnects_and_keeps_the_partial_answer(visit):
     expect(page.locator(".text")).to_contain_text("word")
     page.get_by_role("button", name="Regenerate").click()
     expect(page.locator(".text")).to_have_text("Back")
+
+    say(page, "More")
+    expect(page.locator(".text").nth(1)).to_contain_text("word")
+    page.evaluate("() => { window.held = []; socket.send = (frame) => held.push(JSON.parse(frame).type); }")
+    press(page, "Stop")
+    expect(page.locator(".figures").last).to_contain_text(re.compile(r"Stopped · \d+ tokens"))
+    assert (page.evaluate("held"), engine.status().slots[0].state) == (["cancel"], "generating")
 
 
 def test_the_board_shows_others_work_without_text_and_only_while_seen(visit):
@@ -298,13 +246,14 @@ def test_the_board_shows_others_work_without_text_and_only_while_seen(visit):
     ask(page, "Hi")
     assert "step" not in {frame["type"] for frame in received}
     wishes = [(frame["status"], frame["steps"]) for frame in sent if frame["type"] == "subscribe"]
-    assert wishes[-4:] == [(True, True), (False, False)] * 2
+    # The last two are the chat's, which watches the status until its answer begins.
+    assert wishes[-6:] == [(True, True), (False, False)] * 2 + [(True, False), (False, False)]
 
 
 def test_on_a_phone(visit):
     wide = f"{'x' * 200}\n\n```\n{'code ' * 50}\n```\n\n{'|cell' * 20}\n{'|-' * 20}"
-    phone = {"viewport": {"width": 340, "height": 640}, "is_mobile": True, "has_touch": True}
-    page = visit(ScriptedEngine(wide), color_scheme="dark", **phone)
+    thought = "<think>" + "Hmm.\n\n" * 40 + "</think>"
+    page = visit(ScriptedEngine(thought + wide), color_scheme="dark", **PHONE)
     overflows = (
         "[...document.querySelectorAll('html, #scroller, #board')].some(e => e.scrollWidth > e.clientWidth)"
     )
@@ -316,11 +265,19 @@ def test_on_a_phone(visit):
     page.get_by_label("Number of answers").select_option("2")
     ask(page, "y" * 200)
     assert (page.evaluate(overflows), looks()) == (False, "dark")
+    page.get_by_text("Reasoning").last.tap()
+    page.locator("#message").fill("Next")
+    page.evaluate("new Promise((drawn) => requestAnimationFrame(() => requestAnimationFrame(drawn)))")
+    expect(page.get_by_text("Reasoning").last).to_be_in_viewport()
     page.get_by_role("button", name="Board").tap()
     expect(page.locator("#phase")).to_have_text("idle")
     expect(page.locator("#chat")).to_be_hidden()
     assert not page.evaluate(overflows)
     page.get_by_role("button", name="Conversations").tap()
+    page.get_by_role("button", name="Delete").tap()
+    notice, pane = (page.locator(each).bounding_box() for each in ("#notice p", "#sidebar"))
+    assert pane["y"] + pane["height"] <= notice["y"] <= 640 - notice["height"]
+    press(page, "Undo")
     page.locator("#conversations .title").tap()
     expect(page.locator("#send")).to_be_in_viewport()
     page.get_by_role("button", name="Settings").tap()

@@ -1,0 +1,129 @@
+"""What earlier releases stored opens whole, and a storage that fails loses nothing and is owned up to."""
+
+import json
+from pathlib import Path
+
+from callboard.testing import ScriptedEngine
+from tests.support.browsing import ask, browser, expect, frames, press, questions, titles, visit  # noqa: F401
+from tests.support.sites import recording
+
+# ruff: noqa: F811
+
+STORED = json.loads(Path(__file__).with_name("stored_v1.json").read_text())
+# As the page of format 2 left its three storages.
+STORED_2 = json.loads(Path(__file__).with_name("stored_v2.json").read_text())
+FILL = """() => {
+    for (let size = 2 ** 23, text = ""; size >= 1; size /= 2) {
+        try { text = localStorage.filler = text + "x".repeat(size); } catch {}
+    }
+}"""
+
+
+def store(page, records):
+    texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in records.items()}
+    page.evaluate("texts => Object.assign(localStorage, texts)", texts)
+    page.reload()
+    return texts
+
+
+def test_data_of_format_1_is_read(visit):
+    engine, prompts = recording("Yes")
+    page = visit(engine)
+    sent = frames(page, "framesent")
+    texts = store(page, STORED)
+    page.get_by_role("button", name="Name a colour.", exact=True).click()
+    expect(page.locator(".chosen .text").first).to_have_text("Blue.")
+    expect(page.locator(".figures")).to_have_text(
+        ["Stopped", "5 tokens · 8.0 tokens/s · prompt 50% cached", ""]
+    )
+    expect(page.locator(".error:visible")).to_have_text("The connection was lost.")
+    expect(page.locator("html")).to_have_attribute("data-theme", "dark")
+    ask(page, "Sure?")
+    (request,) = (frame for frame in sent if frame["type"] == "chat")
+    assert [each["content"] for each in request["messages"]] == [
+        "Be brief.",
+        "Name a colour.",
+        "**Blue.**",
+        "Sure?",
+    ]
+    assert (request["temperature"], "top_k" in request, len(prompts)) == (0.2, False, 2)
+    page.reload()
+    expect(page.locator(".question p")).to_have_text(["Name a colour.", "And another?", "Sure?"])
+    assert texts.items() < page.evaluate("({...localStorage})").items()
+
+
+def test_data_of_format_2_is_read_and_a_failed_migration_loses_nothing(visit):
+    page = visit(ScriptedEngine())
+    put = """async ({ local, session, pictures }) => {
+        Object.assign(localStorage, local);
+        Object.assign(sessionStorage, session);
+        const opening = indexedDB.open("callboard", 1);
+        opening.onupgradeneeded = () => {
+            const kept = opening.result.createObjectStore("pictures");
+            for (const [id, url] of Object.entries(pictures)) kept.put(url, id);
+        };
+        await new Promise((resolve) => (opening.onsuccess = resolve));
+    }"""
+    page.evaluate(put, STORED_2)
+    page.evaluate(FILL)
+    page.add_init_script("if (window.name) IDBObjectStore.prototype.put = () => { throw new Error(); }")
+    old_draft = {key: value for key, value in STORED_2["session"].items() if "draft" in key}
+
+    def reload():
+        """Returns what is left of the old draft."""
+        page.reload()
+        expect(page.locator("#message")).to_have_value("Half a thought")
+        expect(page.locator("#attachments img[src]")).to_have_count(1)
+        assert [page.locator("#attachments img").get_attribute("src")] == json.loads(
+            old_draft["callboard.draft.pictures"]
+        )
+        return {key: value for key, value in page.evaluate("({...sessionStorage})").items() if "draft" in key}
+
+    # First localStorage fails, then IndexedDB, and then neither.
+    assert reload() == old_draft
+    expect(page.locator("#notice")).to_contain_text("Not saved")
+    page.on("dialog", lambda dialog: dialog.accept())
+    page.evaluate("localStorage.removeItem('filler'); window.name = 'failing'")
+    assert reload() == old_draft
+    page.evaluate("window.name = ''")
+    assert reload() == reload() == {}
+
+    expect(questions(page)).to_have_text(["Name a colour.", "And a fruit?"])
+    expect(page.locator(".chosen .text")).to_have_text(["Blue.", "Plum."])
+    expect(page.locator(".exchange > .pictures img")).to_have_attribute("src", *STORED_2["pictures"].values())
+    expect(page.get_by_role("textbox", name="Edited message")).to_have_value("And a tree?")
+    expect(page.locator("#deleted .title")).to_have_text(["Forget this."])
+    expect(page.get_by_label("System prompt")).to_have_value("Be brief.")
+    assert STORED_2["local"].items() < page.evaluate("({...localStorage})").items()
+    press(page, "Earlier version")
+    expect(questions(page)).to_have_text(["Name a colour.", "And another?"])
+
+
+def test_newer_and_damaged_data_is_left_alone(visit):
+    page = visit(ScriptedEngine("Fine"))
+    foreign = {key: record | {"version": 2} for key, record in STORED.items()}
+    foreign["callboard.conversation.cut"] = '{"version": 1, "id"'
+    foreign["callboard.conversation.odd"] = {"version": 1, "id": "odd", "exchanges": [None]}
+    texts = store(page, foreign)
+    expect(page.locator("#kept")).to_contain_text("3 conversations cannot be read")
+    page.get_by_label("Number of answers").select_option("2")
+    expect(page.locator("#notice")).to_contain_text("newer Callboard")
+    expect(ask(page, "Hi").locator(".text")).to_have_text(["Fine", "Fine"])
+    assert texts.items() < page.evaluate("({...localStorage})").items()
+
+
+def test_a_full_storage_ends_no_chat_and_can_be_emptied(visit):
+    page = visit(ScriptedEngine("Fine", ctx_size=256))
+    expect(ask(page, "long " * 100)).to_contain_text("maximum context length is 256")
+    page.evaluate(FILL)
+    exchange = ask(page, "Hi")
+    expect(exchange.locator(".text")).to_have_text("Fine")
+    expect(exchange.locator(".note")).to_contain_text("This is not saved")
+    page.evaluate(FILL.replace("filler", "f"))
+    page.get_by_role("button", name="Delete").press("Enter")
+    expect(page.locator("#notice")).to_contain_text("Not deleted")
+    expect(questions(page)).to_have_count(2)
+    page.on("dialog", lambda dialog: dialog.accept())
+    press(page, "Erase it for good")
+    expect(titles(page)).to_have_count(0)
+    assert "long" not in page.evaluate("JSON.stringify(localStorage)")
