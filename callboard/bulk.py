@@ -1,9 +1,10 @@
 """`map`: work on any number of items, with the slots full, the queue short and memory flat."""
 
 import math
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sized
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from contextvars import ContextVar
+from operator import length_hint
 from typing import Any, Generic, NamedTuple, Self, TypeVar, cast
 
 import anyio
@@ -71,20 +72,21 @@ class Tally:
     """What `map` tells its caller of each item: a step of the progress bar, and which item an exception is for."""
 
     def __init__(self, items: object, shows_progress: bool) -> None:
-        self._total = len(items) if isinstance(items, Sized) else None
+        self._total = length_hint(items) if shows_progress else 0
         self._shows_progress = shows_progress
         self._bar: tqdm[Any] | None = None
 
     def open(self) -> None:
         if self._shows_progress:
-            self._bar = tqdm(total=self._total, unit=" items")
+            self._bar = tqdm(total=self._total or None, unit=" items")
 
     def count(self, item: object, index: int, outcome: Outcome) -> None:
         if isinstance(outcome.error, Exception):
             # The note leaves the item out, because tracebacks get logged. A frozen exception takes neither.
             with suppress(AttributeError, TypeError):
                 outcome.error.add_note(f"The work failed for item {index} of the map, counted from 0.")
-                vars(outcome.error).update(item=item, item_index=index)
+                vars(outcome.error).setdefault("item", item)
+                vars(outcome.error)["item_index"] = index
         if self._bar is not None:
             self._bar.update()
 

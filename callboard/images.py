@@ -112,12 +112,11 @@ def _data_url(image: Any, max_bytes: int) -> str:
 def _encoded(image: Any) -> bytes:
     from PIL import ImageOps
 
+    from callboard.protocols.deep_grey import in_eight_bits
+
     with _loading:
-        image = ImageOps.exif_transpose(image)
-    if image.mode in ("I;16B", "I;16L") or (image.mode == "I" and image.getextrema()[1] > 255):
-        # This is how 16-bit TIFF and PGM files open. A conversion to RGB would clip them to white.
-        image = image.convert("I").convert("I;16")
-    if image.mode not in ("L", "I;16", "RGB"):
+        image = ImageOps.exif_transpose(in_eight_bits(image))
+    if image.mode not in ("L", "RGB"):
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     lossy = image.mode == "RGB" and image.width * image.height > _MAX_LOSSLESS_PIXELS
     file = io.BytesIO()

@@ -4,6 +4,7 @@ httpx2's own `ASGITransport` waits for the whole response, and has no blocking f
 on the engine's loop, and hands over one chunk at a time, so a reader that stops holds up only its own request.
 """
 
+import threading
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from functools import partial
@@ -13,7 +14,7 @@ import anyio
 import httpx2
 from starlette.types import ASGIApp, Message
 
-from callboard.actors.ingress.http.api import engine_for
+from callboard.actors.ingress.http.api import is_for
 from callboard.actors.ingress.http.app import build_app
 from callboard.actors.ingress.http.relay import DEFAULTS
 from callboard.actors.ingress.serving.access import Access
@@ -101,7 +102,7 @@ class _Exchange:
             "http_version": "1.1",
             "method": request.method,
             "scheme": url.scheme,
-            "path": url.path,
+            "path": _path_of(request),
             "query_string": url.query,
             "headers": [(name.lower(), value) for name, value in request.headers.raw],
             DEFAULTS: self._defaults,
@@ -154,43 +155,78 @@ class _BlockingBody(_Body, httpx2.SyncByteStream):
         self._exchange.close()
 
 
-class AsyncTransport(httpx2.AsyncBaseTransport):
+class _Transport:
+    """Closing a client ends its open requests, as closing its sockets would."""
+
+    def __init__(self, defaults: JsonObject) -> None:
+        self._defaults = defaults
+        self._exchanges: weakref.WeakSet[_Exchange] = weakref.WeakSet()
+        self._lock = threading.Lock()
+
+    def _exchange(self, app: ASGIApp, request: httpx2.Request) -> _Exchange:
+        with self._lock:
+            self._exchanges.add(exchange := _Exchange(app, request, self._defaults))
+        return exchange
+
+    def close(self) -> None:
+        with self._lock:
+            for exchange in self._exchanges:
+                exchange.close()
+
+
+class AsyncTransport(_Transport, httpx2.AsyncBaseTransport):
     def __init__(self, engines: Sequence[Engine], defaults: JsonObject) -> None:
+        super().__init__(defaults)
         # An engine that nobody holds is closed.
         self._engines = engines
         self._app = _app_for(Service([each._system for each in engines]))
-        self._defaults = defaults
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         await request.aread()
-        exchange = _Exchange(self._app, request, self._defaults)
+        exchange = self._exchange(self._app, request)
         status, headers = await exchange.begin()
         return httpx2.Response(status, headers=headers, stream=_AsyncBody(exchange))
 
+    async def aclose(self) -> None:
+        self.close()
 
-class BlockingTransport(httpx2.BaseTransport):
+
+class BlockingTransport(_Transport, httpx2.BaseTransport):
     """Each `SyncEngine` has a loop of its own, so a request runs on that of the engine which will answer it."""
 
     def __init__(self, engines: Sequence[SyncEngine], defaults: JsonObject) -> None:
-        self._engines = {each._target._system: each for each in engines}
-        self._apps = {system: _app_for(Service(list(self._engines))) for system in self._engines}
-        self._service = Service(list(self._engines))
-        self._defaults = defaults
+        super().__init__(defaults)
+        self._services = {each: Service([one._target._system for one in engines]) for each in engines}
+        self._apps = {each: _app_for(service) for each, service in self._services.items()}
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
-        body, system = request.read(), next(iter(self._engines))
-        if len(self._engines) > 1:
-            chosen = engine_for(self._service, request.url.path, body)
-            system = next((each for each in self._engines if each is chosen), system)
-        try:
-            loop = self._engines[system]._loop
-        except UnavailableError as error:
-            raise httpx2.ConnectError(str(error), request=request) from error
-        exchange = _Exchange(self._apps[system], request, self._defaults)
+        request.read()
+        engine, loop = self._server_of(request)
+        exchange = self._exchange(self._apps[engine], request)
         # Made first, so that Ctrl-C at any later point ends the request.
         stream = _BlockingBody(exchange, loop)
         status, headers = _run_on(loop, exchange.begin)
         return httpx2.Response(status, headers=headers, stream=stream)
+
+    def _server_of(self, request: httpx2.Request) -> tuple[SyncEngine, BackgroundLoop]:
+        """The engine that the request is for, or where any will do the first that is open."""
+        named = [
+            engine
+            for engine, service in self._services.items()
+            if len(self._services) > 1
+            and is_for(engine._target._system, service, _path_of(request), request.content)
+        ]
+        for engine in named or self._services:
+            try:
+                return engine, engine._loop
+            except UnavailableError as error:
+                problem = str(error)
+        raise httpx2.ConnectError(problem, request=request)
+
+
+def _path_of(request: httpx2.Request) -> str:
+    """Without what comes before `/v1/`, which an SDK may have taken from `OPENAI_BASE_URL`."""
+    return request.url.path[max(0, request.url.path.find("/v1/")) :]
 
 
 def _app_for(service: Service) -> ASGIApp:

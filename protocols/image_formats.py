@@ -17,6 +17,8 @@ _SIGNATURES = {
     "BMP": rb"BM.{13}\0\0\0",
     "JPEG 2000": rb"\0\0\0\x0cjP  |\xff\x4f\xff\x51",
     "PNM": rb"P[1-6]\s+(?:#[^\n]*\n\s*)*\d+\s+\d+\s",
+    "PFM": rb"P[fF]\s+\d+\s+\d+\s",
+    "SGI": rb"\x01\xda[\0\x01][\x01\x02]",
     "PDF": rb"%PDF-",
     "SVG": rb"(?:\xef\xbb\xbf)?\s*(?:<[?!].*)?<svg",
     "EPS": rb"%!PS|\xc5\xd0\xd3\xc6",

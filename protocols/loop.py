@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from contextvars import copy_context
 from typing import Any
 
 import anyio
@@ -27,7 +28,8 @@ class HostLoop:
             import trio
 
             self._call_soon = trio.lowlevel.current_trio_token().run_sync_soon
-            self._spawn = trio.lowlevel.spawn_system_task
+            # With the caller's context variables, as on asyncio.
+            self._spawn = lambda function: trio.lowlevel.spawn_system_task(function, context=copy_context())
 
     @property
     def is_current(self) -> bool:

@@ -7,11 +7,11 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
-from typing import cast
 from urllib.parse import unquote, unquote_to_bytes
 
 from PIL import ExifTags, Image, ImageSequence, UnidentifiedImageError
 
+from callboard.protocols.deep_grey import in_eight_bits
 from callboard.protocols.errors import InvalidRequestError
 from callboard.protocols.image_formats import READABLE, readable_format
 
@@ -21,6 +21,8 @@ from ..tasks import Pixels
 _MAX_SIDE = 65535
 _MOST_TIFF_FRAMES = 16
 _THUMBNAIL_OR_MASK = 0b101
+# Pillow decodes a few rare kinds in Python, which holds the host's GIL for seconds for each million pixels.
+_MOST_PIXELS_IN_PYTHON = 2**18
 _DATA_URL = re.compile(r"\s*data:([^,]{0,200}),", re.IGNORECASE)
 _URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")
 # What makes an image upright, for each EXIF orientation. From 5 on, width and height change places.
@@ -76,6 +78,12 @@ class ImageFile:
                     f"an image has {width} by {height} pixels, and the limit is {_MAX_SIDE} a side",
                     "too_large",
                 )
+            if width * height > _MOST_PIXELS_IN_PYTHON and _is_decoded_in_python(image):
+                raise InvalidRequestError(
+                    f"an image is a kind of {self._format} that is too slow to read. Save it as PNG or TIFF"
+                )
+            if self._format == "TIFF" and _is_camera_raw(image):
+                raise InvalidRequestError("an image is in a camera raw format, which is not read")
             # Pillow turns a TIFF upright itself.
             self._orientation = 1 if self._format == "TIFF" else _orientation(image)
             if self._format == "TIFF" and _has_another_page(image):
@@ -128,6 +136,18 @@ def _open(file: io.BytesIO, name: str) -> Image.Image:
     return image
 
 
+def _is_decoded_in_python(image: Image.Image) -> bool:
+    return any(tile.codec_name in Image.DECODERS for tile in getattr(image, "tile", ()))
+
+
+def _is_camera_raw(image: Image.Image) -> bool:
+    """DNG, NEF and their like are TIFFs of which Pillow would read only a thumbnail."""
+    tags = image.getexif()
+    return ExifTags.Base.DNGVersion in tags or bool(
+        tags.get(ExifTags.Base.NewSubfileType, 0) & _THUMBNAIL_OR_MASK
+    )
+
+
 def _has_another_page(image: Image.Image) -> bool:
     """A scan that lost its later pages would get a wrong answer. A thumbnail or a mask is no page."""
     for number, frame in enumerate(islice(ImageSequence.Iterator(image), _MOST_TIFF_FRAMES)):
@@ -147,12 +167,7 @@ def _orientation(image: Image.Image) -> int:
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode == "F":
-        low, high = cast("tuple[float, float]", image.getextrema())
-        image = image.point(lambda value: value * 255) if low >= 0 and high <= 1 else image
-    if image.mode.startswith("I"):
-        # A plain conversion clips 16-bit grey, which leaves nearly all of it white.
-        image = image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
+    image = in_eight_bits(image)
     if not image.has_transparency_data:
         return image.convert("RGB")
     canvas, layer = Image.new("RGB", image.size, "white"), image.convert("RGBA")

@@ -18,8 +18,11 @@ def prompt_for(input_type: str | None, info: ModelInfo) -> str:
             "unsupported",
             path="input_type",
         )
-    names = next((each for each in _SYNONYMS if input_type in each), ())
+    # Under other names, such as "web_search_query", only the caller knows which prompt is meant.
+    knows_roles = not prompts or any(name in prompts for each in _SYNONYMS for name in each)
+    roles = _SYNONYMS if knows_roles else ()
+    names = next((each for each in roles if input_type in each), ())
     if not names and input_type not in prompts:
-        known = ", ".join(map(repr, dict.fromkeys(["query", "document", *prompts])))
+        known = ", ".join(map(repr, dict.fromkeys([*(each[0] for each in roles), *prompts])))
         raise InvalidRequestError(f"must be one of {known}, not {input_type!r:.40}", path="input_type")
     return next((prompts[name] for name in (input_type, *names) if prompts.get(name)), "")

@@ -55,7 +55,6 @@ def _describe(settings: Settings, task: ScriptedTask) -> ModelInfo:
         vocab_size=SIZE,
         embedding_size=EMBEDDING_SIZE,
         chat_template=_TEMPLATE if generates else None,
-        embedding_prompts=dict(settings.embedding_prompts or {}),
         eos_token="<|im_end|>",
         sampling_defaults=SamplingSettings().numbers(),
     )

@@ -4,6 +4,7 @@ from itertools import count
 import anyio
 import numpy as np
 import pytest
+from tqdm import tqdm
 
 from callboard import (
     Client,
@@ -134,8 +135,11 @@ async def test_an_exception_says_which_item_failed_and_a_bar_counts_them_all(cap
 
 def test_a_blocking_map_does_so_too(capsys):
     with SyncEngine(ScriptedEngine()) as engine:
-        with engine.map(len, iter(["a", "b"])) as results:
+        with engine.map(len, tqdm(iter(["a", "b"]), disable=True)) as results:
             assert list(results) == [1, 1] and not capsys.readouterr().err
-        with engine.map(len, iter(["a", 5]), progress=True) as results, pytest.raises(TypeError) as caught:
+        with (
+            engine.map(len, (each for each in ["a", 5]), progress=True) as results,
+            pytest.raises(TypeError) as caught,
+        ):
             list(results)
     assert (caught.value.item, caught.value.item_index) == (5, 1) and "2 items" in capsys.readouterr().err

@@ -4,6 +4,7 @@ import gc
 import json
 import socket
 import threading
+from contextvars import ContextVar
 
 import anthropic
 import anyio
@@ -196,6 +197,38 @@ def test_blocking_engines_serve_many_threads_each_on_its_own_loop():
         for action in (threading.Thread.start, threading.Thread.join):
             list(map(action, threads))
     assert answers == [(8, "Yes")] * 4
+
+
+def test_an_update_finds_its_blocking_engine_and_a_closed_one_hides_no_other(record):
+    with SyncEngine(ScriptedEngine(task="embed")) as embedder, SyncEngine(slow(record)) as chat:
+        http = http_client([embedder, chat])
+        with http.stream("POST", "/v1/chat/completions", json=ENDLESS, headers={"x-request-id": "a"}):
+            assert http.post("/update", json={"id": "a", "priority": 3}).json()["found"]
+        embedder.close()
+        assert http.get("https://elsewhere.example/api/v1/models").json()["data"]
+
+
+async def test_closing_the_client_cancels(record):
+    async with slow(record) as engine:
+        async with http_client(engine) as http:
+            response = await http.send(
+                http.build_request("POST", "/v1/chat/completions", json=ENDLESS), stream=True
+            )
+        await until(lambda: record.cancelled)
+        assert response.status_code == 200
+
+
+async def test_hooks_see_the_callers_context():
+    caller, seen = ContextVar("caller", default=None), []
+
+    class Seeing(Hooks):
+        def on_request(self, request):
+            seen.append(caller.get())
+
+    async with ScriptedEngine("Yes", hooks=Seeing()) as engine:
+        caller.set("Ada")
+        await http_client(engine).post("/v1/chat/completions", json={"messages": USER})
+    assert seen == ["Ada"]
 
 
 def test_a_blocking_stream_is_cancelled_by_closing_and_by_its_timeout(record):

@@ -35,7 +35,7 @@ from .bodies import JSON, Header, read_body, send_early, send_whole
 from .guards import caller_of
 from .relay import Relay, addressed, error_headers
 from .reports import Query, Report, Reports
-from .updates import answer_update
+from .updates import answer_update, is_about_a_request_of
 
 _POSTS: dict[str, type[Translation]] = {
     "chat/completions": ChatCompletion,
@@ -66,12 +66,14 @@ def api_routes(service: Service, *, ping_interval: float | None) -> list[BaseRou
     return [_Api(service, ping_interval)]
 
 
-def engine_for(service: Service, path: str, data: bytes) -> ServedEngine | None:
-    """The engine that would answer this body. None if any could, or if the request would be refused."""
+def is_for(engine: ServedEngine, service: Service, path: str, data: bytes) -> bool:
+    """Whether this body has to go to this engine, whose loop serves `service`. False if any will do."""
+    name = _route_name({"path": path})
     with suppress(CallboardError):
-        if kind := _POSTS.get(_route_name({"path": path})):
-            return addressed(service, kind, data, {})[1].model.engine
-    return None
+        if kind := _POSTS.get(name):
+            return addressed(service, kind, data, {})[1].model.engine is engine
+        return name == _UPDATE and is_about_a_request_of(service, data)
+    return False
 
 
 def _route_name(scope: Scope) -> str:

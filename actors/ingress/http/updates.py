@@ -41,3 +41,9 @@ def answer_update(service: Service, caller: Caller, body: bytes) -> bytes:
             raise error_from(answer)
         found |= answer.found
     return msgspec.json.encode({"id": update.id, "found": found})
+
+
+def is_about_a_request_of(service: Service, body: bytes) -> bool:
+    """Whether this update names a request that is open here. Any thread may ask."""
+    request_id = decode_object(body[:_MAX_BODY_BYTES], service.limits).get("id")
+    return any(each == request_id for _, each in list(service.http_requests))

@@ -60,6 +60,9 @@ async def test_input_type_applies_the_prompts_beside_a_file_or_those_that_are_gi
     async with exact_engine(path, embedding_prompts={"query": "q: "}) as engine:
         assert await engine.embed("text", input_type="query") == await engine.embed("q: text")
         assert await engine.embed("text", input_type="document") == await engine.embed("text")
+    async with exact_engine(path, embedding_prompts={"web_search_query": "q: "}) as engine:
+        with pytest.raises(InvalidRequestError, match="one of 'web_search_query', not 'query'"):
+            await engine.embed("text", input_type="query")
 
 
 async def test_a_conversion_that_is_too_old_to_have_prompts_says_so(tiny, own_cache):

@@ -177,6 +177,26 @@ def test_a_reranker_keeps_its_head_and_its_second_token_type(folder):
     np.testing.assert_allclose(as_run, words + types[1], atol=1e-3)
 
 
+def test_xlm_roberta_counts_positions_from_its_padding_and_has_its_own_head(folder):
+    kind = {"architectures": ["XLMRobertaForSequenceClassification"], "model_type": "xlm-roberta"}
+    source = write_bert(folder, **kind, pad_token_id=1, id2label={"0": "score"})
+    renamed = {
+        name.replace("classifier", "classifier.out_proj")
+        .replace("bert.pooler", "classifier")
+        .replace("bert.", "roberta."): values
+        for name, values in source.items()
+    }
+    write_safetensors(folder / "model.safetensors", renamed)
+    metadata, tensors = convert(folder)
+    assert metadata["bert.context_length"] == 510
+    for name, expected in {
+        "position_embd.weight": renamed["roberta.embeddings.position_embeddings.weight"][2:],
+        "cls.weight": renamed["classifier.dense.weight"],
+        "cls.output.weight": renamed["classifier.out_proj.weight"],
+    }.items():
+        np.testing.assert_allclose(tensors[name], expected, atol=1e-3, err_msg=name)
+
+
 def test_berts_that_would_give_other_numbers_are_refused(folder):
     write_bert(folder)
     write_modules(folder, {"pooling_mode": "max"})

@@ -17,6 +17,7 @@ from callboard import InvalidRequestError, Limits
 from callboard.engine.prepare.image_files import ImageFile
 from callboard.engine.prepare.images import Images, PromptImages
 from callboard.images import _encoded
+from callboard.protocols.deep_grey import in_eight_bits
 from tests.support.tiny_projectors import drawing, image_part, saved
 
 IMAGE = drawing(size=(96, 64))
@@ -164,8 +165,10 @@ def test_data_urls_as_clients_write_them():
         (image_part(b'<?xml version="1.0"?>\n<svg/>'), "in the SVG format"),
         *(
             (image_part(saved(IMAGE, name)), f"in the {name} format")
-            for name in ("PDF", "EPS", "ICO", "QOI", "PCX", "DDS")
+            for name in ("PDF", "EPS", "ICO", "QOI", "PCX", "DDS", "SGI")
         ),
+        (image_part(saved(IMAGE, "TIFF", tiffinfo={50706: b"\1\4\0\0"})), "camera raw"),
+        (image_part(b"P6 1000 1000 65535 "), "kind of PNM that is too slow"),
         (image_part(saved(IMAGE, "TIFF", save_all=True, append_images=[IMAGE])), "several pages"),
         *((image_part(saved(IMAGE, format)[:-60]), "damaged") for format in FORMATS),
         (image_part(png_header(9000, 9000)), "9000 by 9000 pixels, and the limit is"),
@@ -254,6 +257,21 @@ def test_the_kinds_of_tiff_that_scanners_write(mode):
     deep = {"I;16B": (np.array(grey, np.uint16) * 257).astype(">u2"), "F": np.array(grey, np.float32) / 255}
     image = Image.fromarray(deep[mode]) if mode in deep else grey.convert(mode)
     assert_looks_like(saved(image, "TIFF", compression="group4" if mode == "1" else "tiff_lzw"), grey)
+
+
+def test_deep_grey_is_scaled_by_its_own_range():
+    def white_of(image):
+        return in_eight_bits(image).getpixel((0, 0))
+
+    def tiff(value, tags):
+        image = Image.open(io.BytesIO(saved(Image.new("I;16", (2, 2), value), "TIFF")))
+        image.load()
+        image.tag_v2.update(tags)
+        return image
+
+    assert white_of(tiff(0, {262: 0})) == white_of(tiff(4095, {258: (12,)})) == 255
+    assert white_of(tiff(200, {})) == 1
+    assert white_of(Image.new("I", (2, 2), 204)) == white_of(Image.new("F", (2, 2), 0.8)) == 204
 
 
 def test_without_its_plug_in_a_heic_photo_is_named(monkeypatch):

@@ -216,10 +216,10 @@ async def test_a_custom_tools_regex_is_enforced():
 async def test_an_embedding_is_never_of_another_kind_than_was_asked_for():
     async with app_of(ScriptedEngine(task="embed")) as api:
         for name, value in {
-            "input_type": "query",
+            "input_type": "clustering",
             "task": "retrieval.query",
-            "prompt_name": "query",
-            "output_dimension": 3,
+            "prompt_name": "clustering",
+            "output_dimension": 300,
             "embedding_types": ["int8"],
             "add_special_tokens": False,
         }.items():

@@ -56,7 +56,7 @@ async def test_what_cannot_be_embedded_is_refused(embedder):
     assert (await embedder.post("/v1/embeddings", input="word " * 600, truncate=True))["usage"][
         "total_tokens"
     ] <= 512
-    assert "`dimensions`" in await embedder.refusal("/v1/embeddings", input="a", dimensions=64)
+    assert "`dimensions`" in await embedder.refusal("/v1/embeddings", input="a", dimensions=640)
     assert "`input`" in await embedder.refusal("/v1/embeddings", input=[])
     assert "cannot generate" in await embedder.refusal("/v1/chat/completions", messages=QUESTION)
 
