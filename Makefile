@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # A test that passes its deadline ends its process, and a new one would run it again.
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --max-worker-restart 0
 
-.PHONY: serve test check lint install binding
+.PHONY: serve test check lint docs install binding
 
 serve: .venv/installed
 	$(BIN)/callboard serve $(ARGS)
@@ -20,8 +20,12 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/mypy install.py
+	$(BIN)/mypy install.py contributing/manual.py
 	$(BIN)/lint-imports --no-cache
+
+docs: .venv/installed-dev
+	$(BIN)/mkdocs build
+	@echo "The manual is in build/docs/index.html"
 
 install: .venv/installed-dev
 

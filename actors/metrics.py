@@ -50,7 +50,9 @@ class Metrics:
         def histogram(name: str, meaning: str) -> Histogram:
             return Histogram(f"callboard_{name}_seconds", meaning, buckets=_BUCKETS, registry=registry)
 
-        self._requests = counter("requests", "Requests that have ended", "outcome")
+        self._requests = counter(
+            "requests", "Requests that have ended, by `outcome`: done, cancelled or an error code", "outcome"
+        )
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of requests that have ended")
         self._cached_tokens = counter("cached_tokens", "Of those, tokens that came from the cache")
         self._completion_tokens = counter("completion_tokens", "Generated tokens of requests that have ended")

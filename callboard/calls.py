@@ -122,9 +122,9 @@ class Calls(ABC):
     ) -> Stream[Parsed]:
         """Streams a chat, a completion, or with `prompt` and `suffix` an infill. It has the options of those calls.
 
-        async with engine.stream(messages=messages) as stream:
-            async for delta in stream:
-                print(delta.text, end="")
+            async with engine.stream(messages=messages) as stream:
+                async for delta in stream:
+                    print(delta.text, end="")
 
         Args:
             on_progress: Gets a `Progress` for each part of the prompt that is computed, while the stream is read.
@@ -182,6 +182,8 @@ class Calls(ABC):
         """One vector for a string, or a list of them for any number of texts or lists of token ids.
 
             vectors = await engine.embed(texts, input_type="document", dimensions=256)
+
+        They are sent as requests of up to 256, and an error names the input's index.
 
         Args:
             **options: `input_type`, `dimensions`, `normalize`, `truncate` and scheduling. See `EmbedOptions`.
@@ -253,6 +255,9 @@ class Calls(ABC):
             async with engine.map(summarise, rows) as results:
                 async for reply in results:
                     print(reply.text)
+
+        It runs two items for each slot. To leave room for other callers, their calls wait once they fill a quarter of
+        the queue, or up to half where that would leave slots empty. Leaving the block cancels the rest.
 
         Args:
             ordered: Whether results come in the items' order, or as they finish.

@@ -33,13 +33,15 @@ class Engine(Calls):
         model: A GGUF file, a safetensors folder, or a Hugging Face repo as `org/repo[:quant]`.
         slots: How many choices run at once. By default 8, or fewer where each takes much memory. A model that
             embeds or reranks takes 128 inputs.
-        ctx_size: The tokens in the pool that all slots share. By default sized to the model and to memory.
+        ctx_size: The tokens in the pool that all slots share, and one choice may use. By default sized to the model and
+            to memory.
         threads: The most compute threads to use. By default the physical cores that this process may use.
         gpu_layers: Layers to offload to GPUs, or -1 for all. By default as many as fit.
         rpc: llama.cpp's RPC workers, each as `host:port`, whose devices join this machine's GPUs. The protocol has
             no authentication, and losing a worker ends the process.
-        cache_type: The number format of the pool.
+        cache_type: The number format of the pool. A quantised one saves memory, and on a CPU slows long prompts.
         cache_ram: MiB of host memory for evicted sequences. By default an eighth of what is free, up to 2048.
+            0 turns it off.
         step_budget: Seconds that a step may spend on prompts while streams wait. More gives throughput.
         policy: Weighs tenants, orders their requests and decides which to pause.
         chat_template: Jinja source to use in place of the model's own, or a repository's JSON that holds it.
@@ -48,11 +50,12 @@ class Engine(Calls):
         work_ahead: Whether to compute what a conversation's next turn will need, while nothing else runs.
         draft_model: A smaller model to guess with, in place of n-grams.
         flash_attention: Whether to use llama.cpp's flash attention. By default wherever the backend has it.
+            Without it, every step pays for all that is in the pool, so turn it off only for a lone conversation.
         repack: Whether to copy quantised weights into a layout that suits small batches on a CPU. By default
             small batches use such a copy, and large ones the original where that is quicker.
         mmap: Whether to map the model's file. By default only where overwriting the file can do no harm.
         cache_dir: A folder in which computed prompts outlive the process. Its files reveal the prompts.
-        cache_disk: MiB that `cache_dir` may hold.
+        cache_disk: MiB that `cache_dir` may hold. By default 8192.
         projector: The GGUF file that lets the model see images. By default the one that comes with the model.
             With `False` there is none, and none is downloaded.
         adapters: LoRA adapters by name, for requests to choose with `adapter=`.

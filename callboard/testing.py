@@ -21,11 +21,18 @@ __all__ = ["ScriptedEngine", "tool_call"]
 class ScriptedEngine(Engine):
     """An `Engine` whose model recites replies, one byte a token. Everything around the model is real.
 
+    A reply that starts with `<think>...</think>` has that as its reasoning. Under a constraint, spacing is adjusted
+    to fit and any other mismatch fails the request, so write an object's required keys in the schema's order.
+    Sampling settings have no effect, and with `ignore_eos` the reply repeats. The other arguments are `Engine`'s,
+    by default with 8 slots and 32,768 tokens. For blocking code, wrap it as `SyncEngine(ScriptedEngine(...))`.
+
     Args:
         replies: One reply for every choice, a list that choices use up in the order that they start, or a
-            function from the prompt to a reply, which is called on the decode thread.
+            function from the prompt to a reply, which is called on the decode thread. A chat's prompt is ChatML.
+            Requests fail once the list runs out, or if the function raises.
         token_delay: Seconds before each token. A cancel cuts the wait short.
-        task: "embed" gives vectors of word counts, and "rerank" the share of the query's words in a document.
+        task: "embed" gives 256 numbers of hashed word counts, and "rerank" the share of the query's words in a
+            document.
     """
 
     def __init__(

@@ -26,9 +26,9 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_body_bytes: Annotated[
         int, Meta(description="One request body, socket frame or in-process request.")
     ] = 16 * 1024 * 1024
-    max_tokenize_bytes: Annotated[int, Meta(description="Text in one request to tokenise or detokenise.")] = (
-        1024 * 1024
-    )
+    max_tokenize_bytes: Annotated[
+        int, Meta(description="Text in one request to tokenise, detokenise or count.")
+    ] = 1024 * 1024
     max_json_depth: Annotated[int, Meta(description="Levels of nesting in one request.")] = 64
     max_images: Annotated[int, Meta(description="Images in one prompt.")] = 64
     max_image_pixels: Annotated[int, Meta(description="Pixels in one image, as its header gives them.")] = (
@@ -38,10 +38,13 @@ class Limits(Struct, frozen=True, kw_only=True):
         int, Meta(description="Tokens that the images of one prompt take together.")
     ] = 32768
     max_connections: Annotated[
-        int, Meta(description="Open connections to the server, over all its doors.")
+        int, Meta(description="Open connections to the server, idle ones included.")
     ] = 1024
     max_send_seconds: Annotated[
-        float, Meta(description="The time that a client has to send a whole request, or its `hello`.")
+        float,
+        Meta(
+            description="The time to send headers, a body, a `hello` or a large frame, or for HTTP to idle."
+        ),
     ] = 30.0
     max_tokens: Annotated[
         int | None,

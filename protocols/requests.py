@@ -47,7 +47,7 @@ class Update(Tagged, frozen=True, kw_only=True):
 
 
 class Subscribe(Tagged, frozen=True, kw_only=True):
-    """Chooses the broadcasts that this connection gets. Always answered by one `status`."""
+    """Chooses the broadcasts that this connection gets, of one `model` or of all. Always answered by one `status`."""
 
     status: bool = False
     steps: bool = False
@@ -55,7 +55,7 @@ class Subscribe(Tagged, frozen=True, kw_only=True):
 
 
 class Scheduled(Tagged, frozen=True, kw_only=True):
-    """A request that queues for the model."""
+    """A request that queues for the model. You choose its `id`, and the rest is as in `SchedulingOptions`."""
 
     id: RequestId
     model: Name = ""
@@ -65,7 +65,10 @@ class Scheduled(Tagged, frozen=True, kw_only=True):
 
 
 class Generation(Scheduled, frozen=True, kw_only=True):
-    """The options of every request for text. `None` means the model's default, else llama-server's."""
+    """The fields of every request for text, which mean the same as in `GenerationOptions`.
+
+    `None` means the model's default, else llama-server's. `progress` asks for `progress` events.
+    """
 
     max_tokens: Count | None = None
     max_generation_time: Seconds | None = None

@@ -88,8 +88,8 @@ def serve(
 ) -> None:
     """Serve models: the HTTP API, the chat page and the message protocol.
 
-    Repeat --model to serve several. --adapter, --mmproj, --draft-model and --chat-template-file belong to the
-    model that they follow, and the other flags apply to all.
+    Repeat --model to serve several. The flags for a model's template, draft model, projector, adapters, RPC workers,
+    pooling and embedding prompts belong to the model that they follow, and the others apply to all.
     """
     progress = LoadingProgress()
     try:

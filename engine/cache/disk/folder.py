@@ -1,4 +1,4 @@
-"""A cache folder: an SQLite index, and a file for each piece. `docs/cache.md` describes the format.
+"""A cache folder: an SQLite index, and a file for each piece. `contributing/formats.md` describes the format.
 
 The index's write lock is the only lock. Files are made and removed under it, so a file with no row is left over
 from a crash, and a row with no file from a cleaner. Readers take no lock: a file that is gone, cut or changed fails

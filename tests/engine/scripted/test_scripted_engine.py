@@ -9,7 +9,6 @@ import pytest
 from callboard import CallboardError, ContextOverflowError, InvalidRequestError, RequestTimeoutError
 from callboard.protocols import Status, Subscribe
 from callboard.testing import ScriptedEngine, tool_call
-from tests.conftest import ROOT
 from tests.support.probes import PATIENCE, Stop, stepper_of
 
 pytestmark = pytest.mark.anyio
@@ -153,13 +152,6 @@ asyncio.run(main())
     assert (
         subprocess.check_output([sys.executable, "-c", program], text=True, timeout=PATIENCE) == "ok False\n"
     )
-
-
-async def test_the_documented_tests_pass():
-    source = (ROOT / "docs/applications.md").read_text(encoding="utf-8")
-    exec(source.partition("```python\n")[2].partition("```")[0], names := {})
-    await names["test_a_tool_call"]()
-    await names["test_a_slow_model"]()
 
 
 @pytest.mark.anyio
