@@ -38,7 +38,10 @@ def browser():
 
 @pytest.fixture
 def visit(browser):
-    """Opens a page on an engine. An error in the page, or anything that its policy blocks, fails the test."""
+    """Opens a page on an engine. An error in the page, or anything that its policy blocks, fails the test.
+
+    The page has the messages of its WebSockets, as they come, in `sent` and `received`.
+    """
     problems = []
 
     def watch(page):
@@ -50,6 +53,7 @@ def visit(browser):
         context = opened.enter_context(browser.new_context(**{"viewport": WIDE, **context_options}))
         context.on("page", watch)
         page = context.new_page()
+        page.sent, page.received = _frames(page, "framesent"), _frames(page, "framereceived")
         if prepare:
             prepare(page)
         page.goto(url + path)
@@ -60,8 +64,14 @@ def visit(browser):
     assert problems == []
 
 
+def front(page):
+    """A tab behind another draws about once a second, and a click waits for several frames."""
+    page.bring_to_front()
+    return page
+
+
 def say(page, text):
-    page.locator("#message").fill(text)
+    front(page).locator("#message").fill(text)
     page.locator("#send").click()
 
 
@@ -73,8 +83,7 @@ def ask(page, text):
     return exchange
 
 
-def frames(page, direction):
-    """The messages of every later WebSocket of the page, as they come."""
+def _frames(page, direction):
     seen = []
     page.on("websocket", lambda socket: socket.on(direction, lambda frame: seen.append(json.loads(frame))))
     return seen
@@ -102,4 +111,4 @@ def another_tab(page):
 
 
 def press(page, name):
-    page.get_by_role("button", name=name, exact=True).first.click()
+    front(page).get_by_role("button", name=name, exact=True).first.click()

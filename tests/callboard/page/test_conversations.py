@@ -10,7 +10,7 @@ from tests.support.browsing import (  # noqa: F401
     ask,
     browser,
     expect,
-    frames,
+    front,
     press,
     questions,
     say,
@@ -27,20 +27,20 @@ def test_two_tabs_lose_nothing_and_revive_nothing(visit):
     page = visit(engine)
     other = another_tab(page)
     say(page, "From A")
-    titles(other).click()
+    titles(front(other)).click()
     expect(other.locator(".text")).to_contain_text("word")
     ask(other, "From B")
     expect(other.locator(".exchange .note").last).to_contain_text("before the answer above was finished")
     press(page, "Stop")
-    expect(other.locator(".figures").first).to_contain_text("Stopped")
+    expect(front(other).locator(".figures").first).to_contain_text("Stopped")
     page.reload()
     for tab in (page, other):
-        expect(questions(tab)).to_have_text(["From A", "From B"])
+        expect(questions(front(tab))).to_have_text(["From A", "From B"])
 
     say(page, "Third")
-    expect(other.locator(".text").nth(2)).to_contain_text("word")
+    expect(front(other).locator(".text").nth(2)).to_contain_text("word")
     other.get_by_role("button", name="Delete “From A”").press("Enter")
-    expect(page.locator("#notice")).to_contain_text("deleted in another tab")
+    expect(front(page).locator("#notice")).to_contain_text("deleted in another tab")
     expect(page.locator("#phase")).to_have_text("idle")
     page.reload()
     page.get_by_text("Deleted (1)").click()
@@ -51,7 +51,7 @@ def test_two_tabs_lose_nothing_and_revive_nothing(visit):
     page.get_by_role("button", name="Delete “From A”").press("Enter")
     page.on("dialog", lambda dialog: dialog.accept())
     press(page, "Erase for good")
-    expect(other.locator("#bin")).to_be_hidden()
+    expect(front(other).locator("#bin")).to_be_hidden()
     assert "From" not in page.evaluate("JSON.stringify(localStorage)")
 
 
@@ -125,15 +125,13 @@ def test_edits_and_other_answers_are_branches(visit):
 
 def test_a_turn_without_an_answer_is_left_out_and_marked(visit):
     page = visit(ScriptedEngine("Never", token_delay=60))
-    sent = frames(page, "framesent")
-    page.reload()
     for done, question in enumerate(("Stopped early", "Again")):
         say(page, question)
         press(page, "Stop")
         expect(page.locator(".exchange .note").nth(done)).to_contain_text(
             "The model does not see this message"
         )
-    request = [frame for frame in sent if frame["type"] == "chat"][-1]
+    request = [frame for frame in page.sent if frame["type"] == "chat"][-1]
     assert request["messages"] == [{"role": "user", "content": "Again"}]
 
 
@@ -170,7 +168,7 @@ def test_drafts_and_settings_are_kept(visit):
     page = visit(ScriptedEngine())
     other = another_tab(page)
     page.locator("#message").fill("Half a thought")
-    expect(titles(other)).to_have_text(["Draft: Half a thought"])
+    expect(titles(front(other))).to_have_text(["Draft: Half a thought"])
     press(page, "Settings")
     page.get_by_label("System prompt").fill("Be brief.")
     for temperature in ("0.5", "11"):
@@ -185,14 +183,3 @@ def test_drafts_and_settings_are_kept(visit):
     expect(other.get_by_label("System prompt")).to_have_value("")
     press(page, "Undo")
     expect(other.get_by_label("System prompt")).to_have_value("Be brief.")
-
-
-def test_middling_windows_leave_room_for_the_chat(visit):
-    page = visit(ScriptedEngine("Fine"), viewport={"width": 1280, "height": 720})
-    ask(page, "Hi")
-    expect(titles(page)).to_be_visible()
-    page.set_viewport_size({"width": 910, "height": 720})
-    expect(page.locator("#saved-count")).to_be_visible()
-    assert page.locator("#chat").bounding_box()["width"] > 450
-    press(page, "Conversations")
-    assert page.locator("#chat").bounding_box()["width"] > 450

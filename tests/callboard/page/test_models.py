@@ -11,7 +11,7 @@ from PIL import Image
 from callboard import Engine
 from callboard.protocols.limits import Limits
 from callboard.testing import ScriptedEngine
-from tests.support.browsing import ask, browser, expect, frames, press, say, spy, titles, visit  # noqa: F401
+from tests.support.browsing import ask, browser, expect, press, say, spy, titles, visit  # noqa: F401
 from tests.support.tiny_adapters import write_adapted
 from tests.support.tiny_projectors import drawing, saved, write_tiny_projector
 
@@ -33,7 +33,7 @@ def test_pictures_and_the_picker_on_real_models(visit, tiny, tmp_path):
     ]
     settings = """localStorage['callboard.settings'] = '{"version": 1, "max_tokens": 8, "temperature": 0}'"""
     page = visit(engines, prepare=lambda page: page.add_init_script(settings))
-    sent, received = frames(page, "framesent"), frames(page, "framereceived")
+    sent, received = page.sent, page.received
 
     def first_content():
         return [frame for frame in sent if frame["type"] == "chat"][-1]["messages"][0]["content"]
@@ -49,7 +49,6 @@ def test_pictures_and_the_picker_on_real_models(visit, tiny, tmp_path):
     }"""
     page.evaluate(paste, list(saved(drawing("blue"))))
     expect(page.locator("#attachments :is(img, small)")).to_have_text(["TIFF picture, no preview", ""])
-    page.reload()
     expect(ask(page, "What is this?").locator(".error")).to_be_hidden()
     pictured = first_content()
     assert [part["type"] for part in pictured] == ["image_url", "image_url", "text"]

@@ -12,7 +12,7 @@ from starlette.routing import Mount
 from callboard import Engine, create_app
 from callboard.testing import ScriptedEngine
 from tests.conftest import CHAT_MODEL, ROOT
-from tests.support.browsing import ENDLESS, PHONE, ask, browser, expect, frames, press, say, spy, visit  # noqa: F401
+from tests.support.browsing import ENDLESS, PHONE, ask, browser, expect, press, say, spy, visit  # noqa: F401
 from tests.support.sites import recording, site
 
 # ruff: noqa: F811
@@ -215,8 +215,7 @@ def test_it_reconnects_and_stops_without_the_server(visit):
 
 def test_the_board_shows_others_work_without_text_and_only_while_seen(visit):
     page = visit(engine := ScriptedEngine("secret"))
-    sent, received = frames(page, "framesent"), frames(page, "framereceived")
-    page.reload()
+    sent, received = page.sent, page.received
 
     def complete():
         httpx.post(f"{page.url}v1/completions", json={"prompt": "secret " * 10}).raise_for_status()
@@ -247,10 +246,10 @@ def test_the_board_shows_others_work_without_text_and_only_while_seen(visit):
     assert "step" not in {frame["type"] for frame in received}
     wishes = [(frame["status"], frame["steps"]) for frame in sent if frame["type"] == "subscribe"]
     # The last two are the chat's, which watches the status until its answer begins.
-    assert wishes[-6:] == [(True, True), (False, False)] * 2 + [(True, False), (False, False)]
+    assert wishes == [(True, True), (False, False)] * 2 + [(True, False), (False, False)]
 
 
-def test_on_a_phone(visit):
+def test_on_a_phone_and_in_a_middling_window(visit):
     wide = f"{'x' * 200}\n\n```\n{'code ' * 50}\n```\n\n{'|cell' * 20}\n{'|-' * 20}"
     thought = "<think>" + "Hmm.\n\n" * 40 + "</think>"
     page = visit(ScriptedEngine(thought + wide), color_scheme="dark", **PHONE)
@@ -283,6 +282,15 @@ def test_on_a_phone(visit):
     page.get_by_role("button", name="Settings").tap()
     page.get_by_label("Theme").select_option("light")
     assert looks() == "light"
+
+    press(page, "Done")
+    page.set_viewport_size({"width": 1280, "height": 720})
+    expect(page.locator("#sidebar")).to_be_visible()
+    page.set_viewport_size({"width": 910, "height": 720})
+    expect(page.locator("#saved-count")).to_be_visible()
+    assert page.locator("#chat").bounding_box()["width"] > 450
+    press(page, "Conversations")
+    assert page.locator("#chat").bounding_box()["width"] > 450
 
 
 def test_the_example_chat_servers_page(visit):

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from callboard.testing import ScriptedEngine
-from tests.support.browsing import ask, browser, expect, frames, press, questions, titles, visit  # noqa: F401
+from tests.support.browsing import ask, browser, expect, press, questions, titles, visit  # noqa: F401
 from tests.support.sites import recording
 
 # ruff: noqa: F811
@@ -13,9 +13,18 @@ STORED = json.loads(Path(__file__).with_name("stored_v1.json").read_text())
 # As the page of format 2 left its three storages.
 STORED_2 = json.loads(Path(__file__).with_name("stored_v2.json").read_text())
 FILL = """() => {
-    for (let size = 2 ** 23, text = ""; size >= 1; size /= 2) {
-        try { text = localStorage.filler = text + "x".repeat(size); } catch {}
+    for (let size = 2 ** 20; size >= 1; size /= 2) {
+        try { for (;;) localStorage[localStorage.length] = "x".repeat(size); } catch {}
     }
+}"""
+# The tab's name says which storage fails.
+FAIL = """{
+    const full = () => { throw new DOMException("full", "QuotaExceededError"); };
+    const { setItem } = Storage.prototype;
+    if (name === "local") Storage.prototype.setItem = function (...given) {
+        (this === localStorage ? full : setItem).apply(this, given);
+    };
+    if (name === "indexed") IDBObjectStore.prototype.put = full;
 }"""
 
 
@@ -29,7 +38,6 @@ def store(page, records):
 def test_data_of_format_1_is_read(visit):
     engine, prompts = recording("Yes")
     page = visit(engine)
-    sent = frames(page, "framesent")
     texts = store(page, STORED)
     page.get_by_role("button", name="Name a colour.", exact=True).click()
     expect(page.locator(".chosen .text").first).to_have_text("Blue.")
@@ -39,7 +47,7 @@ def test_data_of_format_1_is_read(visit):
     expect(page.locator(".error:visible")).to_have_text("The connection was lost.")
     expect(page.locator("html")).to_have_attribute("data-theme", "dark")
     ask(page, "Sure?")
-    (request,) = (frame for frame in sent if frame["type"] == "chat")
+    (request,) = (frame for frame in page.sent if frame["type"] == "chat")
     assert [each["content"] for each in request["messages"]] == [
         "Be brief.",
         "Name a colour.",
@@ -65,12 +73,13 @@ def test_data_of_format_2_is_read_and_a_failed_migration_loses_nothing(visit):
         await new Promise((resolve) => (opening.onsuccess = resolve));
     }"""
     page.evaluate(put, STORED_2)
-    page.evaluate(FILL)
-    page.add_init_script("if (window.name) IDBObjectStore.prototype.put = () => { throw new Error(); }")
+    page.add_init_script(FAIL)
+    page.on("dialog", lambda dialog: dialog.accept())
     old_draft = {key: value for key, value in STORED_2["session"].items() if "draft" in key}
 
-    def reload():
+    def reload(failing=""):
         """Returns what is left of the old draft."""
+        page.evaluate("failing => { name = failing; }", failing)
         page.reload()
         expect(page.locator("#message")).to_have_value("Half a thought")
         expect(page.locator("#attachments img[src]")).to_have_count(1)
@@ -79,13 +88,9 @@ def test_data_of_format_2_is_read_and_a_failed_migration_loses_nothing(visit):
         )
         return {key: value for key, value in page.evaluate("({...sessionStorage})").items() if "draft" in key}
 
-    # First localStorage fails, then IndexedDB, and then neither.
-    assert reload() == old_draft
-    expect(page.locator("#notice")).to_contain_text("Not saved")
-    page.on("dialog", lambda dialog: dialog.accept())
-    page.evaluate("localStorage.removeItem('filler'); window.name = 'failing'")
-    assert reload() == old_draft
-    page.evaluate("window.name = ''")
+    for failing in ("local", "indexed"):
+        assert reload(failing) == old_draft
+        expect(page.locator("#notice")).to_contain_text("storage is full")
     assert reload() == reload() == {}
 
     expect(questions(page)).to_have_text(["Name a colour.", "And a fruit?"])
@@ -119,11 +124,10 @@ def test_a_full_storage_ends_no_chat_and_can_be_emptied(visit):
     exchange = ask(page, "Hi")
     expect(exchange.locator(".text")).to_have_text("Fine")
     expect(exchange.locator(".note")).to_contain_text("This is not saved")
-    page.evaluate(FILL.replace("filler", "f"))
     page.get_by_role("button", name="Delete").press("Enter")
     expect(page.locator("#notice")).to_contain_text("Not deleted")
     expect(questions(page)).to_have_count(2)
     page.on("dialog", lambda dialog: dialog.accept())
     press(page, "Erase it for good")
     expect(titles(page)).to_have_count(0)
-    assert "long" not in page.evaluate("JSON.stringify(localStorage)")
+    assert "long" not in page.evaluate("Object.values(localStorage).filter(text => text[0] != 'x').join()")
