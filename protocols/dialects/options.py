@@ -16,7 +16,6 @@ _READ_APART = {
     "progress",
     "logprobs",
     "max_tokens",
-    "max_generation_time",
     "id_slot",
     "stop",
     "logit_bias",

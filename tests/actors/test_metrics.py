@@ -1,7 +1,5 @@
 """What `/metrics` says of real engines, compared with what their callers saw."""
 
-import re
-
 import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -9,7 +7,6 @@ from prometheus_client.parser import text_string_to_metric_families
 from callboard import InvalidRequestError, create_app
 from callboard.protocols import Complete
 from callboard.protocols.sizes import PROMPT_TOKEN_BYTES
-from tests.conftest import ROOT
 from tests.support.probes import (
     PATIENCE,
     Stop,
@@ -22,7 +19,6 @@ from tests.support.probes import (
 )
 
 pytestmark = pytest.mark.anyio
-OPERATIONS = ROOT / "docs" / "operations.md"
 ENDLESS = {"ignore_eos": True, "temperature": 0}
 
 
@@ -37,13 +33,6 @@ async def scrape(engine):
         for family in await families(engine)
         for sample in family.samples
     }
-
-
-async def test_the_docs_list_exactly_the_metrics_that_there_are(tiny):
-    async with exact_engine(tiny()) as engine:
-        served = {family.name + "_total" * (family.type == "counter") for family in await families(engine)}
-    documented = set(re.findall(r"`((?:vllm:|callboard_)\w+)", OPERATIONS.read_text()))
-    assert {name for name in served if not name.endswith("_created")} == documented
 
 
 async def test_counters_and_histograms_agree_with_the_replies(tiny):

@@ -203,6 +203,13 @@ async def test_a_configuration_update_changes_the_tools_and_the_format():
         assert (await api.http.post(RESPONSES, json={"input": endless})).status_code == 413
 
 
+@pytest.mark.parametrize("limit", [{"max_generation_time": 0.01}, {"t_max_predict_ms": 10}])
+async def test_a_time_limit_ends_the_answer_under_either_name(limit):
+    async with app_of(ScriptedEngine("On and on. ", token_delay=0.001)) as api:
+        reply = await api.post("/v1/completions", prompt="a", ignore_eos=True, max_tokens=20_000, **limit)
+    assert reply["choices"][0]["finish_reason"] == "length" and reply["usage"]["completion_tokens"] < 20_000
+
+
 async def test_a_custom_tools_regex_is_enforced():
     tool = {"type": "custom", "name": "dial", "format": {"syntax": "regex", "definition": r"\d{3}"}}
     replies = [tool_call("dial", {"input": text}) for text in ("112", "112a")]
