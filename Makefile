@@ -3,7 +3,9 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # The tests of a file share an engine, so a file stays in one process.
 # A test that passes its deadline ends its process, and a new one would run it again.
-PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --max-worker-restart 0
+# Hundreds of child processes import the package, which without bytecode each would compile.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile \
+	--no-loadscope-reorder --max-worker-restart 0
 
 .PHONY: serve test check lint docs install binding
 

@@ -1,4 +1,5 @@
 import functools
+import gc
 from pathlib import Path
 
 import pytest
@@ -48,11 +49,19 @@ def tiny(tmp_path_factory):
 
 
 def pytest_collection_modifyitems(config, items):
+    # The tests of installing are the longest, and at the end they would leave the other workers idle.
+    items.sort(key=lambda item: item.path.parent != ROOT / "tests")
     for item in items:
         if SLOW_FIXTURES.intersection(item.fixturenames):
             item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("slow") and config.getoption("timeout") is None:
             item.add_marker(pytest.mark.timeout(SLOW_TIMEOUT))
+
+
+def pytest_collection_finish():
+    """The SDKs that tests import are millions of objects, which every full collection would walk."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_timeout_set_timer(item, settings):
