@@ -35,9 +35,9 @@ def test_the_tutorials_tests_pass(python):
 
 @pytest.mark.slow
 def test_the_help_desk_answers_and_sorts_its_tickets(python):
-    _, *answer, topics = python("desk.py", CHAT_MODEL, input="Where is order 17?\n").splitlines()
+    _, *answer, moods = python("desk.py", CHAT_MODEL, input="Where is order 17?\n").splitlines()
     assert "".join(answer).strip()
-    assert len(re.findall(r": '(delivery|payment|damage)'", topics)) == 3
+    assert len(re.findall(r": '(happy|unhappy)'", moods)) == 3
 
 
 @pytest.mark.slow

@@ -11,11 +11,12 @@ from ..formats import GENERIC, GPT_OSS, CallFormat
 from .order import alternate, joined, leading_systems, pair_results, with_a_user, without_blanks
 from .template import Template
 
+# They do not name the tags of a result, because a small model would write its call in those.
 _INSTRUCTIONS = """\
 You can call these functions:
 {tools}
 
-{results}If you need no function, just answer. To call one, reply with only this:
+If you need no function, just answer. To call one, reply with only this:
 {call}"""
 
 
@@ -59,7 +60,6 @@ def _with_instructions(
     before, between, after = form.delimiters
     instructions = _INSTRUCTIONS.format(
         tools="\n".join(_json(tool["function"]) for tool in tools),
-        results="Results come back in <tool_response> tags. " if form is GENERIC else "",
         call=f'{before}function_name{between}{{"parameter": "value"}}{after}{form.ending}',
     )
     own = messages[:1] if messages[0]["role"] == "system" else []
