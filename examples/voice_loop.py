@@ -25,15 +25,13 @@ async def transcripts(speech: str) -> AsyncIterator[str]:
 
 
 async def listen(engine: Engine, history: Messages, speech: str) -> Messages:
-    """Computes the prompt as it grows. What a cancelled request has computed stays in the cache."""
+    """Computes the prompt as it grows. Cancelling for each new word would leave a slow machine no time to finish."""
     messages, filling = history, None
-    async for heard in transcripts(speech):
-        if filling:
-            filling.cancel()
-        messages = [*history, {"role": "user", "content": heard}]
-        filling = asyncio.create_task(engine.chat(messages, max_tokens=0))
-    if filling:
-        filling.cancel()
+    async with asyncio.TaskGroup() as tasks:
+        async for heard in transcripts(speech):
+            messages = [*history, {"role": "user", "content": heard}]
+            if filling is None or filling.done():
+                filling = tasks.create_task(engine.chat(messages, max_tokens=0))
     return messages
 
 
