@@ -90,8 +90,10 @@ class SlotDispatcher(Actor[SlotDispatcherMessage]):
         self._on_steps([])
         if thread.is_unloading:
             log.info("model unloaded", exc_info=error)
-        else:
-            self._is_wanted = False
+            return
+        self._is_wanted = False
+        # Any other thread has already stopped the engine, and the supervisor ends the choices that it leaves open.
+        if not thread.has_loaded:
             self._to_ingress(LoadFailed(error))
 
     def _pass_on(self, thread: DecodeThread) -> None:

@@ -64,6 +64,7 @@ class DecodeThread:
         self._step_began: float | None = None
         self.outbox = Outbox()
         self.runtime: Runtime | None = None
+        self.has_loaded = False
         self.is_unloading = False
         """Whether it was stopped only to free an idle model."""
         self.freed = anyio.Event()
@@ -122,7 +123,7 @@ class DecodeThread:
         with self._load(self._settings, self._report_progress) as runtime:
             # A daemon thread that is still decoding at exit would crash in the library's destructors.
             atexit.register(self._stop_and_join)
-            self.runtime = runtime
+            self.runtime, self.has_loaded = runtime, True
             self._tell(ThreadLoaded(runtime))
             try:
                 self._serve(runtime)

@@ -118,6 +118,22 @@ async def test_a_dead_actor_fails_every_call_and_spares_the_host(tiny, part):
 
 
 @pytest.mark.anyio
+async def test_every_choice_ends_if_a_dead_thread_is_gone_before_the_actors_have_stopped(tiny):
+    async with exact_engine(tiny()) as engine, engine.connect() as channel:
+        await channel.send(Complete(id="running", prompt="a", temperature=0))
+        await until(lambda: engine.status().slots[0].state == "generating")
+        actors, errors = engine._system.actors, []
+        stop, actors.slot_dispatcher._on_stop = actors.slot_dispatcher._on_stop, errors.append
+        stepper_of(engine).step = explode
+        await until(lambda: actors.slot_dispatcher.thread is None)
+        await anyio.wait_all_tasks_blocked()
+        stop(*errors)
+        events = (await events_until_ended(channel, "running"))["running"]
+        assert endings(events) == [(0, "error")]
+        assert "its decode thread failed" in events[-1].message
+
+
+@pytest.mark.anyio
 async def test_health_notices_a_stuck_decode_thread(tiny, monkeypatch):
     monkeypatch.setattr(decode_thread, "STUCK_SECONDS", 0.05)
     async with exact_engine(tiny()) as engine:
