@@ -105,7 +105,7 @@ class Connection:
         with anyio.CancelScope(shield=True):
             if self.loop.is_current:
                 await self._changes.until(self._finished.is_set)
-            elif not self.loop.is_inherited:
+            elif not self.loop.is_stopped:
                 await anyio.to_thread.run_sync(self._finished.wait, CONNECT_SECONDS)
 
     def _end(self, error: CallboardError) -> None:

@@ -1,10 +1,12 @@
 """A client whose server freezes or comes back, and one whose process has forked."""
 
+import asyncio
 import os
 import pickle
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import anyio
@@ -127,3 +129,13 @@ async def test_closing_ends_the_requests_although_a_forked_child_has_the_socket(
         async with await anyio.open_process(command, stderr=subprocess.STDOUT) as process:
             assert (await process.stdout.receive()).startswith(b"closed")
             await until(lambda: is_idle(engine) and not engine._system.actors.ingress.admission.requests)
+
+
+def test_it_closes_from_another_loop_while_its_own_stands_still(server):
+    with asyncio.Runner() as own:
+        own.run((client := Client(server.url)).start())
+        connection = client._shared.connection
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(asyncio.run, client.aclose()).result(remote.CONNECT_SECONDS / 2)
+        own.run(connection.finished())
+    assert connection.failure.message == "the client is closed"
