@@ -13,7 +13,8 @@ from tests.conftest import CHAT_MODEL, EMBEDDING_MODEL
 
 from .prose import prose
 
-SECONDS = 12
+PACED_TOKENS = 400
+WEIGHED_SECONDS = 36
 SEEDS = count()
 ENDLESS = {"prompt": "Once upon a time", "ignore_eos": True, "max_tokens": 900, "cache_prompt": False}
 
@@ -61,27 +62,25 @@ def reading(engine, done, key, characters, **options):
     return call
 
 
-async def pace(engine, seconds):
-    """Tokens a second, from the first."""
-    async with engine.stream(**ENDLESS | {"max_tokens": 4000}) as stream:
+async def pace(engine):
+    """Tokens a second, from the first. Every run has the same length, since a token costs more the deeper it is."""
+    async with engine.stream(**ENDLESS | {"max_tokens": PACED_TOKENS}) as stream:
         await anext(stream)
         started, tokens = time.monotonic(), 0
         async for delta in stream:
             tokens += len(delta.tokens)
-            if time.monotonic() > started + seconds:
-                break
-    return tokens / (time.monotonic() - started)
+        return tokens / (time.monotonic() - started)
 
 
 async def kept(engine, done, *calls):
     """In three pairs, since the machine's own speed drifts."""
     ratios, meanwhile = [], Counter()
     for _ in range(3):
-        alone = await pace(engine, SECONDS / 4)
+        alone = await pace(engine)
         async with repeating(*calls):
             await asyncio.sleep(1)
             done.clear()
-            ratios.append(await pace(engine, SECONDS / 2) / alone)
+            ratios.append(await pace(engine) / alone)
             meanwhile += done
     return f"keeps {median(ratios):.2f} of its speed, and the others did {dict(meanwhile)}"
 
@@ -122,7 +121,7 @@ async def by_weight(done, calls):
     async with repeating(*calls):
         await asyncio.sleep(2)
         done.clear()
-        await asyncio.sleep(3 * SECONDS)
+        await asyncio.sleep(WEIGHED_SECONDS)
     return f"weights of 3 to 1 got {done['heavy']} to {done['light']} tokens"
 
 
