@@ -191,6 +191,11 @@ class Results(Internal, frozen=True):
     items: list[tuple[int, Delta | Progress | Finished] | Ended]
     """Events with their task, in order."""
 
+    @property
+    def has_endings(self) -> bool:
+        """Whether a task or a choice has ended."""
+        return any(isinstance(item, Ended) or isinstance(item[1], Finished) for item in self.items)
+
 
 class Route(Internal, frozen=True):
     """Says where the events of a request's tasks go."""

@@ -14,6 +14,7 @@ from callboard.engine.machine import return_freed_memory
 from callboard.engine.messages import Command, Internal, Posted
 from callboard.engine.settings import Settings
 from callboard.engine.step.runtime import Loader, Runtime
+from callboard.engine.step.stepper import Stepper
 from callboard.engine.user_calls import UserCall, call_on, calling
 from callboard.protocols.errors import UnavailableError
 from callboard.protocols.loop import HostLoop
@@ -151,19 +152,29 @@ class DecodeThread:
 
     def _serve(self, runtime: Runtime) -> None:
         stepper, wake_ups = runtime.stepper, WakeUps(runtime.stepper.times.delivery)
+        held: Posted | None = None
+
+        def announce_unless_it_can_wait(seconds: float) -> None:
+            nonlocal held
+            now = time.monotonic()
+            if held and not (_may_share_a_wake_up(held, stepper) and wake_ups.can_wait_until(now + seconds)):
+                self.outbox.announce()
+                wake_ups.take(now, len(held.step.parts) if held.step else 0)
+                held = None
+                self._tell(ThreadPosted())
+
         while not self._stopping:
             if not stepper.busy:
                 stepper.gate.wait()
             self._step_began = time.monotonic()
-            self.outbox.put(posted := stepper.step())
+            self.outbox.put(posted := stepper.step(announce_unless_it_can_wait))
             self._step_began = None
             if self.outbox.is_full:
                 stepper.release_cores()
                 self.outbox.wait_until_taken()
-            elif not (self.outbox.is_announced or _can_wait_a_step(runtime, posted, wake_ups)):
-                self.outbox.announce()
-                wake_ups.take(time.monotonic(), len(posted.step.parts) if posted.step else 0)
-                self._tell(ThreadPosted())
+            elif not self.outbox.is_announced:
+                held = posted
+                announce_unless_it_can_wait(posted.step.seconds if posted.step else 0.0)
 
     def _stop_and_join(self) -> None:
         self.stop()
@@ -180,13 +191,12 @@ class DecodeThread:
                 log.exception("on_progress failed")
 
 
-def _can_wait_a_step(runtime: Runtime, posted: Posted, wake_ups: WakeUps) -> bool:
-    if not runtime.stepper.core_lock.takes_every_core or (step := posted.step) is None:
-        return False
+def _may_share_a_wake_up(posted: Posted, stepper: Stepper) -> bool:
+    """Whether the step only continued streams, where waking the loop stalls the compute threads."""
     return (
-        wake_ups.can_wait_until(time.monotonic() + step.seconds)
-        and not (posted.report and posted.report.changes_slots)
-        and not runtime.stepper.gate.has_mail
-        and all(slot.state in ("idle", "generating") for slot in posted.slots)
-        and all(part.kind == "generate" for part in step.parts)
+        stepper.core_lock.takes_every_core
+        and posted.step is not None
+        and not (posted.results.has_endings or (posted.report and posted.report.changes_slots))
+        and not stepper.gate.has_mail
+        and all(part.kind == "generate" for part in posted.step.parts)
     )

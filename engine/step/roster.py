@@ -68,11 +68,6 @@ class Roster:
         self._served: dict[int, RunningTask] = {}
         self._report_due = 0.0
 
-    @property
-    def has_endings(self) -> bool:
-        """Whether a task or a choice has ended since the last post."""
-        return any(isinstance(item, Ended) or isinstance(item[1], Finished) for item in self.results.items)
-
     def handle(self, command: Command) -> None:
         match command:
             case Admit():

@@ -5,6 +5,7 @@ decode. A pass reads the gate's inbox, waits for the cores, has its runner plan 
 cancel can abort it, computes it, has the runner apply the outcome, and returns all that happened as one message.
 """
 
+from collections.abc import Callable
 from typing import Literal, Protocol
 
 from callboard.protocols.events import CacheStatus, Step, StepPart
@@ -65,7 +66,8 @@ class Stepper:
         """Otherwise the thread sleeps until the gate is woken."""
         return bool(self.roster.in_slots) and not (self.runner.is_stalled or self._lacks_cores)
 
-    def step(self) -> Posted:
+    def step(self, before_computing: Callable[[float], None] = lambda _: None) -> Posted:
+        """`before_computing` is told how many seconds the planned step should take."""
         self._lacks_cores = False
         self._read_inbox()
         if self.busy and not self._should_post_early:
@@ -79,7 +81,7 @@ class Stepper:
             return self._post(None)
         self._early_posts, self._unused_priority = 0, None
         plan = self.runner.plan()
-        step = self._run(plan) if plan else None
+        step = self._run(plan, before_computing) if plan else None
         if not (plan and self.busy):
             self.release_cores()
         if not self.busy:
@@ -97,8 +99,9 @@ class Stepper:
         self.release_cores()
         self.runner.close()
 
-    def _run(self, plan: Plan) -> Step | None:
+    def _run(self, plan: Plan, before_computing: Callable[[float], None]) -> Step | None:
         parts = plan.parts
+        before_computing(plan.expected_seconds)
         if not self.gate.publish(list(map(_running_row, parts)), plan.expected_seconds):
             return None
         started, kinds = self._clock(), [_KINDS.get(part.sequence.state, "prefill") for part in parts]
@@ -127,7 +130,7 @@ class Stepper:
     @property
     def _should_post_early(self) -> bool:
         """The wait for the cores and the next decode may take seconds, and ended callers have no part in them."""
-        return self.busy and self.roster.has_endings and self._early_posts < MAX_EARLY_POSTS
+        return self.busy and self.roster.results.has_endings and self._early_posts < MAX_EARLY_POSTS
 
     def _acquire_cores(self) -> None:
         sequences = self.roster.in_slots.values()

@@ -10,19 +10,29 @@ from callboard.actors.slot_dispatcher import decode_thread, outbox
 from callboard.actors.slot_dispatcher.wake_ups import WakeUps
 from callboard.protocols import Complete, Delta, Done
 from callboard.testing import ScriptedEngine
-from tests.support.probes import PATIENCE, Stop, events_until_ended, exact_engine, record_decodes, stepper_of
+from tests.support.probes import (
+    PATIENCE,
+    Stop,
+    events_until_ended,
+    exact_engine,
+    record_decodes,
+    stepper_of,
+    until,
+)
 
 pytestmark = pytest.mark.anyio
 TEXT = "x" * 200
 
 
 class CrowdedEngine(ScriptedEngine):
-    """Its compute threads take every core."""
+    """Its compute threads take every core, and each step counts as a millisecond."""
 
     def _loader(self):
         def load(*arguments):
             with super(CrowdedEngine, self)._loader()(*arguments) as runtime:
                 runtime.stepper.core_lock.takes_every_core = True
+                backend = runtime.stepper.backend
+                backend.decode = lambda rows, decode=backend.decode: (decode(rows)[0], 0.001)
                 return nullcontext(runtime)
 
         return load
@@ -35,11 +45,47 @@ def patient(monkeypatch):
     monkeypatch.setattr("callboard.engine.step.roster.REPORT_SECONDS", 1e9)
 
 
-async def test_steps_that_only_continue_a_long_stream_share_a_wake_up(patient):
-    async with CrowdedEngine(TEXT) as engine, engine.stream(prompt="a") as stream:
-        deltas = [delta async for delta in stream]
-    assert "".join(delta.text for delta in deltas) == TEXT
-    assert len(deltas) < 90
+@pytest.fixture
+def woken_after(patient, monkeypatch):
+    """The steps after which the loop is woken, were it always done before the next step ends."""
+    numbers, latest = [], [0]
+    put = outbox.Outbox.put
+
+    def see(box, posted):
+        latest[0] = posted.step.number if posted.step else latest[0]
+        put(box, posted)
+
+    monkeypatch.setattr(outbox.Outbox, "put", see)
+    monkeypatch.setattr(outbox.Outbox, "is_announced", False)
+    monkeypatch.setattr(outbox.Outbox, "announce", lambda _: numbers.append(latest[0]))
+    return numbers
+
+
+async def test_steps_that_only_continue_a_long_stream_share_a_wake_up(woken_after):
+    async with CrowdedEngine(TEXT) as engine:
+        assert (await engine.complete("a")).text == TEXT
+    assert not set(woken_after) & set(range(100, 200))
+
+
+async def test_they_share_it_while_a_less_urgent_prompt_waits_in_a_slot(woken_after):
+    async with CrowdedEngine(TEXT) as engine:
+        stepper = stepper_of(engine)
+        stepper.costs.seconds = lambda tokens, depth: 0.0 if tokens == 1 else 1e6
+        first = Stop(stepper.backend, "decode")
+        async with engine.stream(prompt="a") as stream:
+            await first.reached()
+            async with engine.stream(prompt="b" * 100, priority=10):
+                await until(lambda: stepper.gate.has_mail)
+                first.resume()
+                assert (await stream.reply()).text == TEXT
+    assert not set(woken_after) & set(range(100, 200))
+
+
+async def test_tokens_that_wait_for_a_wake_up_go_out_before_a_long_step(woken_after):
+    async with CrowdedEngine(TEXT) as engine:
+        stepper_of(engine).costs.seconds = lambda tokens, depth: 10.0 if int(depth) == 150 else 0.0
+        await engine.complete("a")
+    assert set(woken_after) & set(range(100, 200)) == {150}
 
 
 def test_wake_ups_are_rationed_only_under_sustained_load():

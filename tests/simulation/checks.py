@@ -74,7 +74,11 @@ class Checker:
         self._decode, self._arrival_priority, library = decode, math.inf, self._library
         require(not library.flag, "flag", "left up from an earlier step")
         is_flooded = self._passes_without_a_step >= MAX_EARLY_POSTS
-        require(is_flooded or not self._world.stepper.roster.has_endings, "endings", "one waits for a decode")
+        require(
+            is_flooded or not self._world.stepper.roster.results.has_endings,
+            "endings",
+            "one waits for a decode",
+        )
         cell = len(library.origins)
         for call, row in zip(decode.calls, decode.rows, strict=True):
             require(call.id not in self._cancelled, "cancel", f"cancelled task {call.id} is decoded")
