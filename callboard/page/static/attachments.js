@@ -3,7 +3,7 @@
 import { byId } from "./dom.js";
 import { notify } from "./notices.js";
 import { formatOf, readPicture } from "./picture-files.js";
-import { erasePicture, keepPicture } from "./pictures.js";
+import { erasePicture, isUnsaved, keepPicture } from "./pictures.js";
 import { thumbnails } from "./thumbnails.js";
 
 export function showAttachments(chat, connection) {
@@ -45,10 +45,10 @@ async function attach(chat, files) {
   chat.setDraft({});
   for (const file of files) {
     const { url, undecoded } = await readPicture(file).catch(() => ({}));
-    const { id, saved } = url ? await keepPicture(conversation.id, url) : {};
+    const id = url && (await keepPicture(conversation.id, url));
     if (!url) remarks.push(`“${file.name}” is not a picture that this browser can read.`);
     if (undecoded) remarks.push(`This browser cannot show “${file.name}” (${formatOf(url)}), so it is sent as it is.`);
-    if (url && !saved) remarks.push(`“${file.name}” will not survive a reload: the storage is full or switched off.`);
+    if (isUnsaved(id)) remarks.push(`“${file.name}” will not survive a reload: the storage is full or switched off.`);
     conversation.attaching--;
     chat.setDraft(id ? { pictures: [...conversation.draft.pictures, id] } : {}, conversation);
   }

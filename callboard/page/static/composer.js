@@ -6,6 +6,7 @@ const touch = matchMedia("(hover: none)");
 
 export function showComposer(chat, connection) {
   const [form, field, send, stop] = ["composer", "message", "send", "stop"].map(byId);
+  let shown = chat.current;
 
   function isReady() {
     const { attaching, draft } = chat.current;
@@ -15,6 +16,8 @@ export function showComposer(chat, connection) {
   function update() {
     const { text, pictures } = chat.current.draft;
     const hadFocus = [send, stop].includes(document.activeElement);
+    if (shown !== chat.current) forgetUndoHistory(field);
+    shown = chat.current;
     if (field.value !== text) {
       field.value = text;
       fit();
@@ -60,6 +63,13 @@ export function showComposer(chat, connection) {
   stop.addEventListener("click", () => chat.stop());
   chat.addEventListener("change", update);
   update();
+}
+
+/** Or Undo would bring back what was typed for another conversation. A field's history ends when it leaves the page. */
+function forgetUndoHistory(field) {
+  const hadFocus = document.activeElement === field;
+  field.replaceWith(field);
+  if (hadFocus) field.focus();
 }
 
 export function focusComposer() {

@@ -6,6 +6,9 @@ import { notify } from "./notices.js";
 import { tabValue } from "./store.js";
 import { thumbnails } from "./thumbnails.js";
 
+/** Discarded edits that Undo has asked back, by exchange. The view that had one may be gone by then. */
+const recalled = new Map();
+
 /** A model that cannot see still answers the text, so only a message without any is held back. */
 const objection = (chat, { question, pictures }) => (question.trim() ? "" : chat.objection(pictures));
 
@@ -51,7 +54,11 @@ export function editorView(chat, conversation, exchange, onCancel) {
   function cancel() {
     const discarded = edit();
     if (discarded.question !== exchange.question || pictures.length !== exchange.pictures.length) {
-      notify("The edit was discarded.", () => open(discarded));
+      notify("The edit was discarded.", () => {
+        recalled.set(exchange, discarded);
+        chat.select(conversation.id);
+        chat.show(exchange, conversation);
+      });
     }
     show(null);
     onCancel();
@@ -69,6 +76,8 @@ export function editorView(chat, conversation, exchange, onCancel) {
     if (!event.isComposing) cancel();
   }
   function update() {
+    const message = recalled.get(exchange);
+    if (element.isConnected && recalled.delete(exchange)) return open(message);
     if (element.hidden) return;
     const later = conversation.countLater(exchange);
     const branch = later ? `This starts a new version, without the ${plural(later, "later question")}.` : "";

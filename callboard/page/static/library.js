@@ -1,14 +1,15 @@
 // Every conversation in this browser, kept in step with the store and with the other tabs.
 
 import { Conversation, emptyDraft } from "./conversation.js";
-import { erasePictures } from "./pictures.js";
+import { erasePictures, isUnsaved } from "./pictures.js";
 import * as store from "./store.js";
 
 /** Dispatches "change", and "deleted" with a conversation that this tab or another has deleted. */
 export class Library extends EventTarget {
   /** Exchanges that the browser would not store, each with its conversation. */
   unsaved = new Map();
-  #unsavedDrafts = new Set();
+  /** Conversations whose draft it would not store. This tab has the only copy, so no other tab replaces it. */
+  unsavedDrafts = new Set();
   #conversations = new Map();
 
   constructor() {
@@ -27,8 +28,9 @@ export class Library extends EventTarget {
   }
 
   get #wouldLoseWork() {
-    const atRisk = (each) => each.attaching || (this.#unsavedDrafts.has(each) && !each.isEmpty);
-    return this.unsaved.size > 0 || [...this.#conversations.values()].some(atRisk);
+    const atRisk = (each) =>
+      each.attaching || each.pictures.some(isUnsaved) || (this.unsavedDrafts.has(each) && !each.isEmpty);
+    return this.unsaved.size > 0 || [...this.#conversations.values()].some((each) => !each.erased && atRisk(each));
   }
 
   get(id) {
@@ -54,19 +56,16 @@ export class Library extends EventTarget {
     }
   }
 
-  /** Returns whether it was saved. */
   setDraft(conversation, changes) {
     conversation.draft = { ...conversation.draft, ...changes, updated: Date.now() };
-    const saved = this.#writeDraft(conversation);
+    this.#writeDraft(conversation);
     this.dispatchEvent(new Event("change"));
-    return saved;
   }
 
   #writeDraft(conversation) {
     const { id, erased, isEmpty, draft } = conversation;
     const saved = erased || store.write(["draft", id], isEmpty ? null : draft);
-    this.#unsavedDrafts[saved ? "delete" : "add"](conversation);
-    return saved;
+    this.unsavedDrafts[saved ? "delete" : "add"](conversation);
   }
 
   loadPicks(conversation) {
@@ -105,16 +104,17 @@ export class Library extends EventTarget {
     }
     if (record && kind === "conversation") conversation.addList(record);
     if (record && kind === "exchange") conversation.add(record);
-    if (kind === "draft") conversation.draft = record ?? emptyDraft();
+    if (kind === "draft" && !this.unsavedDrafts.has(conversation)) conversation.draft = record ?? emptyDraft();
     this.dispatchEvent(new Event("change"));
   }
 
   #mark(conversation, deleted) {
     conversation.deleted = deleted;
-    // Erasing makes room.
     if (conversation.erased) {
+      store.eraseTabValues(conversation.id);
+      // Erasing makes room.
       this.#writeUnsaved();
-      for (const each of [...this.#unsavedDrafts]) this.#writeDraft(each);
+      for (const each of [...this.unsavedDrafts]) this.#writeDraft(each);
     }
     if (deleted) this.dispatchEvent(new CustomEvent("deleted", { detail: conversation }));
     this.dispatchEvent(new Event("change"));

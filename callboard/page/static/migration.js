@@ -1,21 +1,33 @@
 // Moves a draft of format 2, which belonged to its tab, into the conversation that the tab has open.
 
-import { keepPicture, loadPicture } from "./pictures.js";
+import { isUnsaved, keepPicture, loadPicture } from "./pictures.js";
 import { tabValue } from "./store.js";
 
-/** The old values go only once all of the new are written. If not, the next load tries again, and doubles nothing. */
-export async function migrateDraft(library, conversation) {
+/** An old value goes once the new one is saved. Until then each load tries again, and doubles nothing. */
+export async function migrateDraft(library, open) {
   const text = tabValue("draft") ?? "";
   const urls = JSON.parse(tabValue("draft.pictures") ?? "[]");
+  const model = tabValue("model");
   if (!text && !urls.length) return;
+  const conversation = library.get(tabValue("draft.conversation") ?? open.id);
+  tabValue("draft.conversation", conversation.id);
   const had = await Promise.all(conversation.draft.pictures.map(loadPicture));
   const lost = conversation.draft.pictures.filter((_, at) => !had[at]);
   const kept = await Promise.all(urls.filter((url) => !had.includes(url)).map((url) => keepPicture(conversation.id, url)));
+
+  function forgetWhatIsSaved() {
+    if (library.unsavedDrafts.has(conversation)) return;
+    tabValue("draft", null);
+    if (conversation.draft.pictures.some(isUnsaved)) return;
+    for (const name of ["draft.pictures", "draft.conversation"]) tabValue(name, null);
+    library.removeEventListener("change", forgetWhatIsSaved);
+  }
+
   const { draft } = conversation;
-  const written = library.setDraft(conversation, {
+  library.addEventListener("change", forgetWhatIsSaved);
+  library.setDraft(conversation, {
     text: draft.text.includes(text) ? draft.text : [draft.text, text].filter(Boolean).join("\n\n"),
-    pictures: [...draft.pictures.filter((id) => !lost.includes(id)), ...kept.map(({ id }) => id)],
-    model: draft.model ?? tabValue("model"),
+    pictures: [...draft.pictures.filter((id) => !lost.includes(id)), ...kept],
+    model: draft.model ?? model,
   });
-  if (written && kept.every(({ saved }) => saved)) for (const name of ["draft", "draft.pictures"]) tabValue(name, null);
 }

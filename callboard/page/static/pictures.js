@@ -4,19 +4,23 @@ import { notify } from "./notices.js";
 import { newId } from "./store.js";
 
 const known = new Map();
+const unsaved = new Set();
 let database;
 
-/** Gives the picture's `id`, and whether it was `saved`. One that was not can still be shown and sent until a reload. */
+/** Whether the browser would not store it. It can still be shown and sent until a reload. */
+export const isUnsaved = (id) => unsaved.has(id);
+
+/** Gives the picture's id. */
 export async function keepPicture(conversationId, url) {
   const id = `${conversationId}.${newId()}`;
   known.set(id, url);
   try {
     await transact("readwrite", (pictures) => pictures.put(url, id));
-    return { id, saved: true };
   } catch {
     notify("The picture was not saved: the browser's storage is full or switched off.");
-    return { id, saved: false };
+    unsaved.add(id);
   }
+  return id;
 }
 
 /** Gives undefined for one that the browser no longer has. */

@@ -23,7 +23,7 @@
 //
 // sessionStorage has what belongs to a tab: `key`, the open `conversation`, the last `model`, `picks.<c>`, and an open
 // editor's `edit.<c>.<id>` and `edit.<c>.<id>.pictures`. Format 2 also had `draft` and `draft.pictures` there, which
-// migration.js moves.
+// migration.js moves. Until they are saved, `draft.conversation` says where to.
 
 import { notify } from "./notices.js";
 
@@ -120,6 +120,15 @@ export function tabValue(name, value) {
     return sessionStorage.getItem(key);
   } catch {
     return value ?? null;
+  }
+}
+
+/** Removes this tab's picks and open editors of a conversation. */
+export function eraseTabValues(id) {
+  try {
+    for (const key of Object.keys(sessionStorage)) if (KEY.exec(key)?.[2] === id) sessionStorage.removeItem(key);
+  } catch {
+    // A storage that is switched off holds nothing.
   }
 }
 

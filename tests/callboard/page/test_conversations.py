@@ -183,3 +183,49 @@ def test_drafts_and_settings_are_kept(visit):
     expect(other.get_by_label("System prompt")).to_have_value("")
     press(page, "Undo")
     expect(other.get_by_label("System prompt")).to_have_value("Be brief.")
+
+
+def test_undo_in_the_field_brings_nothing_from_another_conversation(visit):
+    page = visit(ScriptedEngine("Fine"))
+    field = page.locator("#message")
+    ask(page, "One")
+    press(page, "New conversation")
+    field.press_sequentially("secret")
+    for key in ("Control+a", "Backspace", "Control+z"):
+        field.press(key)
+    expect(field).to_have_value("secret")
+    for key in ("Control+a", "Backspace"):
+        field.press(key)
+    press(page, "One")
+    field.press("Control+z")
+    expect(field).to_be_empty()
+
+
+def test_a_discarded_edit_comes_back_from_anywhere_and_is_erased_with_its_conversation(visit):
+    page = visit(ScriptedEngine("Fine"))
+    page.on("dialog", lambda dialog: dialog.accept())
+    ask(page, "One")
+    press(page, "Edit message")
+    editor = page.get_by_role("textbox", name="Edited message")
+    editor.fill("private words")
+    editor.press("Escape")
+    press(page, "New conversation")
+    expect(questions(page)).to_have_count(0)
+    press(page, "Undo")
+    expect(editor).to_have_value("private words")
+    expect(editor).to_be_focused()
+    page.get_by_role("button", name="Delete “One”").press("Enter")
+    page.get_by_text("Deleted (1)").click()
+    press(page, "Erase for good")
+    assert "private" not in page.evaluate("Object.values({ ...sessionStorage, ...localStorage }).join()")
+
+
+def test_a_turn_that_is_left_out_marks_no_earlier_one_as_dropped(visit):
+    engine, prompts = recording("Fine", "Fine", "<think>hm</think>", "Fine", ctx_size=1024)
+    page = visit(engine)
+    for question in ("First", "Second", "c" * 980):
+        ask(page, question)
+    expect(page.locator(".exchange > .note").last).to_contain_text("has no answer")
+    expect(page.locator(".exchange:not(.unseen) .question p")).to_have_text(["First", "Second"])
+    ask(page, "Third")
+    assert ["First" in prompt for prompt in prompts[2:]] == [False, True]

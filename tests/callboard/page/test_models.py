@@ -103,6 +103,22 @@ def test_pictures_and_the_picker_on_real_models(visit, tiny, tmp_path):
     assert [part["type"] for part in first_content()] == ["image_url", "text"]
 
 
+def test_an_unsaved_picture_asks_before_a_reload_and_is_no_message_once_lost(visit, tiny, tmp_path):
+    projector = write_tiny_projector(tmp_path / "projector.gguf", "gemma3")
+    page, dialogs = visit(Engine(tiny(), projector=projector, threads=1)), []
+    page.on("dialog", lambda dialog: (dialogs.append(dialog.type), dialog.accept()))
+    expect(page.locator("#attach")).to_be_visible()
+    page.evaluate("() => { IDBObjectStore.prototype.put = null; }")
+    page.locator("#message").click()
+    attach(page, {"red.png": saved(drawing())})
+    expect(page.locator("#notice")).to_contain_text("will not survive a reload")
+    page.reload()
+    assert dialogs == ["beforeunload"]
+    page.locator("#send").click()
+    expect(page.locator(".exchange .error")).to_contain_text("its pictures are lost")
+    assert not [frame for frame in page.sent if frame["type"] == "chat"]
+
+
 def test_a_model_that_cannot_chat_gives_a_request_that_works(visit):
     page = visit([ScriptedEngine(task="rerank"), ScriptedEngine(task="embed", slots=128)])
     for index, does, field in ((0, "scores documents", "results"), (1, "into vectors", "data")):

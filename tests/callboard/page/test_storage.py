@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from callboard.testing import ScriptedEngine
-from tests.support.browsing import ask, browser, expect, press, questions, titles, visit  # noqa: F401
+from tests.support.browsing import another_tab, ask, browser, expect, front, press, questions, titles, visit  # noqa: F401
 from tests.support.sites import recording
 
 # ruff: noqa: F811
@@ -16,6 +16,16 @@ FILL = """() => {
     for (let size = 2 ** 20; size >= 1; size /= 2) {
         try { for (;;) localStorage[localStorage.length] = "x".repeat(size); } catch {}
     }
+}"""
+PUT = """async ({ local, session, pictures }) => {
+    Object.assign(localStorage, local);
+    Object.assign(sessionStorage, session);
+    const opening = indexedDB.open("callboard", 1);
+    opening.onupgradeneeded = () => {
+        const kept = opening.result.createObjectStore("pictures");
+        for (const [id, url] of Object.entries(pictures)) kept.put(url, id);
+    };
+    await new Promise((resolve) => (opening.onsuccess = resolve));
 }"""
 # The tab's name says which storage fails.
 FAIL = """{
@@ -62,17 +72,7 @@ def test_data_of_format_1_is_read(visit):
 
 def test_data_of_format_2_is_read_and_a_failed_migration_loses_nothing(visit):
     page = visit(ScriptedEngine())
-    put = """async ({ local, session, pictures }) => {
-        Object.assign(localStorage, local);
-        Object.assign(sessionStorage, session);
-        const opening = indexedDB.open("callboard", 1);
-        opening.onupgradeneeded = () => {
-            const kept = opening.result.createObjectStore("pictures");
-            for (const [id, url] of Object.entries(pictures)) kept.put(url, id);
-        };
-        await new Promise((resolve) => (opening.onsuccess = resolve));
-    }"""
-    page.evaluate(put, STORED_2)
+    page.evaluate(PUT, STORED_2)
     page.add_init_script(FAIL)
     page.on("dialog", lambda dialog: dialog.accept())
     old_draft = {key: value for key, value in STORED_2["session"].items() if "draft" in key}
@@ -88,8 +88,8 @@ def test_data_of_format_2_is_read_and_a_failed_migration_loses_nothing(visit):
         )
         return {key: value for key, value in page.evaluate("({...sessionStorage})").items() if "draft" in key}
 
-    for failing in ("local", "indexed"):
-        assert reload(failing) == old_draft
+    for failing, unsaved in (("local", old_draft), ("indexed", ["callboard.draft.pictures"])):
+        assert {key: old_draft[key] for key in unsaved}.items() <= reload(failing).items()
         expect(page.locator("#notice")).to_contain_text("storage is full")
     assert reload() == reload() == {}
 
@@ -102,6 +102,60 @@ def test_data_of_format_2_is_read_and_a_failed_migration_loses_nothing(visit):
     assert STORED_2["local"].items() < page.evaluate("({...localStorage})").items()
     press(page, "Earlier version")
     expect(questions(page)).to_have_text(["Name a colour.", "And another?"])
+
+
+def test_a_draft_of_format_2_moves_once_and_to_its_own_conversation(visit):
+    page = visit(ScriptedEngine())
+    page.on("dialog", lambda dialog: dialog.accept())
+    page.evaluate(PUT, STORED_2)
+    page.evaluate(FILL)
+    page.reload()
+    field = page.locator("#message")
+    expect(field).to_have_value("Half a thought")
+    press(page, "New conversation")
+    page.reload()
+    expect(page.locator("#notice")).to_contain_text("storage is full")
+    expect(field).to_be_empty()
+    titles(page).first.click()
+    expect(field).to_have_value("Half a thought")
+    page.get_by_text("Deleted (1)").click()
+    press(page, "Erase for good")
+    field.fill("Half an idea")
+    assert not [key for key in page.evaluate("Object.keys(sessionStorage)") if "draft" in key]
+    page.reload()
+    expect(field).to_have_value("Half an idea")
+    expect(page.locator("#attachments img[src]")).to_have_count(1)
+
+
+def test_a_draft_of_format_2_keeps_the_model_that_its_tab_had(visit):
+    page = visit(ScriptedEngine())
+    migrate = """async () => {
+        const base = document.querySelector("script[type=module]").src;
+        const [{ migrateDraft }, { Library }] = await Promise.all(
+            ["migration.js", "library.js"].map((name) => import(new URL(name, base))),
+        );
+        Object.assign(sessionStorage, { "callboard.draft": "Look", "callboard.model": "then" });
+        const library = new Library();
+        const moving = migrateDraft(library, library.get("c"));
+        sessionStorage["callboard.model"] = "meanwhile";
+        await moving;
+        return library.get("c").draft.model;
+    }"""
+    assert page.evaluate(migrate) == "then"
+
+
+def test_another_tab_leaves_an_unsaved_draft_alone(visit):
+    page = visit(ScriptedEngine("Fine"))
+    page.on("dialog", lambda dialog: dialog.accept())
+    ask(page, "One")
+    other = another_tab(page)
+    titles(front(other)).click()
+    page.evaluate(FILL)
+    front(page).locator("#message").fill(draft := "This does not fit. " * 20)
+    page.evaluate("addEventListener('storage', ({ key }) => (window.heard ||= key.includes('draft')))")
+    front(other).locator(".regenerate").click()
+    front(page).wait_for_function("() => window.heard")
+    expect(page.locator("#message")).to_have_value(draft)
 
 
 def test_newer_and_damaged_data_is_left_alone(visit):
