@@ -47,7 +47,7 @@ def patient(monkeypatch):
 
 @pytest.fixture
 def woken_after(patient, monkeypatch):
-    """The steps after which the loop is woken, were it always done before the next step ends."""
+    """The numbers of the steps after which the loop is woken. The thread sees a loop that always keeps up."""
     numbers, latest = [], [0]
     put = outbox.Outbox.put
 
@@ -62,8 +62,10 @@ def woken_after(patient, monkeypatch):
 
 
 async def test_steps_that_only_continue_a_long_stream_share_a_wake_up(woken_after):
-    async with CrowdedEngine(TEXT) as engine:
-        assert (await engine.complete("a")).text == TEXT
+    async with CrowdedEngine(TEXT) as engine, engine.stream(prompt="a") as stream:
+        deltas = [delta async for delta in stream]
+    assert "".join(delta.text for delta in deltas) == TEXT
+    assert len(deltas) < 90
     assert not set(woken_after) & set(range(100, 200))
 
 

@@ -130,7 +130,8 @@ def test_background_work_holds_at_most_a_fifth_of_the_slots_and_advances(tenants
     assert sum(25 < call.ended_at < 60 for call in background) >= 5
 
 
-@pytest.mark.parametrize(("used", "slots"), [(False, 1), (True, 2), (True, 8)])
+@pytest.mark.parametrize("used", [False, True])
+@pytest.mark.parametrize("slots", [1, 2, 8])
 @pytest.mark.parametrize("lengths", [(10, 10), (10, 400), (400, 10), (3000, 3000)])
 def test_tenants_hold_the_slots_by_weight(used, slots, lengths):
     world = World(slots=slots, cells=2**16, policy=Weighted(heavy=3))

@@ -88,8 +88,12 @@ def test_data_of_format_2_is_read_and_a_failed_migration_loses_nothing(visit):
         )
         return {key: value for key, value in page.evaluate("({...sessionStorage})").items() if "draft" in key}
 
-    for failing, unsaved in (("local", old_draft), ("indexed", ["callboard.draft.pictures"])):
-        assert {key: old_draft[key] for key in unsaved}.items() <= reload(failing).items()
+    nothing_saved = old_draft | {
+        "callboard.draft.conversation": STORED_2["session"]["callboard.conversation"]
+    }
+    text_saved = {key: value for key, value in nothing_saved.items() if key != "callboard.draft"}
+    for failing, left in (("local", nothing_saved), ("indexed", text_saved)):
+        assert reload(failing) == left
         expect(page.locator("#notice")).to_contain_text("storage is full")
     assert reload() == reload() == {}
 
