@@ -92,7 +92,7 @@ class SlotDispatcher(Actor[SlotDispatcherMessage]):
             log.info("model unloaded", exc_info=error)
             return
         self._is_wanted = False
-        # Any other thread has already stopped the engine, and the supervisor ends the choices that it leaves open.
+        # A thread that died after loading has stopped the engine, and the supervisor ends its open choices.
         if not thread.has_loaded:
             self._to_ingress(LoadFailed(error))
 

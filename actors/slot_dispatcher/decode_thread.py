@@ -66,6 +66,7 @@ class DecodeThread:
         self.outbox = Outbox()
         self.runtime: Runtime | None = None
         self.has_loaded = False
+        """Stays true when the thread has ended and `runtime` is gone."""
         self.is_unloading = False
         """Whether it was stopped only to free an idle model."""
         self.freed = anyio.Event()
@@ -152,6 +153,7 @@ class DecodeThread:
 
     def _serve(self, runtime: Runtime) -> None:
         stepper, wake_ups = runtime.stepper, WakeUps(runtime.stepper.times.delivery)
+        # The latest post, while the loop has not been told of it.
         held: Posted | None = None
 
         def announce_unless_it_can_wait(seconds: float) -> None:

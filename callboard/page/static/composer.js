@@ -65,7 +65,7 @@ export function showComposer(chat, connection) {
   update();
 }
 
-/** Or Undo would bring back what was typed for another conversation. A field's history ends when it leaves the page. */
+/** Takes the field out of the page and puts it back, so that Undo cannot bring back another conversation's text. */
 function forgetUndoHistory(field) {
   const hadFocus = document.activeElement === field;
   field.replaceWith(field);

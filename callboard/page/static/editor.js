@@ -77,6 +77,7 @@ export function editorView(chat, conversation, exchange, onCancel) {
   }
   function update() {
     const message = recalled.get(exchange);
+    // Only a field that is in the page can take the focus.
     if (element.isConnected && recalled.delete(exchange)) return open(message);
     if (element.hidden) return;
     const later = conversation.countLater(exchange);

@@ -4,12 +4,12 @@ import { isUnsaved, keepPicture, loadPicture } from "./pictures.js";
 import { tabValue } from "./store.js";
 
 /** An old value goes once the new one is saved. Until then each load tries again, and doubles nothing. */
-export async function migrateDraft(library, open) {
+export async function migrateDraft(library, current) {
   const text = tabValue("draft") ?? "";
   const urls = JSON.parse(tabValue("draft.pictures") ?? "[]");
   const model = tabValue("model");
   if (!text && !urls.length) return;
-  const conversation = library.get(tabValue("draft.conversation") ?? open.id);
+  const conversation = library.get(tabValue("draft.conversation") ?? current.id);
   tabValue("draft.conversation", conversation.id);
   const had = await Promise.all(conversation.draft.pictures.map(loadPicture));
   const lost = conversation.draft.pictures.filter((_, at) => !had[at]);

@@ -10,7 +10,7 @@ let database;
 /** Whether the browser would not store it. It can still be shown and sent until a reload. */
 export const isUnsaved = (id) => unsaved.has(id);
 
-/** Gives the picture's id. */
+/** Stores a picture, and gives its new id. */
 export async function keepPicture(conversationId, url) {
   const id = `${conversationId}.${newId()}`;
   known.set(id, url);

@@ -38,12 +38,12 @@ async function userMessage({ question, pictures }, vision) {
 
 /** For each exchange of a path: whether the model sees it, a `cut` to show above it, and a `note` for below. */
 export function describeSight(conversation, path, { vision, isLive }) {
-  const counts = (exchange) => isLive(exchange) || isSent(conversation, exchange);
-  const firstSeen = path.findLast((exchange) => exchange.first_seen && counts(exchange))?.first_seen;
+  const isInPrompts = (exchange) => isLive(exchange) || isSent(conversation, exchange);
+  const firstSeen = path.findLast((exchange) => exchange.first_seen && isInPrompts(exchange))?.first_seen;
   const first = path.findIndex(({ id }) => id === firstSeen);
   const dropped = path.slice(0, Math.max(0, first)).some((exchange) => isSent(conversation, exchange));
   return path.map((exchange, at) => {
-    const sent = counts(exchange);
+    const sent = isInPrompts(exchange);
     const early = at > 0 && exchange.saw < conversation.answerText(path[at - 1]).length;
     const notes = [
       !sent && "The model does not see this message in later turns, because it has no answer.",
